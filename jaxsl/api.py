@@ -1,0 +1,40 @@
+"""Every public name, as `jaxsl.<name>`."""
+
+from jaxsl.models.base import Model
+from jaxsl.models.bases import GaussianBumps, Polynomial
+from jaxsl.models.linear_regression import LinearRegression
+from jaxsl.solvers.descent import SGD, GradientDescent
+from jaxsl.solvers.status import Info, Status
+from jaxsl.sources import problems
+from jaxsl.sources.base import Source, TestSet
+from jaxsl.sources.resampled import Resampled
+from jaxsl.sources.simulated import Simulated
+from jaxsl.studies.bias_variance import bias_variance
+from jaxsl.studies.exact import exact_bias_variance
+from jaxsl.studies.fit import Fit, FitError, FitWarning, fit
+from jaxsl.studies.simulate import simulate
+from jaxsl.studies.study import Study
+
+__all__ = [
+    "SGD",
+    "Fit",
+    "FitError",
+    "FitWarning",
+    "GaussianBumps",
+    "GradientDescent",
+    "Info",
+    "LinearRegression",
+    "Model",
+    "Polynomial",
+    "Resampled",
+    "Simulated",
+    "Source",
+    "Status",
+    "Study",
+    "TestSet",
+    "bias_variance",
+    "exact_bias_variance",
+    "fit",
+    "problems",
+    "simulate",
+]

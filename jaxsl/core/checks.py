@@ -1,0 +1,74 @@
+"""Checks of single arguments. Traced values pass, so constructors work under `jit`, `vmap` and `grad`."""
+
+from collections.abc import Collection
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(value: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def real(value: Any) -> Any:
+    """Field converter: `l2=1` becomes 1.0, so that it is traced, and a list becomes an array."""
+    if isinstance(value, Integral | np.floating) and not isinstance(value, bool):
+        return float(value)
+    if isinstance(value, list | tuple):
+        return jax.numpy.asarray(value) if is_traced(value) else np.asarray(value, dtype=float)
+    return value
+
+
+def whole(value: Any) -> Any:
+    """Field converter: NumPy integers and floats like 1e5 become `int`, so that they are static."""
+    if isinstance(value, bool) or is_traced(value) or np.ndim(value) != 0:
+        return value
+    number = np.asarray(value)
+    return int(number) if number.dtype.kind in "iuf" and float(number).is_integer() else value
+
+
+def check_real(
+    name: str, value: Any, *, low: float = -np.inf, high: float = np.inf, strict: bool = False, ndim: int = 0
+) -> None:
+    """Require finite numbers in `[low, high]`, or above `low` if `strict`, with at most `ndim` axes."""
+    if is_traced(value):
+        return
+    array = np.asarray(value)
+    numeric = array.dtype.kind in "iuf" and array.ndim <= ndim
+    if numeric and np.all(np.isfinite(array) & (array > low if strict else array >= low) & (array <= high)):
+        return
+    bounds = [f" {'>' if strict else '>='} {low:g}"] * (low > -np.inf) + [f" <= {high:g}"] * (high < np.inf)
+    raise ValueError(f"{name} must be a finite number{' and'.join(bounds)}, got {value!r}.")
+
+
+def check_whole(name: str, value: Any, *, low: int = 0, high: int | None = None) -> int:
+    """Require an integer in `[low, high]`, and return it as an `int`."""
+    value = whole(value)
+    if isinstance(value, bool) or not isinstance(value, int) or value < low or (high is not None and value > high):
+        limit = "" if high is None else f" and <= {high:,}"
+        raise ValueError(f"{name} must be a whole number >= {low:,}{limit}, got {value!r}.")
+    return value
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
+def check_covariance(name: str, value: Any, side: int) -> None:
+    """Require a symmetric positive definite matrix."""
+    if is_traced(value):
+        return
+    matrix = np.asarray(value, dtype=float)
+    if matrix.shape != (side, side):
+        raise ValueError(f"{name} must have shape ({side}, {side}), got {matrix.shape}.")
+    check_real(name, matrix, ndim=2)
+    scale = np.sqrt(np.abs(np.outer(np.diagonal(matrix), np.diagonal(matrix))))
+    if (
+        not scale.all()
+        or not np.allclose(matrix / scale, matrix.T / scale)
+        or np.linalg.eigvalsh(matrix / scale)[0] <= 0
+    ):
+        raise ValueError(f"{name} must be symmetric and positive definite, got {matrix.tolist()}.")

@@ -1,0 +1,70 @@
+"""Edits of models and sources, which are immutable pytrees."""
+
+import copy
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+Tree = TypeVar("Tree")
+
+
+def replace(module: Tree, **changes: Any) -> Tree:
+    """A copy with other field values, converted and checked as the constructor would.
+
+    Unlike `dataclasses.replace`, this works on a module that has an `__init__` of its own.
+    """
+    result = copy.copy(module)
+    fields = {field.name: field for field in dataclasses.fields(module)}  # pyright: ignore[reportArgumentType]
+    for name, value in changes.items():
+        convert = fields[name].metadata.get("converter")
+        object.__setattr__(result, name, value if convert is None else convert(value))
+    for cls in type(module).__mro__:
+        if check := vars(cls).get("__check_init__"):
+            check(result)
+    return result
+
+
+def is_traceable(leaf: Any) -> bool:
+    """Arrays and floats are arguments of a compiled program. Integers, flags and functions are part of it."""
+    return isinstance(leaf, float) or eqx.is_array(leaf)
+
+
+def split(tree: Any) -> tuple[list[Any], Hashable]:
+    """The traceable leaves, and a hashable skeleton from which `join` rebuilds the tree."""
+    leaves, structure = jax.tree.flatten(tree)
+    # The type keeps 1 apart from True, which are equal and hash alike.
+    static = tuple(None if is_traceable(leaf) else (type(leaf), leaf) for leaf in leaves)
+    arrays = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in leaves if is_traceable(leaf)]
+    return arrays, (structure, static)
+
+
+def join(arrays: Any, skeleton: Any) -> Any:
+    structure, static = skeleton
+    supply = iter(arrays)
+    return jax.tree.unflatten(structure, [next(supply) if entry is None else entry[1] for entry in static])
+
+
+def signature(tree: Any) -> Hashable:
+    """Equal for two trees exactly when one compiled program serves both."""
+    arrays, skeleton = split(tree)
+    return skeleton, tuple((array.shape, array.dtype) for array in arrays)
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """The tree with its floating-point arrays in `dtype`."""
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf, tree)
+
+
+def call_compiled(function: Any, *args: Any) -> Any:
+    """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
+    return _call(*split((function, args)))
+
+
+@jax.jit(static_argnums=1)
+def _call(arrays: list[Any], skeleton: Hashable) -> Any:
+    function, args = join(arrays, skeleton)
+    return function(*args)

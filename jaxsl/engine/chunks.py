@@ -1,0 +1,117 @@
+"""How many replicates to compute at once. The choice affects speed and memory, and results only by rounding."""
+
+import functools
+import math
+import os
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+from jaxsl.core.trees import join
+from jaxsl.engine.job import replicate_key
+from jaxsl.engine.tallies import GROUPS
+
+_PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be told from those that do not
+_LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
+_CPU_BUDGET = 2**29
+_CPU_CACHE = 2**21
+_GPU_CHUNK = 2**18  # batched solvers on CUDA are reported to fail not far above this
+
+
+class Cost(NamedTuple):
+    """Of one replicate."""
+
+    largest: int
+    """Bytes in its largest array."""
+    work: int
+    """Array entries that it computes, guessing 20 turns for a loop of unknown length."""
+    outputs: Any
+    """The shapes of its outputs, with a first axis of length 1."""
+
+
+class Chunk(NamedTuple):
+    """A chunk holds `members` replicates from each of `groups` groups, so it touches only those groups' tallies."""
+
+    groups: int
+    members: int
+
+    @property
+    def size(self) -> int:
+        return self.groups * self.members
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
+
+
+def memory_of(device: Any) -> int:
+    """Bytes that JAX can use on a device. A CPU reports none."""
+    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+@functools.lru_cache(maxsize=512)
+def measure(signature: Hashable) -> Cost:
+    """Trace a job, without compiling it, and read off its cost."""
+    skeleton, shapes = signature  # pyright: ignore[reportGeneralTypeIssues]
+
+    def chunk(arrays: list[Any]) -> Any:
+        numbers = jnp.arange(_PROBE, dtype=jnp.uint32)
+        return join(arrays, skeleton)(jax.vmap(replicate_key, (None, 0))(0, numbers), numbers)
+
+    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
+    arrays = list(_arrays(traced.jaxpr, 1))
+    return Cost(
+        max(size * itemsize for size, itemsize, _ in arrays),
+        sum(size * turns for size, _, turns in arrays),
+        jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),
+    )
+
+
+def _arrays(jaxpr: Any, turns: int) -> Iterator[tuple[int, int, int]]:
+    """Entries per replicate, bytes per entry, and times computed, of each array that grows with the chunk."""
+    for equation in jaxpr.eqns:
+        for variable in equation.outvars:
+            size = math.prod(getattr(variable.aval, "shape", ()))
+            if size % _PROBE == 0:
+                yield size // _PROBE, variable.aval.dtype.itemsize, turns
+        repeats = {"scan": equation.params.get("length"), "while": 20}.get(equation.primitive.name) or 1
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _arrays(inner, turns * repeats)
+
+
+def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
+    """The chunk for a device that has `replicates` to compute, of at most `limit` replicates if that is given."""
+    footprint, memory = _LIVE_ARRAYS * cost.largest, memory_of(device)
+    if 2 * cost.largest > memory:
+        raise ValueError(
+            f"One replicate needs arrays of {cost.largest / 2**30:,.1f} GiB, and the device has "
+            f"{memory / 2**30:,.1f} GiB. Use fewer rows, columns or test points."
+        )
+    if device.platform == "cpu":
+        # Small enough to stay in cache, large enough for matrix products to be efficient.
+        size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
+        # Several members per group spread the cost of merging. Costly replicates have no need of that, and
+        # with one each the engine gets back sooner to report progress or to stop.
+        members = min(32, 2**25 // cost.work, size)
+        slices = min(cpu_cores(), 8)
+    else:
+        size = limit or min(_GPU_CHUNK, memory // 4 // footprint)
+        members, slices = size // GROUPS, 1
+    members = 2 ** int(math.log2(max(members, 1)))
+    needed = math.ceil(replicates / GROUPS)
+    if needed < 8 * members:
+        members = _even_share(needed, members)
+    groups = min(GROUPS, replicates)
+    return Chunk(_even_share(groups, max(1, min(size // members, math.ceil(groups / slices)))), members)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The part, at most `most`, that covers `total` in the fewest steps with the least padding."""
+    return math.ceil(total / math.ceil(total / most))

@@ -1,0 +1,51 @@
+"""What the engine runs, and where each replicate's randomness comes from."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, UInt32
+
+from jaxsl.engine.tallies import Tallies
+
+NO_REPLICATE = 2**32 - 1
+"""`fold_in` takes 32 bits. The last number pads chunks and seeds what a study draws once; the rest are replicates."""
+
+
+class Job(eqx.Module):
+    """A function of a chunk of replicates, and how to summarise its outputs."""
+
+    @abc.abstractmethod
+    def __call__(self, keys: PRNGKeyArray, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:
+        """Outputs with a first axis over replicates, and which replicates are done.
+
+        The engine gives those that are not to the next job of the task.
+        """
+
+    @abc.abstractmethod
+    def tally(self, outputs: PyTree, used: Bool[Array, " members"], numbers: UInt32[Array, " members"]) -> Tallies:
+        """Summarise some replicates of one group."""
+
+    def keep(self, outputs: PyTree) -> PyTree:
+        """The outputs to hand back replicate by replicate."""
+        return None
+
+    def finish(self, tallies: Tallies) -> Tallies:
+        """Put the groups' NumPy tallies into the form that all jobs of a task share."""
+        return tallies
+
+
+def root_key(seed: Any) -> PRNGKeyArray:
+    # Threefry's `fold_in` gives the same key whatever the chunk size or sharding. Other generators do not.
+    return jax.random.key(seed, impl="threefry2x32")
+
+
+def replicate_key(seed: Any, number: Any) -> PRNGKeyArray:
+    return jax.random.fold_in(root_key(seed), number)
+
+
+def streams(key: PRNGKeyArray) -> tuple[PRNGKeyArray, PRNGKeyArray, PRNGKeyArray]:
+    """A replicate's separate keys for the inputs, the labels and the learner."""
+    inputs, labels, learner = jax.random.split(key, 3)
+    return inputs, labels, learner

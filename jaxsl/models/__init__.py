@@ -1,0 +1,1 @@
+"""The model contract, the bases, and one file per model."""

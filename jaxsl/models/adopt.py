@@ -1,0 +1,104 @@
+"""Holds any model, a user's included, to the contract, with errors that name the method at fault."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from jaxsl.core.trees import cast, replace
+from jaxsl.models.base import Model, training_arrays
+from jaxsl.solvers.descent import Objective
+from jaxsl.solvers.status import Info, Status
+
+
+class _Adopted(Model):
+    """A module that has the methods of a model without deriving from `Model`."""
+
+    inner: Any
+
+    @property
+    def solver(self) -> Any:
+        return getattr(self.inner, "solver", None)
+
+    @property
+    def is_classifier(self) -> bool:
+        return hasattr(self.inner, "n_classes")
+
+    @property
+    def n_classes(self) -> int | None:
+        return self.inner.n_classes
+
+    def with_classes(self, n_classes: int | None) -> "_Adopted":
+        return _Adopted(replace(self.inner, n_classes=n_classes))
+
+    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[PyTree, Any]:
+        arrays = training_arrays(x, y, weights)
+        if hasattr(self.inner, "train"):
+            return self.inner.train(key, *arrays)
+        return self.descent.minimise(Objective(self, *arrays), key)
+
+    def apply(self, params: PyTree, x: Array) -> Array:
+        return self.inner.apply(params, x)
+
+    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
+        return self.inner.init(key, x)
+
+    def loss(self, output: Array, y: Array) -> Array:
+        return self.inner.loss(output, y)
+
+    def penalty(self, params: PyTree) -> Array | float:
+        return self.inner.penalty(params) if hasattr(self.inner, "penalty") else 0.0
+
+    @property
+    def name(self) -> str:
+        return type(self.inner).__name__
+
+
+def as_model(model: Any) -> Model:
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, type):
+        raise ValueError(f"model must be an instance: write {model.__name__}(), with the brackets.")
+    trains = hasattr(model, "train") or (hasattr(model, "init") and hasattr(model, "loss"))
+    if isinstance(model, eqx.Module) and trains and hasattr(model, "apply"):
+        return _Adopted(model)
+    raise ValueError(
+        "model must be an equinox.Module with apply and train methods, or with apply, init and loss; "
+        f"got {type(model).__name__}."
+    )
+
+
+def train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[PyTree, Info]:
+    """`model.train` in `dtype`, with whatever it reports turned into an `Info`."""
+    model, x, y, weights = _narrow(model, dtype, x, y, weights)
+    result = model.train(key, x, y, weights)
+    if type(result) is not tuple or len(result) != 2:
+        raise ValueError(f"{model.name}.train must return a pair (params, info). info may be None.")
+    params, info = result
+    if not isinstance(info, Info):
+        found = info if isinstance(info, Mapping) else {n: getattr(info, n) for n in Info._fields if hasattr(info, n)}
+        info = Info(**{name: found[name] for name in Info._fields if name in found})
+    status = Status(info.status).code if isinstance(info.status, str) else info.status
+    return params, info._replace(status=jnp.asarray(status, jnp.int32))
+
+
+def apply(model: Model, dtype: str, params: PyTree, x: Array) -> Array:
+    """`model.apply` in `dtype`, with the shape of its output checked."""
+    model, x = _narrow(model, dtype, x)
+    output = jnp.asarray(model.apply(params, x))
+    wanted = (len(x), getattr(model, "n_classes", None)) if model.is_classifier else (len(x),)
+    if output.shape != wanted:
+        kind = "log-probabilities" if model.is_classifier else "values (a classifier needs a field n_classes)"
+        raise ValueError(f"{model.name}.apply must return {wanted} {kind} for {len(x)} rows, got shape {output.shape}.")
+    return output
+
+
+def overflowed(output: Array, classify: bool) -> Array:
+    """Which entries are no prediction. A log-probability may be minus infinity."""
+    return ~(output < jnp.inf) if classify else ~jnp.isfinite(output)
+
+
+def _narrow(model: Model, dtype: str, *arrays: Array) -> Any:
+    return (model, *arrays) if model.narrows_inputs else cast((model, *arrays), dtype)

@@ -1,0 +1,173 @@
+"""Bases turn `(n, d)` inputs into `(n, p)` columns. None holds a constant column: the model adds the intercept."""
+
+import abc
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxsl.core.checks import check_real, check_whole, real, whole
+from jaxsl.core.precision import floating
+from jaxsl.models.base import input_matrix, weighted_mean
+
+MAX_COLUMNS = 20_000
+"""Solvers hold square matrices of this side, 3 GiB each in float64."""
+
+
+class Basis(eqx.Module):
+    """Columns that may depend on a `state`, which is fixed when training starts and kept with the parameters."""
+
+    @property
+    def is_random(self) -> bool:
+        """True if each fit has columns of its own."""
+        return False
+
+    def draw(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> PyTree:
+        """The state that gives the user's own columns."""
+        return None
+
+    def condition(self, state: PyTree, x: Float[Array, "n d"], weights: Float[Array, " n"], shift: bool) -> PyTree:
+        """A state whose columns span the same functions, better scaled. With `shift`, up to a constant."""
+        return state
+
+    def conversion(self, state: PyTree) -> tuple[Float[Array, "p+1 p+1"], Float[Array, "p+1 p+1"]] | None:
+        """Matrices that take `[constant, coefficients]` from a conditioned state to the user's columns, and back."""
+        return None
+
+    @abc.abstractmethod
+    def columns(self, state: PyTree, x: Float[Array, "n d"]) -> Float[Array, "n p"]: ...
+
+    def n_columns(self, n_inputs: int) -> int:
+        """The number of columns."""
+        x = jax.ShapeDtypeStruct((2, n_inputs), jnp.result_type(float))
+        return jax.eval_shape(lambda x: self.columns(self.draw(jax.random.key(0), x), x), x).shape[1]
+
+    def family(self) -> "Basis":
+        """Bases of one family are nested: a narrower one gives the leading columns of a wider one."""
+        return self
+
+    def __call__(self, x: Any) -> Float[Array, "n p"]:
+        return self.columns(None, input_matrix(x))
+
+
+class Polynomial(Basis):
+    """Raw powers up to `degree`; with several inputs every monomial, lower degrees first. Degree 0 has no columns.
+
+    >>> Polynomial(2)([[2.0, 3.0]]).tolist()
+    [[2.0, 3.0, 4.0, 6.0, 9.0]]
+    """
+
+    degree: int = eqx.field(converter=whole)
+
+    def __check_init__(self) -> None:
+        check_whole("degree", self.degree, high=100)
+
+    def n_columns(self, n_inputs: int) -> int:
+        return math.comb(n_inputs + self.degree, n_inputs) - 1
+
+    def family(self) -> "Polynomial":
+        return Polynomial(1)
+
+    def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
+        # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.
+        centre = weighted_mean(x, weights) if shift else jnp.zeros_like(x[0])
+        reach = jnp.where(weights[:, None] > 0, jnp.abs(x - centre[None]), 0).max(axis=0)
+        return jax.lax.stop_gradient((centre, jnp.where(reach > 0, reach, 1)))
+
+    def columns(self, state: tuple[Array, Array] | None, x: Array) -> Array:
+        if state is not None:
+            x = (x - state[0][None]) / state[1][None]
+        blocks = [x[:, :0], x][: self.degree + 1]
+        for degree in range(2, self.degree + 1):
+            parent, factor = _recipe(x.shape[1], degree)
+            blocks.append(blocks[-1] * x if x.shape[1] == 1 else blocks[-1][:, parent] * x[:, factor])
+        return jnp.concatenate(blocks, axis=1)
+
+    def conversion(self, state: tuple[Array, Array] | None) -> tuple[Array, Array] | None:
+        if state is None:
+            return None
+        centre, reach = state
+        return self._expand(1 / reach, -centre / reach), self._expand(reach, centre)
+
+    def _expand(self, slope: Array, offset: Array) -> Array:
+        """Column `j` writes monomial `j` of `slope * x + offset` in the monomials of `x`, by the binomial theorem."""
+        powers = np.arange(self.degree + 1)
+        binomial = np.array([[math.comb(j, i) for j in powers] for i in powers], dtype=slope.dtype)
+        lag = np.maximum(powers[None] - powers[:, None], 0)
+
+        def times_input(product: Array, line: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            slope, offset, exponent = line
+            table = binomial * _powers(slope, self.degree)[:, None] * _powers(offset, self.degree)[lag]
+            return product * table[exponent[:, None], exponent[None]], None
+
+        exponents = _exponents(len(slope), self.degree)
+        ones = jnp.ones((exponents.shape[1],) * 2, slope.dtype)
+        return jax.lax.scan(times_input, ones, (slope, offset, exponents))[0]
+
+
+def _powers(value: Array, degree: int) -> Array:
+    return jnp.stack([value**power for power in range(degree + 1)])
+
+
+def _monomials(n_inputs: int, degree: int) -> list[tuple[int, ...]]:
+    return list(itertools.combinations_with_replacement(range(n_inputs), degree))
+
+
+@functools.cache
+def _recipe(n_inputs: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each monomial of `degree` as one of the degree below, times an input."""
+    below = {monomial: position for position, monomial in enumerate(_monomials(n_inputs, degree - 1))}
+    parent, factor = np.array([(below[m[:-1]], m[-1]) for m in _monomials(n_inputs, degree)], dtype=np.int32).T
+    return parent, factor
+
+
+@functools.cache
+def _exponents(n_inputs: int, degree: int) -> np.ndarray:
+    """`(inputs, monomials)`, the constant first."""
+    monomials = [m for power in range(degree + 1) for m in _monomials(n_inputs, power)]
+    return np.array([np.bincount(np.array(m, dtype=int), minlength=n_inputs) for m in monomials], dtype=np.int32).T
+
+
+class GaussianBumps(Basis):
+    """`exp(-(x - c)^2 / (2 width^2))` for each centre `c` in `linspace(low, high, count)`.
+
+    With several inputs, each gets its own `count` bumps, so the model is additive.
+    """
+
+    count: int = eqx.field(converter=whole)
+    width: float = eqx.field(converter=real)
+    low: float = eqx.field(default=0.0, converter=real)
+    high: float = eqx.field(default=1.0, converter=real)
+
+    def __check_init__(self) -> None:
+        check_whole("count", self.count, low=1, high=MAX_COLUMNS)
+        check_real("width", self.width, low=0, strict=True)
+        check_real("low", self.low)
+        check_real("high", self.high)
+
+    def columns(self, state: None, x: Array) -> Array:
+        centres = jnp.linspace(self.low, self.high, self.count, dtype=x.dtype)
+        distance = (x[:, :, None] - centres[None, None]) / jnp.asarray(self.width, x.dtype)
+        return jnp.exp(-0.5 * distance**2).reshape(len(x), -1)
+
+
+class _Function(Basis):
+    function: Callable[[Array], Any] | None
+
+    def columns(self, state: None, x: Array) -> Array:
+        columns = x if self.function is None else floating(self.function(x)).astype(x.dtype)
+        if columns.ndim not in (1, 2) or len(columns) != len(x):
+            raise ValueError(f"basis must map shape {x.shape} to ({len(x)}, p), got {columns.shape}.")
+        return input_matrix(columns)
+
+
+def as_basis(basis: Basis | Callable[[Array], Any] | None) -> Basis:
+    """A `Basis` from any function of the `(n, d)` inputs, or from `None`, which stands for the inputs themselves."""
+    return basis if isinstance(basis, Basis) else _Function(basis)

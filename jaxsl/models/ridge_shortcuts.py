@@ -1,0 +1,235 @@
+"""Fast ways to fit a grid of least-squares models to a chunk of training sets.
+
+They share one frame among all training sets, fixed from a reference sample. In it a typical Gram matrix is near a
+multiple of the identity, so the normal equations lose few digits.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.core.trees import call_compiled, cast, replace
+from jaxsl.models.base import Outcome, Setting, Shortcut
+from jaxsl.models.bases import as_basis
+from jaxsl.models.gram import GramTable
+from jaxsl.models.linear import Frame, LinearModel
+from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_orthogonalising, solve_path
+from jaxsl.solvers.whitening import UNROLLED
+
+
+class Design(eqx.Module):
+    """A linear model's columns, the constant first if it has one, in coordinates shared by all training sets."""
+
+    model: LinearModel
+    frame: Frame
+    mix: Any
+    """Upper triangular, so that a narrower basis keeps the leading columns."""
+
+    def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n q"]:
+        columns = self.model.columns(self.frame, x)
+        columns = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1) if self.model.intercept else columns
+        return columns if self.mix is None else columns @ self.mix
+
+
+class Reference(eqx.Module):
+    """A linear model's design on the rows of a setting, and its penalty in the same coordinates. All NumPy."""
+
+    design: Design
+    columns: np.ndarray
+    test_columns: np.ndarray
+    to_user: np.ndarray
+    """Gives the raw coefficients, with a row of zeros for an intercept that is not penalised."""
+    from_user: np.ndarray
+    """Gives the user's columns, centred unless the intercept is penalised."""
+    shares: np.ndarray
+    """The weight that each row is expected to have in a training set."""
+
+    def __init__(self, model: LinearModel, setting: Setting) -> None:
+        model = replace(model, standardize=False, l2=0.0)
+        frame, *arrays = jax.device_get(call_compiled(_measure, model, setting.x, setting.weights, setting.x_test))
+        self.design = Design(model, frame, None)
+        self.columns, self.test_columns, to_user, from_user = arrays
+        self.to_user, self.from_user = np.array(to_user), np.array(from_user)
+        if model.intercept and not model.penalize_intercept:
+            self.to_user[0] = self.from_user[0, 1:] = 0
+        self.shares = setting.weights * setting.n_train / len(setting.weights)
+
+    def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
+        """The `mix` that makes the expected penalised Gram matrix `W * I`, and the condition number that it removes."""
+        rows = np.sqrt(self.shares)[:, None] * self.columns
+        spread = np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.shares.sum()) if standardize else 1.0
+        rows = np.vstack([rows, np.sqrt(l2) * (spread * self.to_user.T).T])
+        if not np.isfinite(rows).all() or not rows.any(axis=0).all():
+            return self.from_user, np.inf
+        triangle = np.linalg.qr(rows, mode="r")
+        if not np.diagonal(triangle).all():
+            return self.from_user, np.inf
+        inverse = scipy.linalg.solve_triangular(triangle, np.eye(len(triangle)))
+        with np.errstate(over="ignore"):
+            condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
+        return inverse * np.sqrt(self.shares.sum()), float(condition)
+
+
+def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tuple[Any, ...]:
+    frame = model.frame(jax.random.key(0), x, weights)
+    design = Design(model, frame, None)
+    first = 0 if model.intercept else 1
+    coordinates = model.coordinates_with_level(frame, model.n_coefficients(x.shape[1]) - model.intercept, x.dtype)
+    return frame, design(x), design(x_test), *(matrix[first:, first:] for matrix in coordinates)
+
+
+class _RidgeShortcut(Shortcut):
+    design: Design
+    test_columns: Float[Array, "points q"]
+    y_centre: float
+    table: GramTable | None
+    l2: Float[Array, " penalties"]
+    cells: Int[Array, " cells"]
+    """Each cell's place among the penalties by widths."""
+    limit: float
+    """The largest condition number to accept."""
+    standardize: bool
+
+    @property
+    def pooled(self) -> bool:
+        return self.table is not None
+
+    @property
+    def readout(self) -> Array:
+        return self.test_columns
+
+    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+        theta, rss, condition = self.solve(x, y, weights.astype(self.l2.dtype))
+        theta = theta.reshape(len(weights), -1, theta.shape[-1])[:, self.cells].astype(float)
+        if self.design.model.intercept:
+            theta = theta + jnp.eye(1, theta.shape[-1])[None] * (self.y_centre / self.design.mix[0, 0])
+        train_error = rss.reshape(len(weights), -1)[:, self.cells] / weights.sum(axis=1, keepdims=True)
+        return Outcome(theta, train_error, jnp.zeros(train_error.shape, jnp.int32), condition <= self.limit)
+
+    def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
+        raise NotImplementedError
+
+    def rows(self, x: Array, y: Array, weights: Array) -> Float[Array, "sets n q+1"]:
+        columns = jnp.concatenate([jax.vmap(self.design)(x), y[..., None] - self.y_centre], axis=-1)
+        return columns.astype(weights.dtype) * jnp.sqrt(weights)[..., None]
+
+    def gram(self, x: Any, y: Any, weights: Array) -> Float[Array, "sets q+1 q+1"]:
+        if self.table is not None:
+            return self.table(weights)
+        rows = self.rows(x, y, weights)
+        return rows.mT @ rows
+
+
+class _Cholesky(_RidgeShortcut):
+    widths: Float[Array, "widths q"]
+    penalty: Float[Array, "1 q q+1"] | None
+    from_user: Float[Array, "q q"]
+    typical: Array
+
+    def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
+        gram, penalty = self.gram(x, y, weights), self.penalty
+        if self.standardize and penalty is not None:
+            squares = (self.from_user[None] * (_centred(gram[:, :-1, :-1]) @ self.from_user)).sum(axis=1)
+            penalty = penalty * jnp.sqrt(jnp.maximum(squares, 0) / weights.sum(axis=1, keepdims=True))[..., None]
+        return solve_by_cholesky(gram, penalty, self.l2, self.widths, self.typical)
+
+
+class _Orthogonalised(_Cholesky):
+    def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
+        return solve_by_orthogonalising(self.rows(x, y, weights), self.penalty, self.l2, self.widths, self.typical)
+
+
+class _Path(_RidgeShortcut):
+    """Its design is in the user's coordinates, where the penalty is a plain sum of squares."""
+
+    def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
+        gram, model = self.gram(x, y, weights), self.design.model
+        sizes = jnp.diagonal(gram, axis1=1, axis2=2)[:, :-1]
+        if not model.intercept or model.penalize_intercept:
+            return solve_path(gram, self.l2, sizes.sum(axis=1))
+        centred, means = _centred(gram)[:, 1:, 1:], gram[:, 0, 1:] / gram[:, 0, :1]
+        scale = jnp.ones_like(means)
+        if self.standardize:
+            scale = jax.lax.rsqrt(jnp.diagonal(centred, axis1=1, axis2=2) / gram[:, 0, :1]).at[:, -1].set(1)
+        found = solve_path(
+            centred * scale[:, None] * scale[:, :, None], self.l2, (sizes[:, 1:] * scale[:, :-1] ** 2).sum(axis=1)
+        )
+        slope = found.theta * scale[:, None, None, :-1]
+        level = means[:, None, None, -1:] - (slope * means[:, None, None, :-1]).sum(axis=-1, keepdims=True)
+        return found._replace(theta=jnp.concatenate([level, slope], axis=-1))
+
+
+def _centred(gram: Array) -> Array:
+    """The Gram matrices after projecting out the first column, which is constant."""
+    return gram - gram[:, :, :1] * gram[:, :1, :] / gram[:, :1, :1]
+
+
+def shares_a_frame(model: LinearModel) -> bool:
+    """Whether fixed coordinates can serve every training set."""
+    level_is_free = model.intercept and not model.penalize_intercept
+    return np.ndim(model.l2) == 0 and not as_basis(model.basis).is_random and (level_is_free or not model.standardize)
+
+
+def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shortcut]:
+    """The applicable solvers, fastest first."""
+    sizes, size_of = np.unique([cell.n_coefficients(setting.x.shape[1]) for cell in cells], return_inverse=True)
+    model, q, n = cells[np.argmax(size_of)], int(sizes[-1]), setting.n_train
+    if not shares_a_frame(model) or q == 0:
+        return []
+    l2, l2_of = np.unique([float(cell.l2) for cell in cells], return_inverse=True)
+    if q > (n if l2[0] == 0 else max(4 * n, 64)):  # never of full rank, or much cheaper in the span of the rows
+        return []
+    reference = Reference(model, setting)
+    mix, condition = reference.whitening(l2[0], model.standardize)
+    if not condition < 1e9:
+        return []
+
+    dtype = model.dtype or "float64"
+    gram_limit, direct_limit = np.finfo(dtype).eps.item() ** -0.4, np.finfo(dtype).eps.item() ** -0.5
+    direct_limit = min(direct_limit, 1e12 / condition)  # whitening has magnified the columns' rounding
+    use_table = setting.pooled and len(setting.x) <= 16 * n and GramTable.fits(len(setting.x), q + 1)
+    mean = float(np.average(setting.y, weights=setting.weights)) if model.intercept else 0.0
+
+    def shared(mix: np.ndarray, y_centre: float, use_table: bool, limit: float) -> tuple[Any, ...]:
+        table = (
+            GramTable(np.column_stack([reference.columns @ mix, setting.y - y_centre]), dtype) if use_table else None
+        )
+        design = replace(reference.design, mix=mix)
+        places = (l2_of * len(sizes) + size_of).astype(np.int32)
+        return design, reference.test_columns @ mix, y_centre, table, l2.astype(dtype), places, limit, model.standardize
+
+    offset = -mean * np.eye(q, 1) * model.penalize_intercept
+    whitened = cast(
+        (
+            (np.arange(q) < sizes[:, None]).astype(float),
+            np.column_stack([reference.to_user @ mix, offset])[None] if l2[-1] > 0 else None,
+            scipy.linalg.solve_triangular(mix, reference.from_user),
+            np.asarray(reference.shares.sum()),
+        ),
+        dtype,
+    )
+    tiers: list[Shortcut] = []
+    if len(sizes) == 1 and len(l2) >= 6 and q > 12 and _path_condition(reference, l2[0], model) < gram_limit / 10:
+        tiers.append(
+            _Path(*shared(reference.from_user, 0.0 if model.penalize_intercept else mean, use_table, gram_limit))
+        )
+    can_orthogonalise = q <= UNROLLED and not (model.standardize and l2[-1] > 0)
+    if not can_orthogonalise or use_table or len(l2) > 2 or n >= 16 * q:
+        tiers.append(_Cholesky(*shared(mix, mean, use_table, min(gram_limit, direct_limit**2)), *whitened))
+    if can_orthogonalise:
+        tiers.append(_Orthogonalised(*shared(mix, mean, False, direct_limit), *whitened))
+    return tiers
+
+
+def _path_condition(reference: Reference, l2: float, model: LinearModel) -> float:
+    rows = np.sqrt(reference.shares)[:, None] * reference.columns @ reference.from_user
+    if model.standardize:
+        rows = rows * np.sqrt(reference.shares.sum()) / np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
+    values = np.linalg.eigvalsh(rows.T @ rows)
+    return values.sum() / max(values[0] + l2, 1e-16 * values.sum(), 1e-300)

@@ -1,0 +1,92 @@
+"""What all plots share. matplotlib is imported on use, and its global settings are never changed."""
+
+import os
+import sys
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxsl.report.table import show
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+    "#F0E442",
+)
+CYCLE = BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW
+MOST_PANELS = 24
+
+Target = str | os.PathLike[str] | None
+
+
+def panels(
+    count: int = 1, size: tuple[float, float] = (6.4, 4.4), ax: Any = None, **share: bool
+) -> tuple[Any, list[Any]]:
+    """A figure and its axes. It belongs to pyplot only if the caller already uses pyplot, or is in a notebook."""
+    if ax is not None:
+        if count > 1:
+            raise ValueError(f"This plot has {count} panels, so it cannot be drawn on one ax. Leave ax out.")
+        return ax.figure, [ax]
+    if count > MOST_PANELS:
+        raise ValueError(f"This plot would have {count} panels, and the limit is {MOST_PANELS}. Plot from to_frame().")
+    columns = min(count, 2 if count == 4 else 3)
+    rows, shrink = -(-count // columns), 1.0 if count == 1 else 0.78
+    options = {"figsize": (size[0] * columns * shrink, size[1] * rows * shrink), "layout": "constrained"}
+    if "matplotlib.pyplot" in sys.modules or "ipykernel" in sys.modules:
+        import matplotlib.pyplot as plt
+
+        figure = plt.figure(**options)
+    else:
+        from matplotlib.figure import Figure
+
+        figure = Figure(**options)
+    axes = figure.subplots(rows, columns, squeeze=False, **share).ravel().tolist()
+    for unused in axes[count:]:
+        unused.remove()
+    for one in axes[:count]:
+        one.spines[["top", "right"]].set_visible(False)
+    return figure, axes[:count]
+
+
+def finish(figure: Any, path: Target) -> Any:
+    if path is not None:
+        figure.savefig(path, dpi=150)
+    return figure
+
+
+def plain(text: Any) -> str:
+    """Text that matplotlib will not read as mathematics, nor hide from a legend."""
+    text = show(text).replace("$", r"\$")
+    return " " + text if text.startswith("_") else text
+
+
+def is_numeric(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, Real) and not isinstance(value, bool) for value in values)
+
+
+def x_positions(ax: Any, name: str, values: Sequence[Any]) -> np.ndarray:
+    """Label the x axis for a grid key, with a logarithmic scale if its values call for one, and place the values."""
+    ax.set_xlabel(plain(name))
+    if not is_numeric(values):
+        ax.set_xticks(range(len(values)), [plain(value) for value in values])
+        ax.set_xlim(-0.5, len(values) - 0.5)
+        return np.arange(len(values))
+    x = np.array(values, dtype=float)
+    positive = np.sort(x[x > 0])
+    if (
+        x.min() >= 0
+        and len(positive) > 2
+        and positive[-1] >= 15 * positive[0]
+        and np.median(positive) < positive[-1] / 3
+    ):
+        ax.set_xscale(*(["log"] if x.min() > 0 else ["symlog"]), **({} if x.min() > 0 else {"linthresh": positive[0]}))
+    elif (x % 1 == 0).all():
+        ax.xaxis.get_major_locator().set_params(integer=True)
+    return x

@@ -1,0 +1,44 @@
+"""The picture of bias and variance for one input: a few fits, their mean and spread, and the truth."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsl.report.canvas import BLUE, ORANGE, Target, finish, panels, plain
+
+
+def plot_fits(
+    x: np.ndarray,
+    fits: np.ndarray,
+    mean: np.ndarray,
+    spread: np.ndarray,
+    target: np.ndarray,
+    *,
+    observed: bool,
+    title: str,
+    x_label: str,
+    path: Target,
+    ax: Any,
+) -> Any:
+    figure, (panel,) = panels(ax=ax)
+    order = np.argsort(x)
+    x, fits, mean, spread, target = (array[..., order] for array in (x, fits, mean, spread, target))
+    panel.fill_between(x, mean - 2 * spread, mean + 2 * spread, color=ORANGE, alpha=0.25, linewidth=0, label="± 2 sd")
+    for line in panel.plot(x, fits.T, color=ORANGE, linewidth=0.6, alpha=0.7)[:1]:
+        line.set_label(f"{len(fits)} of the fits")
+    panel.plot(x, mean, color=BLUE, linewidth=2, label="mean fit", zorder=4)
+    if observed:
+        panel.plot(x, target, ".", color="black", markersize=3, alpha=0.5, label="data")
+    else:
+        panel.plot(x, target, color="black", linestyle="--", label="truth", zorder=5)
+    low, high = panel.get_ylim()
+    reach = np.ptp(target) + 2 * np.nanmedian(spread)  # wild fits at the edges must not flatten the rest
+    if reach > 0:
+        panel.set_ylim(
+            max(low, min(target.min(), np.nanmedian(mean)) - reach / 2),
+            min(high, max(target.max(), np.nanmedian(mean)) + reach / 2),
+        )
+    panel.set(xlabel=plain(x_label), ylabel="y")
+    panel.set_title(plain(title), fontsize=10)
+    panel.legend(frameon=False, fontsize=9)
+    return finish(figure, path)

@@ -1,0 +1,248 @@
+"""Gradient descent and SGD over any parameter pytree, with any optax optimiser."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from jaxsl.core.checks import check_real, check_whole, real, whole
+from jaxsl.core.trees import cast
+from jaxsl.solvers.status import Info, Status, all_finite
+
+_BLOW_UP = 1e6
+_STEPS_PER_TEST = 16  # a GPU waits for the host at each test of a `while_loop`, but not within a `scan`
+
+
+class Differentiable(Protocol):
+    """What a solver needs of a model."""
+
+    @property
+    def name(self) -> str: ...
+    def init(self, key: PRNGKeyArray, x: Array) -> PyTree: ...
+    def apply(self, params: PyTree, x: Array) -> Array: ...
+    def loss(self, output: Array, y: Array) -> Array: ...
+    def penalty(self, params: PyTree) -> Array | float: ...
+
+
+class Objective(NamedTuple):
+    """`(sum(weights * loss) + penalty) / sum(weights)`. Dividing lets a learning rate carry over between sizes."""
+
+    model: Differentiable
+    x: Array
+    y: Array
+    weights: Array
+
+    def __call__(self, params: PyTree) -> Array:
+        return self.on_rows(params, self.x, self.y, self.weights / self.weights.sum())
+
+    def on_rows(self, params: PyTree, x: Array, y: Array, shares: Array) -> Array:
+        losses = self.model.loss(self.model.apply(params, x), y)
+        if losses.shape != y.shape:
+            raise ValueError(
+                f"{self.model.name}.loss must return one value per row, shape {y.shape}, "
+                f"got {losses.shape}. Check that apply returns (n,) values, not (n, 1)."
+            )
+        return (shares * losses).sum() + self.model.penalty(params) / self.weights.sum()
+
+
+class _State(NamedTuple):
+    params: PyTree
+    memory: optax.OptState
+    steps: Array
+    settled: Array
+    diverged: Array
+    history: Array | None
+
+
+class Descent(eqx.Module):
+    """The loop that both solvers share: the step budget, the stopping rules and the test for divergence."""
+
+    learning_rate: eqx.AbstractVar[Any]
+    tol: eqx.AbstractVar[float | None]
+    optimizer: eqx.AbstractVar[Any]
+    history: eqx.AbstractVar[bool]
+
+    def __check_init__(self) -> None:
+        if self.learning_rate is not None and not callable(self.learning_rate):
+            check_real("learning_rate", self.learning_rate, low=0, strict=True)
+        if self.tol is not None:
+            check_real("tol", self.tol, low=0)
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            if self.learning_rate is not None:
+                raise ValueError(
+                    "This optimizer is already built, so learning_rate would have no effect. "
+                    "Pass the function instead, as in optimizer=optax.adam, or leave learning_rate out."
+                )
+        elif self.optimizer is not None and not callable(self.optimizer):
+            raise ValueError(f"optimizer must come from optax, such as optax.adam, got {self.optimizer!r}.")
+
+    @property
+    @abc.abstractmethod
+    def limit(self) -> int:
+        """The most steps, or epochs, to take."""
+
+    @abc.abstractmethod
+    def _step(self, objective: Objective, key: PRNGKeyArray, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
+        """One step or epoch: the new parameters and optimiser state, and the objective before it."""
+
+    def minimise(self, objective: Objective, key: PRNGKeyArray) -> tuple[PyTree, Info]:
+        state, advance, finish = self._start(objective, key)
+        return finish(advance(state, self.limit))
+
+    def snapshots(self, objective: Objective, key: PRNGKeyArray, limits: Int[Array, " m"]) -> tuple[PyTree, Info]:
+        """What `minimise` would return at each of the ascending `limits`, stacked, from one run."""
+        state, advance, finish = self._start(objective, key)
+
+        def stage(state: _State, limit: Array) -> tuple[_State, tuple[PyTree, Info]]:
+            state = advance(state, limit - state.steps)
+            return state, finish(state)
+
+        return jax.lax.scan(stage, state, limits)[1]
+
+    def _start(self, objective: Objective, key: PRNGKeyArray) -> tuple[_State, Callable, Callable]:
+        init_key, order_key = jax.random.split(key)
+        # A row of weight 0 must not count even if its loss overflows, so it takes the place of one that counts.
+        rows = jnp.where(objective.weights > 0, jnp.arange(len(objective.y)), jnp.argmax(objective.weights))
+        objective = objective._replace(x=objective.x[rows], y=objective.y[rows])
+        params = cast(objective.model.init(init_key, objective.x), objective.x.dtype)
+        ceiling = _BLOW_UP * jnp.abs(objective(params))
+
+        def observe(state: _State, value: Array) -> _State:
+            history = None if state.history is None else state.history.at[state.steps].set(value)
+            return state._replace(diverged=state.diverged | ~(value <= ceiling), history=history)
+
+        def step(state: _State) -> _State:
+            key = jax.random.fold_in(order_key, state.steps)
+            params, memory, value = self._step(objective, key, state.params, state.memory)
+            state = observe(state, value)
+            if self.tol is not None:
+                # A warm-up schedule starts at rate 0, so the first step proves nothing.
+                moved = optax.tree.norm(optax.tree.sub(params, state.params))
+                state = state._replace(settled=(moved < self.tol) & (state.steps > 0))
+            return state._replace(params=params, memory=memory, steps=state.steps + 1)
+
+        def advance(state: _State, count: int | Array) -> _State:
+            if self.tol is None:
+                return jax.lax.fori_loop(0, count, lambda _, state: step(state), state)
+            limit = state.steps + count
+            return self._repeat(step, lambda s: ~(s.settled | s.diverged) & (s.steps < limit), state)
+
+        def finish(state: _State) -> tuple[PyTree, Info]:
+            state = observe(state, objective(state.params))
+            status = Status.MAX_STEPS.where(~state.settled & (self.tol is not None))
+            status = Status.DIVERGED.where(state.diverged | ~all_finite(state.params), status)
+            return state.params, Info(status, state.steps, state.history)
+
+        history = jnp.full(self.limit + 1, jnp.nan, ceiling.dtype) if self.history else None
+        no = jnp.array(False)
+        memory = cast(self._transformation().init(params), objective.x.dtype)
+        return _State(params, memory, jnp.int32(0), no, no, history), advance, finish
+
+    def _repeat(self, step: Callable, running: Callable, state: _State) -> _State:
+        return jax.lax.while_loop(running, step, state)
+
+    def _transformation(self) -> optax.GradientTransformationExtraArgs:
+        optimizer = self.optimizer or optax.sgd
+        if not isinstance(optimizer, optax.GradientTransformation):
+            optimizer = optimizer(0.01 if self.learning_rate is None else self.learning_rate)
+        return optax.with_extra_args_support(optimizer)
+
+    def _update(self, function: Callable, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
+        value, grad = jax.value_and_grad(function)(params)
+        # Line searches and L-BFGS read the extra arguments; other optimisers ignore them.
+        change, new = self._transformation().update(grad, memory, params, value=value, grad=grad, value_fn=function)
+        return optax.apply_updates(params, change), optax.tree.cast_like(new, memory), value
+
+
+class GradientDescent(Descent):
+    """Full-batch descent on the objective divided by the total weight, from small random values.
+
+    Args:
+        learning_rate: A number (0.01 if left out) or an optax schedule.
+        tol: Stop once a step moves the parameters less than this, in Euclidean norm. With `None`, take exactly
+            `max_steps` steps, with no warning; such a fit can also be differentiated in reverse mode.
+        max_steps: The step limit.
+        optimizer: An optax function such as `optax.adam`, which is given `learning_rate`, or a built optimiser.
+        history: Record the objective at every step.
+    """
+
+    learning_rate: float | optax.Schedule | None = eqx.field(default=None, converter=real)
+    tol: float | None = eqx.field(default=1e-8, converter=real)
+    max_steps: int = eqx.field(default=10_000, converter=whole)
+    optimizer: Any = None
+    history: bool = False
+
+    def __check_init__(self) -> None:
+        check_whole("max_steps", self.max_steps)
+
+    @property
+    def limit(self) -> int:
+        return self.max_steps
+
+    def _step(self, objective: Objective, key: PRNGKeyArray, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
+        return self._update(objective, params, memory)
+
+    def _repeat(self, step: Callable, running: Callable, state: _State) -> _State:
+        def block(state: _State) -> _State:
+            return jax.lax.fori_loop(0, _STEPS_PER_TEST, lambda _, s: optax.tree.where(running(s), step(s), s), state)
+
+        return jax.lax.while_loop(running, block, state)
+
+
+class SGD(Descent):
+    """Stochastic descent. An epoch visits every row of positive weight once, in a new random order.
+
+    A row's step is scaled by `w / mean(w)`, and each step carries `1 / sum(w)` of the penalty. A schedule counts
+    steps, not epochs.
+
+    Args:
+        learning_rate: A number (0.01 if left out) or an optax schedule.
+        batch_size: Rows per step. The last batch of an epoch may be smaller.
+        tol: Stop once an epoch moves the parameters less than this. With `None`, run exactly `max_epochs`.
+        max_epochs: The epoch limit.
+        optimizer: As for `GradientDescent`.
+        history: Record the objective at every epoch.
+    """
+
+    learning_rate: float | optax.Schedule | None = eqx.field(default=None, converter=real)
+    batch_size: int = eqx.field(default=1, converter=whole)
+    tol: float | None = eqx.field(default=1e-4, converter=real)
+    max_epochs: int = eqx.field(default=1000, converter=whole)
+    optimizer: Any = None
+    history: bool = False
+
+    def __check_init__(self) -> None:
+        check_whole("batch_size", self.batch_size, low=1)
+        check_whole("max_epochs", self.max_epochs)
+
+    @property
+    def limit(self) -> int:
+        return self.max_epochs
+
+    def _step(self, objective: Objective, key: PRNGKeyArray, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
+        _, x, y, weights = objective
+        size = min(self.batch_size, len(y))
+        n_used = (weights > 0).sum()
+        order = jnp.pad(_shuffle(key, weights > 0), (0, -len(y) % size)).reshape(-1, size)
+        relative: Float[Array, " n"] = weights * (n_used / weights.sum()).astype(weights.dtype)
+
+        def step(state: tuple[PyTree, Any], batch: tuple[Array, Array]) -> tuple[tuple[PyTree, Any], None]:
+            rows, first = batch
+            present = first + jnp.arange(size) < n_used
+            shares = jnp.where(present, relative[rows], 0) / jnp.maximum(present.sum(), 1).astype(weights.dtype)
+            new = self._update(lambda params: objective.on_rows(params, x[rows], y[rows], shares), *state)[:2]
+            return optax.tree.where(present[0], new, state), None
+
+        new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]
+        return *new, objective(params)
+
+
+def _shuffle(key: PRNGKeyArray, used: Array) -> Array:
+    """The row numbers in random order, unused rows last."""
+    words = jax.random.bits(key, used.shape, jnp.uint32) >> 1
+    return jnp.argsort(jnp.where(used, words, jnp.uint32(2**31)))

@@ -1,0 +1,153 @@
+"""Weighted least squares and ridge, accurate on any design.
+
+Everything is built on one routine, modified Gram-Schmidt with column pivoting. It never forms a Gram matrix, so
+it does not square the condition number. It takes no square root, so it is differentiable at a weight or a penalty
+of 0. And it needs no SVD, which a GPU would run one matrix at a time.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsl.solvers.status import Status
+
+_QR_FIRST = 2**24  # past this many operations, a blocked QR first shrinks a tall problem to a square one
+
+
+class Coordinates(NamedTuple):
+    """Maps between the well-scaled coefficients solved for and the user's, on which the penalty acts.
+
+    Each is a triangular matrix, or a vector that stands for a diagonal one.
+    """
+
+    to_user: Float[Array, "*p p"]
+    from_user: Float[Array, "*p p"]
+
+
+class _Triangle(NamedTuple):
+    """The problem as `sum_k weight_k * (rows_k . theta - target_k)^2`. Steps past the rank hold zeros."""
+
+    weight: Float[Array, " steps"]
+    rows: Float[Array, "steps p"]
+    target: Float[Array, " steps"]
+    pivot: Int[Array, " steps"]
+    direction: Float[Array, "steps n"]
+
+    def solve(self, target: Float[Array, " steps"]) -> Float[Array, " p"]:
+        """Back-substitution. Columns that were never a pivot get 0."""
+
+        def step(theta: Array, line: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            row, value, pivot = line
+            return theta.at[pivot].add(value - row @ theta), None
+
+        lines = self.rows, jnp.where(self.weight > 0, target, 0), self.pivot
+        return jax.lax.scan(step, jnp.zeros_like(self.rows[0]), lines, reverse=True)[0]
+
+
+def least_squares(
+    design: Float[Array, "n p"],
+    y: Float[Array, " n"],
+    weights: Float[Array, " n"],
+    l2: Float[Array, "*p"],
+    coordinates: Coordinates,
+    blur: Float[Array, " p"],
+) -> tuple[Float[Array, " p"], Int[Array, ""]]:
+    """Minimise `sum(weights * (y - design @ theta)^2) + sum(l2 * (to_user @ theta)^2)`; return theta and a status.
+
+    Where that leaves theta undetermined, the answer is the limit as `l2` goes to 0. `blur` is the rounding error
+    that each column's entries already carry. A column is dependent when no more than rounding is left of it
+    after the others are projected out, a test that does not depend on units.
+    """
+    n, p = design.shape
+    if p == 0:
+        return jnp.zeros(0, design.dtype), Status.CONVERGED.where(True)
+    design, y = jnp.where(weights[:, None] > 0, design, 0), jnp.where(weights > 0, y, 0)
+    size = weights @ design**2
+    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * blur**2
+    if n > 2 * p and n * p * p > _QR_FIRST:
+        square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
+        design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)
+
+    # Taking the columns that are largest in the user's units first keeps the least-norm step well conditioned.
+    units = _diagonal(coordinates.from_user)
+    data = _triangularise(design.T, y, weights, noise, priority=2 * jnp.log(jnp.abs(units)))
+    deficient: Bool[Array, ""] = (data.weight > 0).sum() < p
+    if l2.ndim:  # one penalty per column: all are positive, so the solution is unique
+        theta = _ridge(data, _matrix(coordinates.to_user), l2)
+    elif n < p:
+        theta = _ridge_in_row_space(data, coordinates.from_user, l2)
+    else:
+        theta = jax.lax.cond(
+            deficient,
+            lambda: _ridge_in_row_space(data, coordinates.from_user, l2),
+            lambda: _ridge(data, _matrix(coordinates.to_user), l2),
+        )
+    overflow = ~(jnp.isfinite(size).all() & jnp.isfinite(theta).all())
+    return theta, Status.DIVERGED.where(overflow, Status.RANK_DEFICIENT.where(deficient & (l2 == 0).all()))
+
+
+def _triangularise(
+    columns: Array, y: Array, weights: Array, noise: Array | float = 0.0, priority: Array | float = 0.0
+) -> _Triangle:
+    p, n = columns.shape
+
+    def step(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], _Triangle]:
+        columns, y, noise = state
+        weighted = columns * weights[None]
+        size = (weighted * columns).sum(axis=1)
+        live = size > noise
+        pivot = jnp.argmax(jnp.where(live, jnp.log(jax.lax.stop_gradient(size)) + priority, -jnp.inf))
+        columns = jnp.where(live[:, None], columns, 0)  # rounding left in a large column must not reach a small one
+        weight = jnp.where(live[pivot], size[pivot], 0)
+        row = _divide(columns @ weighted[pivot], weight).at[pivot].set(live[pivot].astype(y.dtype))
+        target = _divide(y @ weighted[pivot], weight)
+        direction = columns[pivot]
+        state = columns - jnp.outer(row, direction), y - target * direction, noise + row**2 * noise[pivot]
+        return state, _Triangle(weight, row, target, pivot, direction)
+
+    return jax.lax.scan(step, (columns, y, jnp.full(p, noise, y.dtype)), length=min(n, p))[1]
+
+
+def _ridge(data: _Triangle, to_user: Array, l2: Array) -> Array:
+    """Ridge is least squares with one more row per coefficient, of weight `l2`."""
+    zeros = jnp.zeros_like(to_user[:, 0])
+    stacked = _triangularise(
+        jnp.concatenate([data.rows, to_user]).T,
+        jnp.concatenate([data.target, zeros]),
+        jnp.concatenate([data.weight, zeros + l2]),
+    )
+    return stacked.solve(stacked.target)
+
+
+def _ridge_in_row_space(data: _Triangle, from_user: Array, l2: Array) -> Array:
+    """The user's coefficients are a combination of the data's rows, and within their span the answer is unique."""
+    rows = data.rows * from_user[None] if from_user.ndim == 1 else data.rows @ from_user
+    zeros = jnp.zeros_like(rows[0])
+    span = _triangularise(rows, zeros, zeros + 1)
+    inverse_size = _divide(jnp.ones_like(span.weight), span.weight)
+    along = _ridge(data._replace(rows=span.rows.T), jnp.eye(len(rows), dtype=rows.dtype), l2 * inverse_size)
+
+    # Adding the directions last to first, each time measuring what is there, makes up for lost orthogonality.
+    def step(coef: Array, line: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        direction, wanted, scale = line
+        return coef + (wanted - direction @ coef) * scale * direction, None
+
+    coef = jax.lax.scan(step, zeros, (span.direction, along, inverse_size), reverse=True)[0]
+    theta = from_user * coef if from_user.ndim == 1 else from_user @ coef
+    # The user's coordinates can be far worse conditioned than ours: restore the fitted values.
+    return theta + data.solve(along @ span.rows - data.rows @ theta)
+
+
+def _divide(numerator: Array, denominator: Array) -> Array:
+    """0 where the denominator is 0, with a finite gradient."""
+    return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1), 0)
+
+
+def _diagonal(matrix: Array) -> Array:
+    return matrix if matrix.ndim == 1 else jnp.diagonal(matrix)
+
+
+def _matrix(diagonal: Array) -> Array:
+    return jnp.diag(diagonal) if diagonal.ndim == 1 else diagonal

@@ -1,0 +1,81 @@
+"""How a fit ended. Failure inside `jit` is data: a code, which drivers count, warn of or raise."""
+
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+
+class Status(StrEnum):
+    """The outcome of one fit. Where several apply, the later one here is reported."""
+
+    CONVERGED = "converged"
+    MAX_STEPS = "max_steps"
+    RANK_DEFICIENT = "rank_deficient"
+    SEPARATED = "separated"
+    MISSING_CLASS = "missing_class"
+    SINGULAR = "singular"
+    DIVERGED = "diverged"
+
+    @property
+    def code(self) -> int:
+        """The integer that stands for this status in the pure layer."""
+        return list(Status).index(self)
+
+    @classmethod
+    def from_code(cls, code: Any) -> "Status":
+        return list(cls)[int(code)]
+
+    def where(self, condition: ArrayLike, otherwise: ArrayLike = 0) -> Int[Array, "..."]:
+        """This status's code where `condition` holds, unless `otherwise` is the code of a worse one."""
+        return jnp.maximum(jnp.where(condition, self.code, 0), otherwise).astype(jnp.int32)
+
+    @property
+    def advice(self) -> str:
+        """The cause and the remedy."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.CONVERGED: "The solver met its stopping rule.",
+    Status.MAX_STEPS: (
+        "The solver reached its step limit while the parameters were still moving. "
+        "Raise max_steps or max_epochs, set standardize=True, or set tol=None to take a fixed number of steps."
+    ),
+    Status.RANK_DEFICIENT: (
+        "The data do not determine every coefficient, so the solution of least norm was taken. "
+        "Drop redundant columns, add rows, or set l2 > 0."
+    ),
+    Status.SEPARATED: (
+        "A hyperplane separates classes, so the likelihood has no maximum and the size of the coefficients "
+        "means nothing. Set l2 > 0."
+    ),
+    Status.MISSING_CLASS: (
+        "A class has no training rows, so it gets probability 0. Add rows of it, or resample with stratify=True."
+    ),
+    Status.SINGULAR: (
+        "A covariance matrix is singular: a class has too few rows, or its columns are constant or collinear. "
+        "Set shrinkage > 0, or drop those columns."
+    ),
+    Status.DIVERGED: (
+        "The numbers overflowed, or the objective grew a millionfold. "
+        "Standardise the inputs (standardize=True) or lower the learning_rate."
+    ),
+}
+
+
+class Info(NamedTuple):
+    """What `train` reports beside the parameters."""
+
+    status: Int[ArrayLike, ""] = 0
+    """A `Status.code`."""
+    steps: Int[ArrayLike, ""] = 0
+    """Steps taken, or epochs for SGD. 0 for a closed form."""
+    history: Float[Array, " steps"] | None = None
+    """The objective over the total weight, at the start and after each step; NaN past the last."""
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], dtype=bool).all()

@@ -1,0 +1,1 @@
+"""Sources of training sets: simulated, resampled, and the built-in problems."""

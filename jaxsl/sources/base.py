@@ -1,0 +1,87 @@
+"""The source contract. A source turns keys into one training set and supplies test points; it knows no model."""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.core.data import Schema
+
+
+class TrainingSet(NamedTuple):
+    x: Float[Array, "n d"]
+    y: Array
+    weights: Float[Array, " n"]
+
+
+class TestSet(NamedTuple):
+    __test__ = False  # pyright: ignore[reportGeneralTypeIssues]  (tells pytest that this is no test)
+
+    x: Float[Any, "points d"]
+    target: Float[Any, "points *K"]
+    """The true mean or the true class probabilities; on real data, the label, one-hot for a class."""
+    noise: Float[Any, " points"] | float | None = None
+    """The variance of a regression's noise, where it is known."""
+    random: bool = False
+    """Whether the points are a random sample, so that `test_stderr` means something."""
+    observed: bool = False
+    """Whether `target` is a label, and not the truth."""
+    weights: Float[Any, " points"] | None = None
+    out_of_bag: bool = False
+    """Whether the points are the rows being resampled, each scored only by the fits that left it out."""
+
+
+class Source(eqx.Module):
+    """Write `sample` and `test_set`. A source of class labels also has `classes`. Its fields can be swept by a grid."""
+
+    @abc.abstractmethod
+    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+        """One training set `(x, y, weights)`. The inputs must depend on `input_key` alone."""
+
+    @abc.abstractmethod
+    def test_set(self, key: PRNGKeyArray) -> TestSet:
+        """The points at which every fit is scored."""
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels that `y = 0..K-1` stand for, or `None` for regression."""
+        return None
+
+    def for_task(self, classify: bool) -> Self:
+        """This source as a classifier or a regressor needs it, or an error that says why it cannot be."""
+        if classify and self.classes is None:
+            raise ValueError("A classifier needs class labels, but this source's y is continuous. Use a regressor.")
+        if not classify and self.classes is not None:
+            raise ValueError("A regressor needs numbers, but this source's y holds class labels. Use a classifier.")
+        return self
+
+    def schema(self, n_inputs: int) -> Schema:
+        return Schema(None, (None,) * n_inputs)
+
+    def notes(self) -> list[str]:
+        """What a reader of the results should know about this source."""
+        return []
+
+
+class RowSource(Source):
+    """A source whose training sets are rows of one data set."""
+
+    @property
+    @abc.abstractmethod
+    def pool(self) -> TrainingSet:
+        """Every row."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Rows per training set."""
+
+    @abc.abstractmethod
+    def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
+        """The row numbers of one training set."""
+
+    @property
+    def distinct_rows(self) -> float | None:
+        """How many different rows a training set is expected to hold, if rows can repeat."""
+        return None

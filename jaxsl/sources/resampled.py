@@ -1,0 +1,171 @@
+"""Training sets drawn from real data."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from jaxsl.core.checks import check_choice, check_whole, whole
+from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
+from jaxsl.core.trees import replace
+from jaxsl.sources.base import RowSource, TestSet, TrainingSet
+
+
+class Resampled(RowSource):
+    """Training sets drawn from the rows of `X` and `y`.
+
+    Args:
+        X, y: Lists, arrays or frames, matched by position. `y` holds numbers or class labels.
+        X_test, y_test: The test set. Without one, each row is scored by the replicates that left it out.
+        scheme: `"bootstrap"` draws with replacement, and `"subsample"` without.
+        n_train: Rows per training set: by default all for the bootstrap, and otherwise half.
+        weights: One per row. Rows are drawn with equal chances, and each keeps its weight.
+        stratify: Give every training set the data's class proportions, with at least one row of each class.
+    """
+
+    _x: Any
+    _y: Any
+    _weights: Any
+    _x_test: Any
+    _y_test: Any
+    _by_class: Any
+    scheme: str
+    n_train: int | None = eqx.field(converter=whole)
+    stratify: bool
+    _schema: Schema = eqx.field(static=True)
+    _classes: tuple[Any, ...] | None = eqx.field(static=True)
+    _class_sizes: tuple[int, ...] | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        X_test: Any = None,
+        y_test: Any = None,
+        scheme: str = "bootstrap",
+        n_train: int | None = None,
+        weights: Any = None,
+        stratify: bool = False,
+    ) -> None:
+        if (X_test is None) != (y_test is None):
+            raise ValueError("X_test and y_test go together: give both, or neither to score out of bag.")
+        self._x, self._schema = read_features(X)
+        self._weights = read_weights(weights, len(self._x))
+        self._x_test = None if X_test is None else read_features(X_test, "X_test", self._schema)[0]
+        y = read_vector(y, "y", len(self._x))
+        y_test = None if X_test is None else read_vector(y_test, "y_test", len(self._x_test))
+        if y_test is not None and (y.dtype == object) != (y_test.dtype == object):
+            raise ValueError("y and y_test must both hold numbers, or both hold text labels.")
+        self._y, self._y_test, self._classes = _encoded(y, y_test) if y.dtype == object else (y, y_test, None)
+        self._by_class = self._class_sizes = None
+        if stratify:
+            codes = encode(y, read_classes(y, "With stratify=True, y"), "y")
+            self._by_class = np.argsort(codes, kind="stable").astype(np.int32)
+            self._class_sizes = tuple(np.bincount(codes).tolist())
+        self.scheme, self.n_train, self.stratify = scheme, n_train, stratify
+
+    def __check_init__(self) -> None:
+        check_choice("scheme", self.scheme, ("bootstrap", "subsample"))
+        check_choice("stratify", self.stratify, (False,) if self._class_sizes is None else (False, True))
+        n = len(self._x)
+        if n < 2:
+            raise ValueError(f"X needs at least 2 rows to be resampled, got {n}.")
+        most = None if self.scheme == "bootstrap" else n - 1
+        check_whole(f"n_train (scheme={self.scheme!r}, {n} rows)", self.size, low=len(self._strata), high=most)
+
+    @property
+    def size(self) -> int:
+        if self.n_train is not None:
+            return self.n_train
+        return len(self._x) if self.scheme == "bootstrap" else len(self._x) // 2
+
+    @property
+    def pool(self) -> TrainingSet:
+        return TrainingSet(self._x, self._y.astype(float) if self._classes is None else self._y, self._weights)
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        return self._classes
+
+    @property
+    def distinct_rows(self) -> float | None:
+        n = len(self._x)
+        return n * (1 - (1 - 1 / n) ** self.size) if self.scheme == "bootstrap" else None
+
+    def schema(self, n_inputs: int) -> Schema:
+        return self._schema
+
+    def for_task(self, classify: bool) -> Self:
+        if classify and self._classes is None:
+            y, y_test, classes = _encoded(self._y, self._y_test)
+            return replace(self, _y=y, _y_test=y_test, _classes=classes)
+        return super().for_task(classify)
+
+    def notes(self) -> list[str]:
+        if self.scheme != "subsample":
+            return []
+        return ["Subsamples overlap, so the variance is understated by a factor of about 1 - n_train / n."]
+
+    def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
+        sizes = np.array(self._strata, dtype=np.int32)
+        quota = _quota(sizes, self.size)
+        starts = np.repeat(np.cumsum(sizes) - sizes, quota).astype(np.int32)
+        if self.scheme == "bootstrap":
+            places = _uniform_below(key, np.repeat(sizes, quota)) + starts
+        else:
+            within = np.concatenate([np.arange(count, dtype=np.int32) for count in quota])
+            places = _shuffle_within(key, sizes)[starts + within]
+        return jnp.asarray(self._by_class)[places] if self.stratify else places
+
+    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+        rows = self.rows(input_key)
+        return TrainingSet(*(jnp.asarray(column)[rows] for column in self.pool))
+
+    def test_set(self, key: PRNGKeyArray) -> TestSet:
+        out_of_bag = self._x_test is None
+        x, y = (self._x, self._y) if out_of_bag else (self._x_test, self._y_test)
+        target = (y if self._classes is None else y[:, None] == np.arange(len(self._classes))[None]).astype(float)
+        weights = self._weights if out_of_bag else None
+        x, target, weights = jax.device_put((x, target, weights))
+        return TestSet(x, target, random=True, observed=True, weights=weights, out_of_bag=out_of_bag)
+
+    @property
+    def _strata(self) -> tuple[int, ...]:
+        return self._class_sizes if self.stratify and self._class_sizes else (len(self._x),)
+
+
+def _encoded(y: np.ndarray, y_test: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None, tuple[Any, ...]]:
+    classes = read_classes(y, "y")
+    return encode(y, classes, "y"), None if y_test is None else encode(y_test, classes, "y_test"), classes
+
+
+def _quota(sizes: np.ndarray, total: int) -> np.ndarray:
+    """Share `total` rows among strata in proportion to their sizes, with at least one each."""
+    ideal = sizes / sizes.sum() * total
+    quota = np.maximum(np.floor(ideal).astype(int), 1)
+    while quota.sum() < total:
+        quota[np.argmax(ideal - quota)] += 1
+    while quota.sum() > total:
+        quota[np.argmax(np.where(quota > 1, quota - ideal, -np.inf))] -= 1
+    return quota
+
+
+def _uniform_below(key: PRNGKeyArray, limits: np.ndarray) -> Int[Array, " n"]:
+    """One integer in `0..limit-1` for each limit."""
+    if limits.max() > 2**16:
+        return jax.random.randint(key, limits.shape, 0, limits, jnp.int32)
+    # A split key is 64 random bits, which serve two draws at a quarter of the cost of `randint`. Each is the top
+    # half of word * limit, so chances are equal to within limit / 2^32.
+    words = jax.random.key_data(jax.random.split(key, (len(limits) + 1) // 2)).T.reshape(-1)[: len(limits)]
+    limit = np.uint32(limits[0]) if (limits == limits[0]).all() else limits.astype(np.uint32)
+    return (((words >> 16) * limit + (((words & 0xFFFF) * limit) >> 16)) >> 16).astype(jnp.int32)
+
+
+def _shuffle_within(key: PRNGKeyArray, sizes: np.ndarray) -> Int[Array, " n"]:
+    """A random permutation of each run of `sizes` consecutive numbers."""
+    keys, ends = jax.random.split(key, len(sizes)), np.cumsum(sizes)
+    runs = (jnp.arange(end - size, end, dtype=jnp.int32) for end, size in zip(ends, sizes, strict=True))
+    return jnp.concatenate([jax.random.permutation(key, run) for key, run in zip(keys, runs, strict=True)])

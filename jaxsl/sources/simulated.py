@@ -1,0 +1,114 @@
+"""Simulations with a known truth."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
+from jaxsl.core.data import read_features
+from jaxsl.core.precision import floating
+from jaxsl.sources.base import Source, TestSet, TrainingSet
+
+Inputs = Callable[[PRNGKeyArray, int], Any] | Float[Any, "n d"]
+
+
+def _points(name: str) -> Callable[[Any], Any]:
+    """A field converter that checks an array of inputs, and lets anything else through."""
+
+    def convert(value: Any) -> Any:
+        if value is None or callable(value) or is_traced(value):
+            return value
+        x, schema = read_features(value, name)
+        schema.refuse_text()
+        return x
+
+    return convert
+
+
+class _Design(Source):
+    """Where the inputs come from: a function that draws them, or a fixed array."""
+
+    inputs: eqx.AbstractVar[Inputs]
+    n_train: eqx.AbstractVar[int | None]
+    x_test: eqx.AbstractVar[Any]
+    n_test: eqx.AbstractVar[int]
+
+    def __check_init__(self) -> None:
+        check_whole("n_test", self.n_test, low=1)
+        if self.n_train is not None:
+            check_whole("n_train", self.n_train, low=1)
+            if not callable(self.inputs) and self.n_train != len(self.inputs):
+                raise ValueError(
+                    f"n_train is {self.n_train}, but the fixed design has {len(self.inputs)} rows. "
+                    "Leave n_train out, or give inputs as a function (key, n)."
+                )
+
+    def _training_inputs(self, key: PRNGKeyArray) -> Float[Array, "n d"]:
+        if callable(self.inputs) and self.n_train is None:
+            raise ValueError("n_train is needed when inputs is a function. Set it, or sweep it in the grid.")
+        return self._draw(key, self.n_train)
+
+    def _test_inputs(self, key: PRNGKeyArray) -> tuple[Float[Array, "points d"], bool]:
+        if self.x_test is not None:
+            return floating(self.x_test).reshape(len(self.x_test), -1), False
+        return self._draw(key, self.n_test), callable(self.inputs)
+
+    def _draw(self, key: PRNGKeyArray, n: Any) -> Float[Array, "n d"]:
+        x = floating(self.inputs(key, n) if callable(self.inputs) else self.inputs)
+        if x.ndim not in (1, 2) or (callable(self.inputs) and len(x) != n):
+            raise ValueError(f"inputs(key, n) must return shape (n, d) with n = {n}, got {x.shape}.")
+        return x.reshape(len(x), -1)
+
+
+class Simulated(_Design):
+    """Regression data `y = truth(x) + noise_sd * errors(key, n)`. Write the functions with `jax.numpy`.
+
+    Args:
+        truth: Maps `(n, d)` inputs to their `(n,)` true means.
+        inputs: `inputs(key, n)` draws an `(n, d)` array. An array itself is a fixed design.
+        noise_sd: A number, or a function of the inputs like `truth`.
+        n_train: Rows per training set.
+        x_test: The test points. By default `n_test` are drawn once from `inputs`; a fixed design uses its own rows.
+        errors: `errors(key, n)` draws noise of mean 0 and variance 1. Gaussian by default.
+    """
+
+    truth: Callable[[Array], Any]
+    inputs: Inputs = eqx.field(converter=_points("inputs"))
+    noise_sd: float | Callable[[Array], Any] = eqx.field(converter=real)
+    n_train: int | None = eqx.field(default=None, converter=whole)
+    x_test: Any = eqx.field(default=None, converter=_points("x_test"))
+    errors: Callable[[PRNGKeyArray, int], Any] | None = None
+    n_test: int = eqx.field(default=1000, converter=whole)
+
+    def __check_init__(self) -> None:
+        if not callable(self.truth):
+            raise ValueError(f"truth must be a function of the (n, d) inputs, got {self.truth!r}.")
+        if not callable(self.noise_sd):
+            check_real("noise_sd", self.noise_sd, low=0)
+
+    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+        x = self._training_inputs(input_key)
+        n = len(x)
+        errors = jax.random.normal(label_key, (n,), x.dtype) if self.errors is None else self.errors(label_key, n)
+        y = _per_row("truth", self.truth(x), x) + self._spread(x) * _per_row("errors", errors, x)
+        return TrainingSet(x, y, jnp.ones(n, x.dtype))
+
+    def test_set(self, key: PRNGKeyArray) -> TestSet:
+        x, random = self._test_inputs(key)
+        return TestSet(x, _per_row("truth", self.truth(x), x), self._spread(x) ** 2, random)
+
+    def _spread(self, x: Array) -> Float[Array, " n"]:
+        if callable(self.noise_sd):
+            return _per_row("noise_sd", self.noise_sd(x), x)
+        return jnp.full(len(x), self.noise_sd, x.dtype)
+
+
+def _per_row(name: str, values: Any, x: Array) -> Float[Array, " n"]:
+    values = jnp.asarray(values, x.dtype)
+    if values.shape not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"{name} must return one value per row, shape ({len(x)},), got {values.shape}.")
+    return values.reshape(-1)

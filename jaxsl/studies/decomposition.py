@@ -1,0 +1,99 @@
+"""From the tallies of one source setting to its terms, standard errors and flags. NumPy throughout."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import TestSet
+from jaxsl.studies.losses import Loss
+from jaxsl.studies.uncertainty import all_but_one, jackknife, over_points, stderr_over_points, total
+
+MOST_LEFT_OUT = 0.01
+
+
+class Summary(NamedTuple):
+    """Arrays with a first axis over cells. The first four are dicts by term."""
+
+    terms: dict[str, Any]
+    stderr: dict[str, Any]
+    test_stderr: dict[str, Any]
+    pointwise: dict[str, Any]
+    central: Any
+    counts: Any
+    used: Any
+    dropped_points: Any
+    largest_share: Any
+
+
+def heavy_tail_limit(replicates: Any) -> Any:
+    """The share of the variance above which one replicate shows a heavy tail: 1% at 100,000 replicates.
+
+    With a finite fourth moment the largest share falls faster than `1 / sqrt(R)`, as the standard error assumes.
+    At this limit, one replicate moves the variance by over two of a Gaussian's standard errors.
+    """
+    return np.sqrt(10 / np.maximum(replicates, 1))
+
+
+@np.errstate(all="ignore")
+def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
+    groups: Moments = tallies["predictions"]
+    whole, train = total(groups), total(tallies["train_error"])
+    weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)
+
+    def split(moments: Moments) -> dict[str, np.ndarray]:
+        terms = loss.split(moments, test.target, np.asarray(test.noise))
+        return terms | {"bias2_plus_noise": terms["bias2"] + terms["noise"]}
+
+    pointwise = split(whole)
+    terms = {name: over_points(values, weights) for name, values in pointwise.items()}
+
+    # Where leaving a group out leaves a point too few fits, that point keeps its full estimate.
+    others, sizes = all_but_one(groups), tallies["train_error"].n
+    thin = _per_point(others.n, test, axes=2) < 2
+    stderr = {}
+    for name, values in split(others).items():
+        without = over_points(np.where(thin, pointwise[name], values) if thin.any() else values, weights)
+        stderr[name] = np.where(train.n > 2, jackknife(terms[name], without, sizes), np.nan)
+    stderr["noise"] = np.where(np.isnan(terms["noise"]), np.nan, 0.0)
+
+    unknown = np.full(train.n.shape, np.nan)
+    test_stderr = {name: stderr_over_points(v, weights) if test.random else unknown for name, v in pointwise.items()}
+    terms["train_error"] = np.where(train.n > 0, train.mean, np.nan)
+    stderr["train_error"] = np.sqrt(train.squares / (train.n - 1) / train.n)
+    pointwise = {name: np.where(weights > 0, values, np.nan) for name, values in pointwise.items()}
+    if test.observed:
+        for part in terms, stderr, test_stderr, pointwise:
+            part.update({name: np.full_like(part[name], np.nan) for name in ("bias2", "noise")})
+
+    central = loss.central(whole)
+    return Summary(
+        terms,
+        stderr,
+        test_stderr,
+        pointwise,
+        np.where(aligned(weights > 0, central), central, np.nan),
+        counts=np.rint(tallies["status"].value.sum(axis=0)).astype(int),
+        used=train.n.astype(int),
+        dropped_points=((weights == 0) & (test.weights > 0)).sum(axis=-1),
+        largest_share=_largest_share(tallies["worst"], whole, loss, weights, terms["variance"]),
+    )
+
+
+def _per_point(n: np.ndarray, test: TestSet, axes: int = 1) -> np.ndarray:
+    """Counts as `(*leading axes, points)`. They are stored with an axis of length 1 where they do not vary."""
+    return np.broadcast_to(n.reshape(*n.shape[:axes], -1), (*n.shape[:axes], len(test.x)))
+
+
+def _largest_share(worst: Largest, whole: Moments, loss: Loss, weights: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The most that one replicate adds to the variance, among each group's replicate of largest test error."""
+    added = over_points(np.nan_to_num(loss.share(worst.values, whole), nan=0, posinf=np.inf), weights)
+    size = np.nan_to_num(loss.central(whole) ** 2).reshape(len(variance), -1).mean(axis=1)
+    mere_rounding = variance <= 1e-24 * size
+    share = np.where(worst.found, added, 0).max(axis=0) / variance
+    return np.where(mere_rounding, 0, np.where(np.isposinf(variance), 1, share))
+
+
+def status_counts(counts: np.ndarray) -> dict[Status, np.ndarray]:
+    return {status: counts[..., status.code] for status in Status}

@@ -1,0 +1,52 @@
+"""Sorts the cells of a grid into blocks that are fitted together, and finds each block's ways of fitting."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl.models import adopt
+from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
+from jaxsl.studies.cells import Cells, alike
+
+
+class Plain(Shortcut):
+    """`train` and `apply` under `vmap`. It works for any model, and declines nothing."""
+
+    cells: Cells
+    x_test: Float[Array, "points d"]
+    loss: Callable[[Array, Array], Array]
+    dtype: str
+
+    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+        def one_set(key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+            def one_cell(model: Model) -> tuple[Array, Array, Array]:
+                params, info = adopt.train(model, self.dtype, key, x, y, weights)
+                losses = self.loss(adopt.apply(model, self.dtype, params, x), y)
+                return adopt.apply(model, self.dtype, params, self.x_test), mean_loss(losses, weights), info.status
+
+            return self.cells.map(one_cell)
+
+        return Outcome(*jax.vmap(one_set)(keys, x, y, weights), done=jnp.ones(len(keys), dtype=bool))
+
+
+class Block(NamedTuple):
+    positions: list[int]
+    ways: list[Shortcut]
+
+
+def blocks(models: Sequence[Model], setting: Setting, dtype: str) -> list[Block]:
+    """One block for each family that has a shortcut; otherwise one for each set of cells that `vmap` can cover."""
+
+    def block(positions: list[int]) -> Block:
+        cells = [models[position] for position in positions]
+        plain = Plain(Cells(cells), setting.x_test, setting.loss, dtype)
+        return Block(positions, [*cells[0].shortcuts(cells, setting), plain])
+
+    found = []
+    for family in alike([model.family() for model in models]):
+        whole, parts = block(family), alike(models, family)
+        found += [whole] if len(whole.ways) > 1 or len(parts) == 1 else map(block, parts)
+    return found

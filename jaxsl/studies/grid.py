@@ -1,0 +1,172 @@
+"""Expands dicts of models and sources, and a grid over their fields, into the cells of a study."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jaxsl.core.trees import replace
+
+MAX_CELLS = 100_000
+
+Path = tuple[str, ...]
+
+
+class Axis(NamedTuple):
+    name: str
+    values: list[Any]
+    varies_source: bool
+
+
+class Grid:
+    """Every one of `sources` meets every one of `models`.
+
+    `source_index` and `model_index` have one axis per entry of `axes`, and say which pair a cell is. A model of a
+    dict that lacks one of the grid's keys is fitted once, and repeated along that axis.
+    """
+
+    def __init__(self, models: Any, sources: Any, grid: Mapping[str, Any] | None) -> None:
+        if grid is not None and not isinstance(grid, Mapping):
+            raise ValueError(
+                f"grid must be a dict from field names to values, such as {{'l2': [0.1, 1]}}, got {grid!r}."
+            )
+        named = {"source": _named(sources, "source"), "model": _named(models, "model")}
+        given = {"source": sources, "model": models}
+        self.axes = [
+            Axis(side, list(named[side]), side == "source") for side in named if isinstance(given[side], Mapping)
+        ]
+        sizes = [len(axis.values) for axis in self.axes] + [_size(key, values) for key, values in (grid or {}).items()]
+        if math.prod(sizes) > MAX_CELLS:
+            raise ValueError(
+                f"The grid has {math.prod(sizes):,} cells, and the limit is {MAX_CELLS:,}. Use fewer values."
+            )
+        paths = {key: _resolve(key, named) for key in grid or {}}
+        for key, values in (grid or {}).items():
+            self.axes.append(Axis(key, _listed(values), next(iter(paths[key]))[0] == "source"))
+        self.sources, self.source_index = self._expand("source", named["source"], paths)
+        self.models, self.model_index = self._expand("model", named["model"], paths)
+
+    def labelled_axes(self) -> list[list[Any]]:
+        """The axes as JSON."""
+        return [[axis.name, [label(value) for value in axis.values], axis.varies_source] for axis in self.axes]
+
+    def _expand(
+        self, side: str, bases: dict[Any, Any], paths: dict[str, dict[Any, Path]]
+    ) -> tuple[list[Any], np.ndarray]:
+        shape = [len(axis.values) for axis in self.axes]
+        cells, index = [], np.zeros(shape, dtype=int)
+        leading = next((i for i, axis in enumerate(self.axes) if axis.name == side and side not in paths), None)
+        for position, (name, base) in enumerate(bases.items()):
+            swept = [
+                (i, paths[axis.name][side, name])
+                for i, axis in enumerate(self.axes)
+                if (side, name) in paths.get(axis.name, {})
+            ]
+            if len({path for _, path in swept}) < len(swept):
+                raise ValueError(f"Two of the grid's keys {list(paths)} name the same field. Keep one.")
+            swept.sort(key=lambda entry: len(entry[1]))  # a part is replaced before its own fields are set
+            for choice in itertools.product(*(range(shape[i]) for i, _ in swept)):
+                cell, place = base, [position if i == leading else slice(None) for i in range(len(shape))]
+                for (i, path), j in zip(swept, choice, strict=True):
+                    cell, place[i] = _set(cell, path, self.axes[i].values[j]), j
+                index[tuple(place)] = len(cells)
+                cells.append(cell)
+        return cells, index
+
+
+def _named(things: Any, side: str) -> dict[Any, Any]:
+    if isinstance(things, list | tuple) or (isinstance(things, Mapping) and not things):
+        raise ValueError(f"{side} must be one {side}, or a dict of them by name with at least one entry.")
+    return dict(things) if isinstance(things, Mapping) else {None: things}
+
+
+def _size(key: Any, values: Any) -> int:
+    sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
+    if not isinstance(key, str) or isinstance(values, str | Mapping | set) or not sized or not len(values):
+        raise ValueError(f"grid[{key!r}] must be a list, range or array with at least one value, got {values!r}.")
+    return len(values)
+
+
+def _listed(values: Any) -> list[Any]:
+    return [np.asarray(value).item() if eqx.is_array(value) and not value.ndim else value for value in values]
+
+
+def fields_of(thing: Any) -> Iterator[tuple[Path, Any]]:
+    """The path and value of every public field, those of nested modules included."""
+    if isinstance(thing, eqx.Module):
+        items = [(f.name, getattr(thing, f.name)) for f in dataclasses.fields(thing) if f.repr and f.name[0] != "_"]
+    else:
+        items = list(thing.items()) if isinstance(thing, dict) else []
+    for name, value in items:
+        yield (name,), value
+        yield from (((name, *path), inner) for path, inner in fields_of(value))
+
+
+def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any], Path]:
+    """The path that `key` names within each model or source that has it."""
+    wanted = tuple(key.split("."))
+    known = [(side, name, path) for side in named for name, base in named[side].items() for path, _ in fields_of(base)]
+    matches = [(side, name, path) for side, name, path in known if (side, *path)[-len(wanted) :] == wanted]
+    if not matches:
+        hint = " To sweep the degree, give the model basis=Polynomial(1)." if wanted[-1] == "degree" else ""
+        fields = ", ".join(dict.fromkeys(path[-1] for _, _, path in known))
+        raise ValueError(f"The grid key {key!r} is not a field of the model or the source, which have: {fields}.{hint}")
+    found = {(side, name): path for side, name, path in matches}
+    if len(found) < len(matches) or len({side for side, _ in found}) > 1:
+        options = " or ".join(dict.fromkeys(repr(".".join((side, *path))) for side, _, path in matches))
+        raise ValueError(f"The grid key {key!r} is ambiguous. Write {options}.")
+    return found
+
+
+def _set(thing: Any, path: Sequence[str], value: Any) -> Any:
+    name, *rest = path
+    current = dict(fields_of(thing)).get((name,), dataclasses.MISSING)
+    if current is dataclasses.MISSING:
+        raise ValueError(f"The grid sets {name!r} on {thing!r}, which has no such field. Use a dict of models instead.")
+    if rest:
+        value = _set(current, rest, value)
+    elif isinstance(current, float | jax.Array) and isinstance(value, Real) and not isinstance(value, bool):
+        value = float(value) if np.asarray(current).dtype.kind == "f" else value
+    return {**thing, name: value} if isinstance(thing, dict) else replace(thing, **{name: value})
+
+
+def index_of(axes: Sequence[Axis], setting: Mapping[str, Any]) -> tuple[int, ...]:
+    """The cell that `setting` names. An axis with a single value may be left out."""
+    names = [axis.name for axis in axes]
+    if set(setting) - set(names) or any(len(a.values) > 1 and a.name not in setting for a in axes):
+        raise ValueError(f"A cell is a dict with the keys {names}, got {dict(setting)}.")
+    return tuple(_position(axis, setting.get(axis.name, axis.values[0])) for axis in axes)
+
+
+def _position(axis: Axis, wanted: Any) -> int:
+    for position, value in enumerate(axis.values):
+        numbers = isinstance(value, Real) and isinstance(wanted, Real)
+        if value is wanted or (math.isclose(value, wanted) if numbers else label(value) == label(wanted)):
+            return position
+    raise ValueError(f"{axis.name} has no value {wanted!r}. It has {', '.join(map(str, map(label, axis.values)))}.")
+
+
+def label(value: Any) -> Any:
+    """A grid value as a number, a flag or one line of text."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return getattr(value, "__name__", None) or " ".join(repr(value).split()).replace("( ", "(").replace(" )", ")")
+
+
+def least(error: np.ndarray, avoid: np.ndarray, axes: Sequence[Axis]) -> list[tuple[int, ...]]:
+    """For each setting of the source, the first cell of least error, passing over `avoid` unless nothing else is left."""
+    best = []
+    for fixed in itertools.product(*(range(len(a.values)) if a.varies_source else [slice(None)] for a in axes)):
+        candidates = np.zeros(error.shape, dtype=bool)
+        candidates[fixed] = True
+        candidates &= ~np.isnan(error)
+        cells = np.flatnonzero(candidates & ~avoid if (candidates & ~avoid).any() else candidates)
+        if len(cells):
+            best.append(tuple(map(int, np.unravel_index(cells[np.argmin(error.flat[cells])], error.shape))))
+    return best

@@ -1,0 +1,107 @@
+"""A study's view of its source: checked, with its test points drawn, and sampled a chunk at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.core.trees import call_compiled
+from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
+from jaxsl.models.base import training_arrays
+from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
+
+_REFERENCE_ROWS = 2048
+_MOST_ENTRIES = 2**31
+
+
+def check_source(source: Any) -> Source:
+    if not isinstance(source, Source):
+        raise ValueError(
+            f"source must be a Source, such as problems.sine() or Resampled(X, y), got {type(source).__name__}."
+        )
+    return source
+
+
+@contextmanager
+def explain_tracing() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError(
+            "A function that you supplied needs concrete values, but JAX runs it on traced ones. Use jax.numpy in "
+            "place of numpy, and jnp.where in place of if. Float fields are traced; mark one static to avoid that."
+        ) from error
+
+
+def draw(source: Source, key: PRNGKeyArray) -> TrainingSet:
+    """The training set of the replicate with this key."""
+    return sample(source, *streams(key)[:2])
+
+
+def sample(source: Source, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+    result = source.sample(input_key, label_key)
+    if not isinstance(result, tuple) or len(result) != 3:
+        raise ValueError(f"{type(source).__name__}.sample must return (x, y, weights). weights may be None.")
+    try:
+        return TrainingSet(*training_arrays(*result))
+    except ValueError as error:
+        raise ValueError(f"In what {type(source).__name__}.sample returns, {error}") from None
+
+
+def training_shape(source: Source) -> tuple[int, int]:
+    """Rows and columns of a training set."""
+    n, d = jax.eval_shape(lambda: draw(source, replicate_key(0, 0))).x.shape
+    if n * d > _MOST_ENTRIES:
+        raise ValueError(f"A training set has {n:,} x {d:,} entries, and the limit is {_MOST_ENTRIES:,}. Use fewer.")
+    return n, d
+
+
+def counts_of(rows: Int[Array, " n"], n_rows: int) -> Float[Array, " pool"]:
+    """How often each row was drawn."""
+    return jnp.zeros(n_rows, jnp.int32).at[rows].add(1, mode="promise_in_bounds")
+
+
+def survey(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
+    """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
+    key = replicate_key(seed, NO_REPLICATE)
+    if isinstance(source, RowSource):
+        return _checked(source, source.test_set(key)), source.pool, source.size
+    n = training_shape(source)[0]
+    test, rows = jax.device_get(call_compiled(_survey, source, key, -(-_REFERENCE_ROWS // n)))
+    if not all(np.isfinite(column).all() for column in rows):
+        raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
+    return _checked(source, test), rows, n
+
+
+def _survey(source: Source, key: PRNGKeyArray, n_sets: int) -> tuple[TestSet, TrainingSet]:
+    test_key, rows_key = jax.random.split(key)
+    sets = jax.vmap(lambda key: draw(source, key))(jax.random.split(rows_key, n_sets))
+    test = source.test_set(test_key)
+    if not isinstance(test, TestSet):
+        raise ValueError(f"{type(source).__name__}.test_set must return a jaxsl.TestSet, got {type(test).__name__}.")
+    return test, jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), sets)
+
+
+def _checked(source: Source, test: TestSet) -> TestSet:
+    x, target = np.asarray(test.x, float).reshape(len(test.x), -1), np.asarray(test.target, float)
+    shape = (len(x),) if source.classes is None else (len(x), len(source.classes))
+    if target.shape != shape or np.shape(test.noise) not in ((), (len(x),)):
+        raise ValueError(
+            f"{type(source).__name__}.test_set must give a target of shape {shape} and one noise variance per point, "
+            f"got {target.shape} and {np.shape(test.noise)}."
+        )
+    unknown_noise = test.noise is None and source.classes is None and not test.observed
+    if unknown_noise:
+        raise ValueError(f"{type(source).__name__}.test_set must give the noise variance, or set observed=True.")
+    noise = np.broadcast_to(np.asarray(0.0 if test.noise is None else test.noise, float), len(x))
+    if not (np.isfinite(target).all() and np.isfinite(noise).all()):
+        point = x[np.argmin(np.isfinite(target.reshape(len(x), -1)).all(axis=1) & np.isfinite(noise))]
+        raise ValueError(f"The source's truth or noise is not finite at the test point {point.tolist()}.")
+    if source.classes is not None and ((target < 0).any() or not np.allclose(target.sum(axis=1), 1, atol=1e-5)):
+        raise ValueError("The source's class probabilities must be >= 0 and sum to 1 at every point.")
+    weights = np.ones(len(x)) if test.weights is None else np.asarray(test.weights, float)
+    return TestSet(x, target, noise, bool(test.random), bool(test.observed), weights, bool(test.out_of_bag))

@@ -1,0 +1,220 @@
+"""Monte Carlo studies of any statistic: the engine's public face."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.trees import cast, signature
+from jaxsl.engine.chunks import host_memory, measure
+from jaxsl.engine.job import Job, streams
+from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
+from jaxsl.report.table import Table, estimates, show, strict_json
+from jaxsl.sources.base import Source
+from jaxsl.studies.cells import Cells, alike
+from jaxsl.studies.grid import Axis, Grid, fields_of
+from jaxsl.studies.result import GridResult
+from jaxsl.studies.run import Plan, Record
+from jaxsl.studies.sampling import check_source, draw, explain_tracing
+from jaxsl.studies.uncertainty import total
+
+
+class _Arguments(eqx.Module):
+    """The keyword arguments of a statistic, as something that a grid can sweep."""
+
+    cell: dict[str, Any]
+
+
+class _Statistics(Job):
+    statistic: Callable[..., Any]
+    cells: Cells
+    source: Source
+    dtype: str
+    keeps: bool
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[dict[str, Array], Array]:
+        def replicate(key: PRNGKeyArray) -> dict[str, Array]:
+            data = cast(draw(self.source, key), self.dtype)
+            return self.cells.map(lambda cell: _named(self.statistic(streams(key)[2], *data, **cast(cell, self.dtype))))
+
+        return jax.vmap(replicate)(keys), jnp.ones(len(keys), dtype=bool)
+
+    def tally(self, outputs: dict[str, Array], used: Array, numbers: Array) -> Tallies:
+        return {
+            name: (
+                Moments.of(values, aligned(used, values) & jnp.isfinite(values)),
+                Total.of(jnp.stack([values == jnp.inf, values == -jnp.inf], axis=-1), used),
+            )
+            for name, values in outputs.items()
+        }
+
+    def keep(self, outputs: dict[str, Array]) -> dict[str, Array] | None:
+        return outputs if self.keeps else None
+
+
+def _named(result: Any) -> dict[str, Array]:
+    if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
+        raise ValueError(
+            f"statistic must return a dict of arrays by name, such as {{'mean': y.mean()}}, got {type(result).__name__}."
+        )
+    arrays = {name: jnp.asarray(values) for name, values in result.items()}
+    if complex_names := [name for name, values in arrays.items() if jnp.iscomplexobj(values)]:
+        raise ValueError(f"statistic must return real arrays, but {complex_names[0]!r} is complex. Return its parts.")
+    return arrays
+
+
+class Simulation(GridResult):
+    """Dicts by name, of arrays with the grid's axes and then the statistic's own.
+
+    Attributes:
+        mean, variance: Over the replicates; the variance has divisor `R - 1`.
+        stderr: The standard error of the mean.
+        used: The number of replicates behind each entry. Those that gave NaN are left out.
+        values: With `keep=True`, every replicate's value, on an axis after the grid's. Otherwise `None`.
+    """
+
+    def __init__(self, record: Record, axes: list[Axis] | None = None) -> None:
+        super().__init__(axes or [Axis(*axis) for axis in record.settings["axes"]])
+        self._record, self.replicates, self.seed = record, record.replicates, record.seed
+        self.mean, self.variance, self.stderr, self.used = {}, {}, {}, {}
+        for name in record.tallies[0]:
+            moments, infinite = self._onto_grid([total(tallies[name]) for tallies in record.tallies])
+            above, below = np.moveaxis(infinite.value, -1, 0)
+            with np.errstate(all="ignore"):
+                beyond = np.where(above > 0, np.inf, 0) + np.where(below > 0, -np.inf, 0)
+                self.used[name] = np.asarray(moments.n + above + below).astype(int)
+                self.mean[name] = np.where(self.used[name] > 0, moments.mean + beyond, np.nan)
+                self.variance[name] = np.where(
+                    (moments.n > 1) & (beyond == 0), moments.squares / (moments.n - 1), np.nan
+                )
+                self.stderr[name] = np.asarray(np.sqrt(self.variance[name] / moments.n))
+        self.values: Any = None
+        if record.kept[0] is not None:
+            rows = {name: [np.swapaxes(kept[name], 0, 1) for kept in record.kept] for name in self.mean}
+            self.values = {name: self._onto_grid(parts) for name, parts in rows.items()}
+
+    def _onto_grid(self, blocks: list[Any]) -> Any:
+        return take(jax.tree.map(lambda *parts: np.concatenate(parts), *blocks), self._record.arrays["index"])
+
+    def _entries(self) -> list[tuple[str, str, tuple[Any, ...]]]:
+        """A heading, a name and an index for each number that the statistic returns."""
+        own = {name: mean.shape[len(self.shape) :] for name, mean in self.mean.items()}
+        return [(name + str(list(i) or ""), name, (..., *i)) for name, shape in own.items() for i in np.ndindex(shape)]
+
+    def to_frame(self) -> Any:
+        """A pandas frame with one row per cell and statistic."""
+        import pandas as pd
+
+        def rows(heading: str, name: str, index: tuple[Any, ...]) -> Any:
+            columns = {part: getattr(self, part)[name][index] for part in ("mean", "variance", "stderr", "used")}
+            return self._frame({"statistic": np.full(self.shape, heading, dtype=object)} | columns)
+
+        return pd.concat([rows(*entry) for entry in self._entries()]).sort_index(kind="stable").reset_index(drop=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes, less `values`, as strict JSON."""
+        names = "mean", "variance", "stderr", "used", "replicates", "seed"
+        return strict_json({"axes": self._labels()} | {name: getattr(self, name) for name in names})
+
+    def table(self) -> Table:
+        frame = self.to_frame()
+        columns = {name: [show(value) for value in frame[name].tolist()] for name in (*self.axes, "statistic")}
+        columns["mean"] = estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy())
+        columns["sd"] = [show(math.sqrt(variance)) for variance in frame["variance"]]
+        notes = ["± is one standard error."]
+        if (frame["used"] < self.replicates).any():
+            columns["left out"] = [f"{self.replicates - used:,}" for used in frame["used"]]
+            notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
+        return Table(f"Simulation with {self.replicates:,} replicates", columns, notes)
+
+
+def simulate(
+    statistic: Callable[..., Any],
+    source: Any,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    replicates: int = 1000,
+    keep: bool = False,
+    seed: int = 0,
+    dtype: str = "float64",
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> Simulation:
+    """The mean and variance of any function of a training set. Other arguments are as for `bias_variance`.
+
+    Args:
+        statistic: `statistic(key, x, y, weights, **cell)` returns a dict of arrays. Write it with `jax.numpy` and
+            the pure layer. Return NaN to leave a replicate out.
+        source: A source of training sets, or a dict of sources by name.
+        grid: A key that is a field of the source varies the source. Every key that the statistic accepts is passed
+            to it: floats traced, other values static.
+        keep: Also return every replicate's values, which takes memory in proportion to `replicates`.
+
+    >>> import jaxsl as sl
+    >>> def mean_of_y(key, x, y, weights):
+    ...     return {"mean": y.mean()}
+    >>> sl.simulate(mean_of_y, sl.problems.sine(), grid={"n_train": [10, 40]}, replicates=20_000).variance["mean"].round(2)
+    array([0.06, 0.01])
+    """
+    refuse_tracers(source, grid, seed)
+    plan, dtype = Plan(replicates, seed, chunk_size, progress), check_dtype(dtype)
+    if not callable(statistic):
+        raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
+    sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
+    of_source = {path[-1] for one in sources for path, _ in fields_of(one)}
+    own = [key for key in grid or {} if str(key).split(".")[-1] not in of_source]
+    if unknown := [key for key in own if not _accepts(statistic, key)]:
+        raise ValueError(
+            f"The grid key {unknown[0]!r} is neither an argument of the statistic nor a field of the source."
+        )
+    expanded = Grid(_Arguments(dict.fromkeys(own)), source, grid)
+    passed = [i for i, axis in enumerate(expanded.axes) if axis.name in (grid or {}) and _accepts(statistic, axis.name)]
+    # A key with any float among its values is traced throughout, so that [0, 0.5] compiles once.
+    values = {i: _floats_together(expanded.axes[i].values) for i in passed}
+
+    jobs, index, count = [], np.zeros(expanded.source_index.shape, dtype=int), 0
+    for s, one in enumerate(expanded.sources):
+        places = [tuple(place) for place in np.argwhere(expanded.source_index == s)]
+        cells = [{expanded.axes[i].name: values[i][place[i]] for i in passed} for place in places]
+        for block in alike(cells):
+            jobs.append([_Statistics(statistic, Cells([cells[i] for i in block]), one, dtype, bool(keep))])
+            for i in block:
+                index[places[i]], count = count, count + 1
+    with full_precision(), explain_tracing():
+        _check_outputs([job for (job,) in jobs], plan.replicates if keep else 0)
+        settings = {"axes": expanded.labelled_axes(), "dtype": dtype}
+        return Simulation(plan.execute(jobs, list, Record("simulate", settings, {"index": index})), expanded.axes)
+
+
+def _accepts(statistic: Callable[..., Any], name: str) -> bool:
+    try:
+        inspect.signature(statistic).bind_partial(None, None, None, None, **{name: None})
+    except TypeError:
+        return False
+    return True
+
+
+def _floats_together(values: list[Any]) -> list[Any]:
+    kinds = {type(value) for value in values}
+    return [float(value) for value in values] if kinds == {int, float} else values
+
+
+def _check_outputs(jobs: list[_Statistics], n_kept: int) -> None:
+    outputs = [measure(signature(job)).outputs for job in jobs]
+    shapes = [{name: array.shape[2:] for name, array in output.items()} for output in outputs]
+    if different := [shape for shape in shapes if shape != shapes[0]]:
+        raise ValueError(
+            f"statistic must return the same names and shapes in every cell, got {shapes[0]} and {different[0]}."
+        )
+    size = n_kept * sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(outputs))
+    if size > (limit := host_memory() // 4):
+        raise ValueError(
+            f"keep=True would hold {size / 2**30:,.1f} GiB, and the limit is {limit / 2**30:,.1f} GiB. Leave keep out."
+        )

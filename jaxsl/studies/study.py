@@ -1,0 +1,212 @@
+"""The result of a bias-variance study."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsl.report.canvas import Target
+from jaxsl.report.curves import GridPlot
+from jaxsl.report.fits import plot_fits
+from jaxsl.report.table import Table, estimates, strict_json
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import TestSet
+from jaxsl.studies.decomposition import MOST_LEFT_OUT, Summary, heavy_tail_limit, status_counts, summarise
+from jaxsl.studies.design import Design
+from jaxsl.studies.grid import Axis, index_of, least
+from jaxsl.studies.losses import LOSSES
+from jaxsl.studies.replay import sample_fits
+from jaxsl.studies.result import GridResult, pad_and_stack
+from jaxsl.studies.run import Record
+
+HEADINGS = {
+    "bias2": "bias²",
+    "bias2_plus_noise": "bias² + noise",
+    "variance": "variance",
+    "noise": "noise",
+    "error": "error",
+    "train_error": "training error",
+}
+
+
+class Terms(NamedTuple):
+    """One array per term, or `None` where the term is not known."""
+
+    bias2: Any
+    variance: Any
+    noise: Any
+    bias2_plus_noise: Any
+    error: Any
+    train_error: Any
+
+
+class Study(GridResult):
+    """`error = bias2 + variance + noise`, for each cell of the grid.
+
+    Attributes:
+        bias2, variance, noise, bias2_plus_noise, error, train_error: Averages over the test points. On real data
+            nothing can tell bias from noise, so `bias2` and `noise` are `None`.
+        stderr: The same terms' standard errors from having finitely many replicates.
+        test_stderr: Those from having finitely many test points, or `None` if the points are not a random sample.
+        pointwise: The terms at each test point, on a last axis.
+        central: The prediction that bias is measured from, at each test point.
+        x_test: The test points; a list with one array per setting of the source, if they differ.
+        counts: The number of fits by status.
+        used: The number of fits that were not left out.
+        dropped_points: The number of test points dropped for having fewer than two usable fits.
+        largest_share: The largest share of the variance that one replicate was seen to carry.
+        unreliable: True where many fits were left out, or the variance is heavy-tailed.
+        best: The setting of least error. If the source varies too, a list with one for each of its settings.
+    """
+
+    def __init__(self, record: Record, design: Design | None = None) -> None:
+        super().__init__(design.grid.axes if design else [Axis(*axis) for axis in record.settings["axes"]])
+        self._record, self._design = record, design
+        self._tests = [TestSet(**fields) for fields in record.arrays["tests"]]
+        self.replicates, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
+
+        parts = [summarise(*case, LOSSES[self.loss]) for case in zip(record.tallies, self._tests, strict=True)]
+        summary: Summary = jax.tree.map(self._onto_grid, *parts)
+        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = self._terms(
+            summary.terms
+        )
+        self.stderr, self.pointwise = self._terms(summary.stderr), self._terms(summary.pointwise)
+        self.test_stderr = self._terms(summary.test_stderr) if any(test.random for test in self._tests) else None
+        self.central, self.used, self.dropped_points = summary.central, summary.used, summary.dropped_points
+        self.counts, self.largest_share = status_counts(summary.counts), summary.largest_share
+        points = [test.x for test in self._tests]
+        self.x_test = points[0] if all(np.array_equal(x, points[0]) for x in points) else points
+
+        self._left_out = np.asarray(self.used < (1 - MOST_LEFT_OUT) * self.replicates)
+        self._heavy = np.asarray(self.largest_share > heavy_tail_limit(self.used))
+        self.unreliable = np.asarray(self._left_out | self._heavy)
+        self._best = least(self.error, self._left_out, self._axes)
+        self.best = self._choices(self._best)
+
+    def _onto_grid(self, *by_source: np.ndarray) -> np.ndarray:
+        index = self._record.arrays["source_index"], self._record.arrays["model_index"]
+        return np.asarray(pad_and_stack(by_source)[index])
+
+    def _terms(self, by_name: Mapping[str, Any]) -> Terms:
+        terms = Terms(*map(by_name.get, Terms._fields))
+        return terms._replace(bias2=None, noise=None) if all(test.observed for test in self._tests) else terms
+
+    def _shown(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        names = ["bias2"] * (self.bias2 is not None) + ["bias2_plus_noise"] * any(t.observed for t in self._tests)
+        names += ["variance", *["noise"] * (self.noise is not None), "error", "train_error"]
+        return {HEADINGS[name]: (getattr(self, name), getattr(self.stderr, name)) for name in names}
+
+    def _title(self) -> str:
+        return f"Bias and variance under {self.loss.replace('_', '-')} loss, {self.replicates:,} replicates"
+
+    def table(self) -> Table:
+        columns = self._cell_text() | {name: estimates(*term) for name, term in self._shown().items()}
+        if self.test_stderr is not None:
+            columns["test ±"] = [f"{float(f'{value:.2g}'):g}" for value in self.test_stderr.error.flat]
+        if (self.used < self.replicates).any():
+            columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
+        marks = zip(self._mask(self._best if self.error.size > 1 else []).flat, self.unreliable.flat, strict=True)
+        columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
+        return Table(self._title(), columns, self.notes)
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the numbers. The table ends with these."""
+        notes = ["± is one standard error, from having finitely many replicates."]
+        if self.test_stderr is not None:
+            notes.append("test ± is the standard error of the error from having finitely many test points.")
+        if any(test.observed for test in self._tests):
+            notes.append(
+                "On real data the truth is unknown, so nothing can split bias from noise. Both standard errors hold "
+                "for this one data set: another sample of rows would give other values."
+            )
+        notes += self._record.settings["source_notes"]
+        for status, count in self.counts.items():
+            if status is not Status.CONVERGED and count.any():
+                fate = "left out" if status in self._record.settings["exclude"] else "kept"
+                notes.append(f"{status}: {count.sum():,} fits, {fate}. {status.advice}")
+        if self._left_out.any():
+            notes.append(
+                f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's fits were left out, and the rest are a biased sample."
+            )
+        if self._heavy.any():
+            notes.append(
+                f"unreliable: one replicate carries up to {np.max(self.largest_share[self._heavy]):.1%} of a cell's variance. The "
+                "variance is heavy-tailed and may be infinite, so its standard error means little. "
+                "A penalty, a simpler model or more training rows would tame it."
+            )
+        if self.dropped_points.any():
+            notes.append(
+                f"Up to {self.dropped_points.max():,} test points had fewer than two usable fits, and were dropped."
+            )
+        return notes
+
+    def to_frame(self) -> Any:
+        """A pandas frame with one row per cell."""
+        columns = {name: getattr(self, name) for name in Terms._fields}
+        for kind in "stderr", "test_stderr":
+            if (terms := getattr(self, kind)) is not None:
+                columns |= {f"{name}_{kind}": values for name, values in terms._asdict().items()}
+        counts = {str(status): count for status, count in self.counts.items()}
+        return self._frame(columns | {"unreliable": self.unreliable, "used": self.used} | counts)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes, less those with an axis over test points, as strict JSON."""
+        names = (
+            *Terms._fields,
+            "stderr",
+            "test_stderr",
+            "counts",
+            "used",
+            "dropped_points",
+            "largest_share",
+            "unreliable",
+        )
+        values = {name: getattr(self, name) for name in (*names, "replicates", "seed", "loss", "notes")}
+        return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
+
+    def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
+        """Draw the trade-off curve, or heat maps for two numeric keys, and return the matplotlib figure.
+
+        Args:
+            path: Also save the figure to this file.
+            x: Draw curves along this key, with a panel for each setting of the others.
+            ax: Draw on these axes.
+        """
+        series = self._shown()
+        series = {"error": series.pop("error")} | series
+        best = self._mask(self._best if self.error.size > 1 else [])
+        plot = GridPlot(
+            self._title(), f"{self.loss.replace('_', '-')} loss", self._labels(), series, best, self.unreliable
+        )
+        return plot.draw(path, x, ax)
+
+    def plot_fits(
+        self, path: Target = None, *, cell: Mapping[str, Any] | None = None, count: int = 20, ax: Any = None
+    ) -> Any:
+        """For a regression on one input, draw `count` fits with the mean and spread of all, and the truth.
+
+        `cell` is a setting such as `{"degree": 3}`, by default the best.
+        """
+        index = self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
+        case, model = (int(self._record.arrays[name][index]) for name in ("source_index", "model_index"))
+        test = self._tests[case]
+        if test.x.shape[1] != 1 or test.target.ndim != 1:
+            raise ValueError(
+                f"plot_fits needs a regression on one input, and this study has {test.x.shape[1]}. Use plot()."
+            )
+        points = slice(len(test.x))
+        fits = np.empty((0, len(test.x))) if self._design is None else sample_fits(self._design, case, model, count)
+        return plot_fits(
+            test.x[:, 0],
+            fits,
+            self.central[index][points],
+            np.sqrt(self.pointwise.variance[index][points]),
+            test.target,
+            observed=test.observed,
+            title=self._describe(index),
+            x_label=next(iter(self._record.settings["inputs"]), "x"),
+            path=path,
+            ax=ax,
+        )

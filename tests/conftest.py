@@ -1,0 +1,45 @@
+import json
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# The tests spend their time compiling, not running. Subprocesses inherit the setting.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of published results and their data, which is not part of the repository."""
+    if not (folder := os.environ.get("JAXSL_REFERENCE_DATA")):
+        pytest.skip("set JAXSL_REFERENCE_DATA to the folder of published results")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def published(reference):
+    """The published values, by case and then by quantity."""
+    return {case["id"]: case["values"] for case in json.loads((reference / "values.json").read_text())}
+
+
+@pytest.fixture
+def x64():
+    """Float64 for the pure layer, which follows its caller's precision."""
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one entry with each compilation."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
