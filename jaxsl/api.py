@@ -8,10 +8,11 @@ from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
-from jaxsl.sources.simulated import Simulated
+from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.studies.bias_variance import bias_variance
 from jaxsl.studies.exact import exact_bias_variance
-from jaxsl.studies.fit import Fit, FitError, FitWarning, fit
+from jaxsl.studies.fit import FitError, FitWarning, fit
+from jaxsl.studies.fitted import Fit
 from jaxsl.studies.simulate import simulate
 from jaxsl.studies.study import Study
 
@@ -28,6 +29,7 @@ __all__ = [
     "Polynomial",
     "Resampled",
     "Simulated",
+    "SimulatedClasses",
     "Source",
     "Status",
     "Study",

@@ -94,6 +94,15 @@ def read_classes(labels: np.ndarray, name: str) -> tuple[Any, ...]:
     return tuple(classes.tolist())
 
 
+def read_target(data: Any, n_rows: int, classify: bool) -> tuple[np.ndarray, tuple[Any, ...] | None]:
+    """`y` as floats; or as class numbers, with the labels that they stand for."""
+    if not classify:
+        return read_numbers(data, "y", n_rows), None
+    labels = read_vector(data, "y", n_rows)
+    classes = read_classes(labels, "y")
+    return encode(labels, classes, "y"), classes
+
+
 def read_weights(data: Any, n_rows: int) -> np.ndarray:
     if data is None:
         return np.ones(n_rows)

@@ -64,7 +64,12 @@ def call_compiled(function: Any, *args: Any) -> Any:
     return _call(*split((function, args)))
 
 
-@jax.jit(static_argnums=1)
+def compiler_options() -> dict[str, Any]:
+    """On jax 0.10, the older CPU code generator compiles in half the time, and its code is as fast."""
+    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+
+@jax.jit(static_argnums=1, compiler_options=compiler_options())
 def _call(arrays: list[Any], skeleton: Hashable) -> Any:
     function, args = join(arrays, skeleton)
     return function(*args)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.trees import join
+from jaxsl.core.trees import compiler_options, join
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
 from jaxsl.engine.tallies import Tallies, merge
@@ -82,4 +82,4 @@ def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Progra
     traced, empty, most_chunks = trace(signature, chunk, devices)
     lowered = traced.lower()
     can_deadlock = jax.__version_info__ < (0, 11) and "@lapack_" in lowered.as_text()
-    return Program(lowered.compile(), empty, most_chunks, can_deadlock)
+    return Program(lowered.compile(compiler_options()), empty, most_chunks, can_deadlock)

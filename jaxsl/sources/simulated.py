@@ -107,6 +107,44 @@ class Simulated(_Design):
         return jnp.full(len(x), self.noise_sd, x.dtype)
 
 
+class SimulatedClasses(_Design):
+    """Classification data with labels `0..K-1` drawn from `proba(x)`, which maps `(n, d)` inputs to `(n, K)`.
+
+    The other arguments are as for `Simulated`.
+    """
+
+    proba: Callable[[Array], Any]
+    inputs: Inputs = eqx.field(converter=_points("inputs"))
+    n_train: int | None = eqx.field(default=None, converter=whole)
+    x_test: Any = eqx.field(default=None, converter=_points("x_test"))
+    n_test: int = eqx.field(default=1000, converter=whole)
+
+    def __check_init__(self) -> None:
+        if not callable(self.proba):
+            raise ValueError(f"proba must be a function of the (n, d) inputs, got {self.proba!r}.")
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        return tuple(range(jax.eval_shape(lambda: self.posterior(self._draw(jax.random.key(0), 2))).shape[1]))
+
+    def posterior(self, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
+        """The true class probabilities."""
+        proba = jnp.asarray(self.proba(x), x.dtype)
+        if proba.ndim != 2 or len(proba) != len(x) or proba.shape[1] < 2:
+            raise ValueError(f"proba must return shape ({len(x)}, K) with one column per class, got {proba.shape}.")
+        return proba
+
+    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+        x = self._training_inputs(input_key)
+        thresholds = jnp.cumsum(self.posterior(x)[:, :-1], axis=1)
+        y = (jax.random.uniform(label_key, (len(x), 1), x.dtype) >= thresholds).sum(axis=1, dtype=jnp.int32)
+        return TrainingSet(x, y, jnp.ones(len(x), x.dtype))
+
+    def test_set(self, key: PRNGKeyArray) -> TestSet:
+        x, random = self._test_inputs(key)
+        return TestSet(x, self.posterior(x), random=random)
+
+
 def _per_row(name: str, values: Any, x: Array) -> Float[Array, " n"]:
     values = jnp.asarray(values, x.dtype)
     if values.shape not in ((len(x),), (len(x), 1)):

@@ -42,7 +42,7 @@ def bias_variance(
         grid: Maps fields of the model, its basis, its solver or the source to their values. A dotted path such as
             `"solver.tol"` settles an ambiguous name.
         replicates: The number of training sets.
-        loss: `"squared"` for a regressor.
+        loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
         seed: Replicate `i` draws from `fold_in(key(seed), i)` alone.
         dtype: The precision of the fits. Data are drawn, and moments kept, in float64 either way.
         chunk_size: The most replicates to compute at once. It changes the result only by rounding.

@@ -8,7 +8,7 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.losses import Loss
-from jaxsl.studies.uncertainty import all_but_one, jackknife, over_points, stderr_over_points, total
+from jaxsl.studies.uncertainty import all_but_one, jackknife, over_points, resampled_means, stderr_over_points, total
 
 MOST_LEFT_OUT = 0.01
 
@@ -49,13 +49,20 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     pointwise = split(whole)
     terms = {name: over_points(values, weights) for name, values in pointwise.items()}
 
-    # Where leaving a group out leaves a point too few fits, that point keeps its full estimate.
-    others, sizes = all_but_one(groups), tallies["train_error"].n
-    thin = _per_point(others.n, test, axes=2) < 2
-    stderr = {}
-    for name, values in split(others).items():
-        without = over_points(np.where(thin, pointwise[name], values) if thin.any() else values, weights)
-        stderr[name] = np.where(train.n > 2, jackknife(terms[name], without, sizes), np.nan)
+    def variants(moments: Moments) -> dict[str, np.ndarray]:
+        """The terms on other selections of the groups. A point left with too few fits keeps its full estimate."""
+        thin = _per_point(moments.n, test, axes=2) < 2
+        return {
+            name: over_points(np.where(thin, pointwise[name], values) if thin.any() else values, weights)
+            for name, values in split(moments).items()
+        }
+
+    sizes = tallies["train_error"].n
+    stderr = {name: jackknife(terms[name], values, sizes) for name, values in variants(all_but_one(groups)).items()}
+    if loss.jumps:
+        draws = [variants(moments) for moments in resampled_means(groups)]
+        stderr |= {name: np.concatenate([draw[name] for draw in draws]).std(axis=0, ddof=1) for name in loss.jumps}
+    stderr = {name: np.where(train.n > 2, values, np.nan) for name, values in stderr.items()}
     stderr["noise"] = np.where(np.isnan(terms["noise"]), np.nan, 0.0)
 
     unknown = np.full(train.n.shape, np.nan)

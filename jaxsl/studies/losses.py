@@ -7,16 +7,21 @@ import abc
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jaxtyping import Array
 
 from jaxsl.core.checks import check_choice
 from jaxsl.engine.tallies import Moments
+from jaxsl.models.classifier import membership, of_class
 
 
 class Loss(eqx.Module):
     name: ClassVar[str]
     classifies: ClassVar[bool]
+    jumps: ClassVar[tuple[str, ...]] = ()
+    """Terms that are not smooth in the moments, whose error a jackknife would miss."""
 
     @abc.abstractmethod
     def __call__(self, output: Array, y: Array) -> Array:
@@ -67,7 +72,105 @@ class Squared(Loss):
         return (encoded - moments.mean) ** 2 / (moments.n - 1)
 
 
-LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(),)}
+class Brier(Squared):
+    """Squared loss on the class probabilities, summed over the classes."""
+
+    name = "brier"
+    classifies = True
+
+    def __call__(self, output: Array, y: Array) -> Array:
+        return ((jnp.exp(output) - membership(y, output.shape[-1])) ** 2).sum(axis=-1)
+
+    def expected(self, output: Array, target: Array, noise: Array) -> Array:
+        return ((jnp.exp(output) - target) ** 2 - target**2).sum(axis=-1) + 1
+
+    def encode(self, output: Array) -> Array:
+        return jnp.exp(output)
+
+    def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        by_class = super().split(moments, target, target * (1 - target))
+        return {name: values.sum(axis=-1) for name, values in by_class.items()}
+
+    def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
+        return super().share(encoded, moments).sum(axis=-1)
+
+
+class Log(Loss):
+    """In nats. Bias is measured from the normalised geometric mean of the predicted probabilities."""
+
+    name = "log"
+    classifies = True
+
+    def __call__(self, output: Array, y: Array) -> Array:
+        return -of_class(output, y)
+
+    def expected(self, output: Array, target: Array, noise: Array) -> Array:
+        return -jnp.where(target > 0, target * output, 0).sum(axis=-1)
+
+    def encode(self, output: Array) -> Array:
+        """Moments cannot hold minus infinity, so a second set of columns marks where it was."""
+        impossible = output == -jnp.inf
+        return jnp.concatenate([jnp.where(impossible, 0, output), impossible], axis=-1)
+
+    def _decode(self, encoded: np.ndarray) -> np.ndarray:
+        finite, impossible = np.split(encoded, 2, axis=-1)
+        return np.where(impossible > 0, -np.inf, finite)
+
+    def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        mean = self._decode(moments.mean)
+        error = -np.where(target > 0, target * mean, 0).sum(axis=-1)
+        noise = scipy.special.entr(target).sum(axis=-1) + np.zeros(error.shape)
+        # With q = exp(mean) / Z, the mean of KL(q, q_r) is -log Z.
+        variance = np.where(np.isinf(error), np.nan, -np.logaddexp.reduce(mean, axis=-1))
+        return {"bias2": error - variance - noise, "variance": variance, "noise": noise, "error": error}
+
+    def central(self, moments: Moments) -> np.ndarray:
+        return scipy.special.softmax(self._decode(moments.mean), axis=-1)
+
+    def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
+        q = self.central(moments)
+        return (np.where(q > 0, q * (np.log(q) - self._decode(encoded)), 0) / moments.n).sum(axis=-1)
+
+
+class ZeroOne(Loss):
+    """Bias is measured from the class that most fits predict. Variance is its effect on the error, of either sign."""
+
+    name = "zero_one"
+    classifies = True
+    jumps = ("bias2", "bias2_plus_noise", "variance", "disagreement")
+
+    def __call__(self, output: Array, y: Array) -> Array:
+        return (jnp.argmax(output, axis=-1) != y).astype(output.dtype)
+
+    def expected(self, output: Array, target: Array, noise: Array) -> Array:
+        return 1 - (self.encode(output) * target).sum(axis=-1)
+
+    def encode(self, output: Array) -> Array:
+        return membership(jnp.argmax(output, axis=-1), output.shape[-1])
+
+    def central(self, moments: Moments) -> np.ndarray:
+        """One-hot. Votes are rounded to whole numbers, so that a tie goes to the first class."""
+        mode = np.argmax(np.rint(moments.mean * moments.n), axis=-1)
+        return (mode[..., None] == np.arange(moments.mean.shape[-1])).astype(float)
+
+    def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        votes, mode = moments.mean, self.central(moments)
+        right, mode_right, best = (votes * target).sum(axis=-1), (mode * target).sum(axis=-1), target.max(axis=-1)
+        # Kohavi and Wolpert's terms are half the Brier terms of the votes.
+        halves = Brier().split(moments._replace(squares=moments.n * votes * (1 - votes)), target, noise)
+        return {
+            "bias2": best - mode_right,
+            "variance": mode_right - right,
+            "noise": 1 - best + np.zeros(right.shape),
+            "error": 1 - right,
+            "disagreement": 1 - (mode * votes).sum(axis=-1),
+        } | {f"kohavi_wolpert_{name}": halves[name] / 2 for name in ("bias2", "variance", "noise")}
+
+    def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
+        return np.zeros(encoded.shape[:-1])  # a vote is bounded, so it has no tail
+
+
+LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), ZeroOne(), Log(), Brier())}
 
 
 def choose_loss(name: Any, classify: bool) -> Loss:

@@ -52,6 +52,7 @@ class Study(GridResult):
         pointwise: The terms at each test point, on a last axis.
         central: The prediction that bias is measured from, at each test point.
         x_test: The test points; a list with one array per setting of the source, if they differ.
+        details, details_stderr: For zero-one loss, `disagreement` and the three `kohavi_wolpert_*` terms.
         counts: The number of fits by status.
         used: The number of fits that were not left out.
         dropped_points: The number of test points dropped for having fewer than two usable fits.
@@ -75,12 +76,16 @@ class Study(GridResult):
         self.test_stderr = self._terms(summary.test_stderr) if any(test.random for test in self._tests) else None
         self.central, self.used, self.dropped_points = summary.central, summary.used, summary.dropped_points
         self.counts, self.largest_share = status_counts(summary.counts), summary.largest_share
+        self.details = {name: values for name, values in summary.terms.items() if name not in Terms._fields}
+        self.details_stderr = {name: summary.stderr[name] for name in self.details}
         points = [test.x for test in self._tests]
         self.x_test = points[0] if all(np.array_equal(x, points[0]) for x in points) else points
 
         self._left_out = np.asarray(self.used < (1 - MOST_LEFT_OUT) * self.replicates)
         self._heavy = np.asarray(self.largest_share > heavy_tail_limit(self.used))
-        self.unreliable = np.asarray(self._left_out | self._heavy)
+        kept_separated = self.counts[Status.SEPARATED] * (Status.SEPARATED not in record.settings["exclude"])
+        self._overconfident = np.asarray((kept_separated > 0) & (self.loss in ("log", "brier")))
+        self.unreliable = np.asarray(self._left_out | self._heavy | self._overconfident)
         self._best = least(self.error, self._left_out, self._axes)
         self.best = self._choices(self._best)
 
@@ -102,6 +107,8 @@ class Study(GridResult):
 
     def table(self) -> Table:
         columns = self._cell_text() | {name: estimates(*term) for name, term in self._shown().items()}
+        if "disagreement" in self.details:
+            columns["disagreement"] = estimates(self.details["disagreement"], self.details_stderr["disagreement"])
         if self.test_stderr is not None:
             columns["test ±"] = [f"{float(f'{value:.2g}'):g}" for value in self.test_stderr.error.flat]
         if (self.used < self.replicates).any():
@@ -136,6 +143,20 @@ class Study(GridResult):
                 "variance is heavy-tailed and may be infinite, so its standard error means little. "
                 "A penalty, a simpler model or more training rows would tame it."
             )
+        if self._overconfident.any():
+            notes.append(
+                "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
+            )
+        if self.loss == "log" and np.isposinf(self.error).any():
+            notes.append(
+                "Where the error is infinite, some fit gave probability 0 to a class that can occur, so bias and "
+                "variance are undefined. A fit that lacks a class does that: use stratify=True, or loss='brier'."
+            )
+        if self.loss == "zero_one":
+            notes.append(
+                "Under zero-one loss, variance is what scatter adds to the error, and can be negative. "
+                "disagreement is the share of predictions that differ from the most common one."
+            )
         if self.dropped_points.any():
             notes.append(
                 f"Up to {self.dropped_points.max():,} test points had fewer than two usable fits, and were dropped."
@@ -149,7 +170,7 @@ class Study(GridResult):
             if (terms := getattr(self, kind)) is not None:
                 columns |= {f"{name}_{kind}": values for name, values in terms._asdict().items()}
         counts = {str(status): count for status, count in self.counts.items()}
-        return self._frame(columns | {"unreliable": self.unreliable, "used": self.used} | counts)
+        return self._frame(columns | self.details | {"unreliable": self.unreliable, "used": self.used} | counts)
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, less those with an axis over test points, as strict JSON."""
@@ -163,7 +184,10 @@ class Study(GridResult):
             "largest_share",
             "unreliable",
         )
-        values = {name: getattr(self, name) for name in (*names, "replicates", "seed", "loss", "notes")}
+        values = {
+            name: getattr(self, name)
+            for name in (*names, "details", "details_stderr", "replicates", "seed", "loss", "notes")
+        }
         return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
 
     def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:

@@ -1,9 +1,11 @@
 """Standard errors: over replicates from the tallies of their groups, and over test points."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 
-from jaxsl.engine.tallies import AnyTally, merge, take
+from jaxsl.engine.tallies import AnyTally, Moments, merge, take
 
 
 def total(groups: AnyTally) -> AnyTally:
@@ -36,6 +38,16 @@ def jackknife(estimate: np.ndarray, without: np.ndarray, sizes: np.ndarray) -> n
     centred = np.where(present, shift - (sizes * shift).sum(axis=0) / n, 0)
     groups = present.sum(axis=0)
     return np.where(groups > 1, np.sqrt((centred**2 / ratio).sum(axis=0) / groups), np.nan)
+
+
+def resampled_means(groups: Moments, draws: int = 256, at_once: int = 64) -> Iterator[Moments]:
+    """Counts and means over groups drawn with replacement, `at_once` draws to an array."""
+    present = groups.n.reshape(len(groups.n), -1).any(axis=1)
+    sums, rng = groups.n * groups.mean, np.random.default_rng(0)
+    for _ in range(draws // at_once):
+        times = rng.multinomial(present.sum(), present / max(present.sum(), 1), size=at_once).astype(float)
+        n = np.tensordot(times, groups.n, axes=1)
+        yield Moments(n, np.tensordot(times, sums, axes=1) / n, None)
 
 
 def over_points(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -1,0 +1,107 @@
+"""Trained models, as the drivers return them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.core.data import Schema, read_features
+from jaxsl.core.precision import full_precision
+from jaxsl.core.trees import call_compiled
+from jaxsl.models import adopt
+from jaxsl.models.base import Model
+from jaxsl.report.table import Table, Tabular, show
+from jaxsl.solvers.status import Status
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Tabular):
+    """A trained model. What the model says of its parameters, such as `coef` and `intercept`, are attributes too."""
+
+    model: Model
+    params: Any
+    status: Status
+    steps: int
+    """Steps of an iterative solver, or epochs of SGD."""
+    history: np.ndarray | None
+    """With the solver's `history=True`, the objective over the total weight, at the start and after each step."""
+    train_error: float
+    """On the training rows, the weighted mean squared error, or for a classifier the error rate."""
+    total_weight: float
+    schema: Schema
+    dtype: str
+    described: dict[str, Any]
+    labels: tuple[Any, ...] | None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (described := vars(self).get("described", {})):
+            return described[name]
+        raise AttributeError(f"This fit has no attribute {name!r}. Its model gives {list(described)}.")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.described]
+
+    def predict(self, X: Any) -> np.ndarray:
+        """One prediction per row. A frame's columns are matched by name."""
+        return self._evaluate(adopt.apply, X)
+
+    def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
+        x = read_features(X, like=self.schema)[0]
+        with full_precision():
+            return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
+
+    def table(self) -> Table:
+        facts = {"training error": self.train_error} | self.described
+        text = [
+            show(v) if np.ndim(v) == 0 else np.array2string(v, precision=4, threshold=8, max_line_width=999)
+            for v in facts.values()
+        ]
+        notes = [] if self.status is Status.CONVERGED else [self.status.advice]
+        return Table(
+            f"{self.model.name} fit: {self.status}",
+            {"": list(facts), "value": [" ".join(t.split()) for t in text]},
+            notes,
+        )
+
+
+class RegressionFit(Fit):
+    @property
+    def noise_sd(self) -> float:
+        """The maximum-likelihood standard deviation of Gaussian noise: the root of `train_error`."""
+        return math.sqrt(self.train_error)
+
+    @property
+    def log_likelihood(self) -> float:
+        """The Gaussian log-likelihood of the training rows at `noise_sd`, without the penalty."""
+        if self.train_error == 0:
+            return math.inf
+        return -self.total_weight / 2 * (math.log(2 * math.pi * self.train_error) + 1)
+
+
+class ClassifierFit(Fit):
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, in the order of the probabilities' columns."""
+        return np.array(self.labels)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row. A tie goes to the first class."""
+        return self.classes[np.argmax(self.predict_log_proba(X), axis=1)]
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        return self._evaluate(adopt.apply, X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`(n, K)` posterior probabilities."""
+        return np.exp(self.predict_log_proba(X))
+
+    def discriminants(self, X: Any) -> np.ndarray:
+        """`(n, K)` scores, of which the largest wins."""
+        return self._evaluate(_discriminants, X)
+
+
+def _discriminants(model: Any, dtype: str, params: Any, x: Array) -> Array:
+    return model.discriminants(params, x) if hasattr(model, "discriminants") else adopt.apply(model, dtype, params, x)
