@@ -6,7 +6,8 @@ import jax
 import pytest
 
 # The tests spend their time compiling, not running. Subprocesses inherit the setting.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICK_EMITTERS)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
