@@ -3,6 +3,7 @@
 from jaxsl.models.base import Model
 from jaxsl.models.bases import GaussianBumps, Polynomial
 from jaxsl.models.linear_regression import LinearRegression
+from jaxsl.models.logistic_regression import LogisticRegression
 from jaxsl.solvers.descent import SGD, GradientDescent
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
@@ -25,6 +26,7 @@ __all__ = [
     "GradientDescent",
     "Info",
     "LinearRegression",
+    "LogisticRegression",
     "Model",
     "Polynomial",
     "Resampled",

@@ -1,5 +1,6 @@
 """What linear and logistic regression share: scores that are linear in the columns of a basis."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,10 +13,10 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxsl.core.checks import check_choice, check_real, is_traced, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.models.base import Model, input_matrix, weighted_mean
+from jaxsl.models.base import Model, input_matrix, training_arrays, weighted_mean
 from jaxsl.models.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.solvers.descent import Objective
-from jaxsl.solvers.least_squares import Coordinates
+from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
 
 
@@ -34,6 +35,8 @@ class LinearParams(NamedTuple):
     slope: Float[Array, "p *K"]
     level: Float[Array, "*K"] | None
     frame: Frame = Frame()
+    mask: Float[Array, " K"] | None = None
+    """For a classifier, 0 for a class that the training set had, and minus infinity for one that it lacked."""
 
 
 class LinearModel(Model):
@@ -88,7 +91,7 @@ class LinearModel(Model):
 
     def coefficients(self, params: LinearParams) -> tuple[Float[Array, "*K p"], Float[Array, "*K"]]:
         """`(coef, intercept)` in the user's units and basis."""
-        slope, level, frame = params
+        slope, level, frame, _ = params
         constant = jnp.zeros(slope.shape[1:], slope.dtype) if level is None else level
         if frame.centre is not None:
             constant = constant - frame.centre @ slope
@@ -98,7 +101,44 @@ class LinearModel(Model):
         return theta[1:].T, theta[0]
 
     def describe(self, params: LinearParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
-        return dict(zip(("coef", "intercept"), self.coefficients(params), strict=True))
+        values = *self.coefficients(params), *self.coefficient_stderr(params, x, y, weights)
+        return dict(zip(("coef", "intercept", "coef_stderr", "intercept_stderr"), values, strict=True))
+
+    def coefficient_stderr(
+        self, params: LinearParams, x: Array, y: Array, weights: Array | None = None
+    ) -> tuple[Float[Array, "*K p"], Float[Array, "*K"]]:
+        """The usual standard errors of `coefficients(params)`, given the training set.
+
+        NaN where they do not hold: with a penalty, at deficient rank, or with more than two classes.
+        """
+        x, y, weights = training_arrays(x, y, weights)
+        unknown = jax.tree.map(lambda value: jnp.full_like(value, jnp.nan), self.coefficients(params))
+        p, has_level = len(params.slope), params.level is not None
+        if self.score_shape or p + has_level > len(x):
+            return unknown
+
+        def stderr() -> tuple[Array, Array]:
+            design = jnp.pad(self.columns(params.frame, x), ((0, 0), (int(has_level), 0)), constant_values=1)
+            ones, blur = (
+                jnp.ones(p + has_level, x.dtype),
+                jnp.pad(self.blur(params.frame, p, x.dtype), (int(has_level), 0)),
+            )
+            root, live = orthonormaliser(design, self.information(params, x, y, weights), Coordinates(ones, ones), blur)
+            coef, level = self.coefficients(
+                params._replace(slope=root[has_level:], level=root[0] if has_level else None)
+            )
+            found = jnp.linalg.norm(coef, axis=0), jnp.linalg.norm(level)
+            return jax.tree.map(lambda a, b: jnp.where(live.all(), a.astype(b.dtype), b), found, unknown)
+
+        return jax.lax.cond(jnp.all(jnp.asarray(self.l2) == 0), stderr, lambda: unknown)
+
+    @abc.abstractmethod
+    def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
+        """The Fisher information that each row has about its own score."""
+
+    def blur(self, frame: Frame, p: int, dtype: Any) -> Float[Array, " p"]:
+        """The rounding error that centring exposes in each column."""
+        return jnp.zeros(p, dtype) if frame.centre is None else 2 * jnp.finfo(dtype).eps * jnp.abs(frame.centre)
 
     def penalty(self, params: LinearParams) -> Array:
         coef, constant = self.coefficients(params)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Setting, Shortcut, training_arrays, weighted_mean
+from jaxsl.models.base import Setting, Shortcut, mean_loss, training_arrays, weighted_mean
 from jaxsl.models.bases import Basis
 from jaxsl.models.linear import LinearModel, LinearParams
 from jaxsl.models.ridge_shortcuts import ridge_shortcuts
@@ -48,7 +48,7 @@ class LinearRegression(LinearModel):
         frame = self.frame(jax.random.split(key)[0], x, weights)
         columns = self.columns(frame, x)
         p, dtype = columns.shape[1], self.dtype or x.dtype
-        blur = jnp.zeros(p, x.dtype) if frame.centre is None else 2 * jnp.finfo(x.dtype).eps * jnp.abs(frame.centre)
+        blur = self.blur(frame, p, x.dtype)
         l2 = jnp.asarray(self.l2, x.dtype)
         if self.intercept and self.penalize_intercept:
             problem = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1), y, weights, l2
@@ -67,6 +67,11 @@ class LinearRegression(LinearModel):
 
     def loss(self, output: Float[Array, " n"], y: Float[Array, " n"]) -> Float[Array, " n"]:
         return (output - y.reshape(output.shape)) ** 2
+
+    def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
+        spare = weights.sum() - len(params.slope) - self.intercept
+        variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
+        return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
 
     def family(self) -> Self:
         return (

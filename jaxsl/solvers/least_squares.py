@@ -63,16 +63,7 @@ def least_squares(
     n, p = design.shape
     if p == 0:
         return jnp.zeros(0, design.dtype), Status.CONVERGED.where(True)
-    design, y = jnp.where(weights[:, None] > 0, design, 0), jnp.where(weights > 0, y, 0)
-    size = weights @ design**2
-    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * blur**2
-    if n > 2 * p and n * p * p > _QR_FIRST:
-        square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
-        design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)
-
-    # Taking the columns that are largest in the user's units first keeps the least-norm step well conditioned.
-    units = _diagonal(coordinates.from_user)
-    data = _triangularise(design.T, y, weights, noise, priority=2 * jnp.log(jnp.abs(units)))
+    data, overflow = _reduce(design, y, weights, coordinates, blur)
     deficient: Bool[Array, ""] = (data.weight > 0).sum() < p
     if l2.ndim:  # one penalty per column: all are positive, so the solution is unique
         theta = _ridge(data, _matrix(coordinates.to_user), l2)
@@ -84,8 +75,46 @@ def least_squares(
             lambda: _ridge_in_row_space(data, coordinates.from_user, l2),
             lambda: _ridge(data, _matrix(coordinates.to_user), l2),
         )
-    overflow = ~(jnp.isfinite(size).all() & jnp.isfinite(theta).all())
+    overflow |= ~jnp.isfinite(theta).all()
     return theta, Status.DIVERGED.where(overflow, Status.RANK_DEFICIENT.where(deficient & (l2 == 0).all()))
+
+
+def orthonormaliser(
+    design: Float[Array, "n p"], weights: Float[Array, " n"], coordinates: Coordinates, blur: Float[Array, " p"]
+) -> tuple[Float[Array, "p r"], Bool[Array, " r"]]:
+    """`M` such that `design @ M` has orthonormal columns under `weights`, and which of them are not 0.
+
+    Each column of `M` has the least norm, in the user's coordinates, among those with the same effect on the rows.
+    At full rank, `M @ M.T` is the inverse of the Gram matrix.
+    """
+    n, p = design.shape
+    if p == 0:
+        return jnp.zeros((0, 0), design.dtype), jnp.zeros(0, dtype=bool)
+    data, overflow = _reduce(design, jnp.zeros_like(weights), weights, coordinates, blur)
+    live = data.weight > 0
+    targets = jnp.diag(jnp.where(live, jax.lax.rsqrt(jnp.where(live, data.weight, 1)), 0))
+
+    def least_norm(target: Array) -> Array:
+        return _ridge_in_row_space(data._replace(target=target), coordinates.from_user, jnp.zeros((), design.dtype))
+
+    solve = jax.vmap(least_norm)
+    columns = solve(targets) if n < p else jax.lax.cond(live.all(), jax.vmap(data.solve), solve, targets)
+    return jnp.where(overflow, jnp.nan, columns.T), live
+
+
+def _reduce(design: Array, y: Array, weights: Array, coordinates: Coordinates, blur: Array) -> tuple[_Triangle, Array]:
+    """The data as a triangle of their rank, and whether they overflowed."""
+    n, p = design.shape
+    design, y = jnp.where(weights[:, None] > 0, design, 0), jnp.where(weights > 0, y, 0)
+    size = weights @ design**2
+    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * blur**2
+    if n > 2 * p and n * p * p > _QR_FIRST:
+        square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
+        design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)
+
+    # Taking the columns that are largest in the user's units first keeps the least-norm step well conditioned.
+    units = _diagonal(coordinates.from_user)
+    return _triangularise(design.T, y, weights, noise, priority=2 * jnp.log(jnp.abs(units))), ~jnp.isfinite(size).all()
 
 
 def _triangularise(

@@ -25,6 +25,14 @@ def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return v, -v @ (jnp.triu(change) + jnp.triu(change, 1)) / 2
 
 
+def solve_positive(matrix: Float[Array, "p p"], right: Float[Array, " p"]) -> Float[Array, " p"]:
+    """The solution of a positive definite system."""
+    if len(matrix) > UNROLLED:
+        return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+    v = whitener(matrix)
+    return (v * (v * right[:, None]).sum(axis=0)[None]).sum(axis=1)
+
+
 @custom_vmap
 def _whitener(gram: Array) -> Array:
     if gram.ndim == 2 or not 0 < gram.shape[-1] <= UNROLLED:
@@ -50,8 +58,8 @@ def _by_elimination(gram: Array) -> Array:
     columns = []
     for left in range(p, 0, -1):
         first = rest[0]
-        columns.append(first[left:] * jax.lax.rsqrt(first[0]))
-        rest = rest[1:, 1:] - (first[1:left] / first[0])[:, None] * first[None, 1:]
+        columns.append(first[left:] * jax.lax.rsqrt(first[:1]))
+        rest = rest[1:, 1:] - (first[1:left] / first[:1])[:, None] * first[None, 1:]
     return jnp.stack(columns).T.reshape(gram.shape)
 
 

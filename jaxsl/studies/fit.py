@@ -87,7 +87,7 @@ def fit_checked(
         float(np.sum(data.weights)),
         schema,
         dtype,
-        {name: value.item() if value.ndim == 0 else np.array(value) for name, value in described.items()},
+        {name: _plain(value) for name, value in described.items()},
         labels,
     )
 
@@ -99,3 +99,10 @@ def _train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weig
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
     error = mean_loss(choose_loss(None, model.is_classifier)(output, y), weights)
     return params, info, error, model.describe(params, x, y, weights)
+
+
+def _plain(value: np.ndarray) -> Any:
+    """A model marks what it cannot give with NaN throughout."""
+    if value.size and np.isnan(value).all():
+        return None
+    return value.item() if value.ndim == 0 else np.array(value)

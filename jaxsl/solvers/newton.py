@@ -1,0 +1,218 @@
+"""Newton's method with a line search, for penalised logistic and softmax likelihoods."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsl.solvers.status import Info, Status
+from jaxsl.solvers.whitening import solve_positive
+
+
+def contrasts(n_classes: int) -> np.ndarray:
+    """`(K - 1, K)`: turns the free scores into one per class.
+
+    Two classes have the scores `(0, s)`. More have scores that sum to zero, as they do at any penalised optimum,
+    and orthonormal contrasts leave the penalty as it is.
+    """
+    return np.array([[0.0, 1.0]]) if n_classes == 2 else scipy.linalg.helmert(n_classes)
+
+
+class Likelihood(NamedTuple):
+    """The weighted negative log-likelihood plus `sum(strength * (theta @ root.T)^2)`.
+
+    `theta` is `(K - 1, q)` and scores are `(K - 1, n)`, which keeps the long axis last.
+    """
+
+    design: Float[Array, "n q"]
+    labels: Bool[Array, "K n"]
+    weights: Float[Array, " n"]
+    root: Float[Array, "m q"]
+    strength: Float[Array, " m"]
+
+    @property
+    def present(self) -> Bool[Array, " K"]:
+        return self.labels.astype(self.weights.dtype) @ self.weights > 0
+
+    @property
+    def contrasts(self) -> np.ndarray:
+        return contrasts(len(self.labels)).astype(self.design.dtype)
+
+    def scores(self, theta: Array) -> Array:
+        return theta @ self.design.T
+
+    def pull(self, theta: Array) -> Array:
+        """The gradient of the penalty, and of a term that pins the parameters of absent classes to 0."""
+        absent = ~self.present
+        pin = absent.any()[None, None] if len(absent) == 2 else (self.contrasts * absent[None]) @ self.contrasts.T
+        return 2 * (theta @ self.root.T * self.strength[None]) @ self.root + self.weights.sum() * (pin * 1) @ theta
+
+    def evaluate(self, theta: Array, scores: Array) -> tuple[Array, Array, Array]:
+        """The objective, its gradient, and the curvature of each row in the form that `bend` takes."""
+        if len(self.labels) == 2:
+            weights = jnp.where(self.present.all(), self.weights, 0)[None]
+            margin = jnp.where(self.labels[1:], scores, -scores)
+            tail = jnp.exp(-jnp.where(margin > 0, margin, -margin))
+            wrong = jnp.where(margin > 0, tail, 1) / (1 + tail)
+            losses, curvature = jnp.log1p(tail) + jnp.maximum(-margin, 0), weights * tail / (1 + tail) ** 2
+            slopes = weights * jnp.where(self.labels[1:], -wrong, wrong)
+        else:
+            weights = self.weights[None]
+            log_proba = jax.nn.log_softmax(
+                jnp.where(self.present[:, None], self.contrasts.T @ scores, -jnp.inf), axis=0
+            )
+            losses, curvature = -jnp.where(self.labels & (weights > 0), log_proba, 0), jnp.exp(log_proba)
+            slopes = self.contrasts @ (weights * (curvature - self.labels))
+        pull = self.pull(theta)
+        return (weights * losses).sum() + (theta * pull).sum() / 2, slopes @ self.design + pull, curvature
+
+    def bend(self, curvature: Array, change: Array) -> Array:
+        """Each row's Hessian in its scores, times a change of them."""
+        if len(self.labels) == 2:
+            return curvature * change
+        change = self.contrasts.T @ change
+        return self.contrasts @ (self.weights[None] * curvature * (change - (curvature * change).sum(axis=0)[None]))
+
+    def hessian(self, curvature: Array, gram: Callable[[Array], Array] | None = None) -> Array:
+        """A square matrix over the flattened `theta`. `gram` maps row weights to the design's Gram matrix."""
+        free, (n, q) = len(self.labels) - 1, self.design.shape
+        units = jnp.broadcast_to(jnp.eye(free, dtype=curvature.dtype)[:, :, None], (free, free, n))
+        row_weights = jax.vmap(lambda unit: self.bend(curvature, unit))(units)
+        blocks = jax.vmap(jax.vmap(gram or (lambda w: (self.design.T * w[None]) @ self.design)))(row_weights)
+        penalty = jax.vmap(self.pull)(jnp.eye(free * q, dtype=curvature.dtype).reshape(-1, free, q))
+        return blocks.transpose(0, 2, 1, 3).reshape(free * q, -1) + penalty.reshape(free * q, -1)
+
+    def margins(self, scores: Array) -> tuple[Array, Array]:
+        """By how much each row's own class beats each other one, and which of those comparisons count."""
+        if len(self.labels) == 2:
+            return jnp.where(self.labels[1:], scores, -scores), self.weights[None] > 0
+        scores = self.contrasts.T @ scores
+        own = jnp.where(self.labels, scores, 0).sum(axis=0)
+        return own[None] - scores, ~self.labels & self.present[:, None] & (self.weights[None] > 0)
+
+    def separated(self, scores: Array, change: Array) -> Array:
+        """Whether every row is on its right side, or a large step moves some further and none back."""
+        (margin, counts), gain = self.margins(scores), self.margins(change)[0]
+        most = jnp.where(counts, gain, 0).max()
+        endless = (most > 0.3) & (~counts | (gain > -0.01 * most) | (margin > 20)).all()
+        return endless | (~counts | (margin > 0)).all()
+
+
+Direction = Callable[[Likelihood, Array, Array], Array]
+"""From the problem, the rows' curvature and the gradient to the inverse Hessian times the gradient."""
+
+
+def by_cholesky(gram: Callable[[Array], Array] | None = None) -> Direction:
+    def direction(problem: Likelihood, curvature: Array, gradient: Array) -> Array:
+        hessian = problem.hessian(curvature, gram)
+        # Under separation the curvature of some directions underflows; the damping keeps them solvable.
+        info = jnp.finfo(hessian.dtype)
+        damping = 4 * len(hessian) * info.eps * jnp.diagonal(hessian) + info.eps**2 * problem.weights.sum()
+        return solve_positive(hessian + jnp.diag(damping), gradient.reshape(-1)).reshape(gradient.shape)
+
+    return direction
+
+
+def by_conjugate_gradients(inverse: Array, iterations: int) -> Direction:
+    """For a Hessian near one whose `inverse` is known. On shared rows it needs only large matrix products."""
+
+    def direction(problem: Likelihood, curvature: Array, gradient: Array) -> Array:
+        def ratio(a: Array, b: Array) -> Array:
+            return jnp.where(b > 0, a / b, 0)
+
+        def step(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            solution, residual, search, previous = state
+            guess = (residual.reshape(-1) @ inverse).reshape(residual.shape)
+            size = (residual * guess).sum()
+            search = guess + ratio(size, previous) * search
+            bent = problem.bend(curvature, problem.scores(search)) @ problem.design + problem.pull(search)
+            length = ratio(size, (search * bent).sum())
+            return solution + length * search, residual - length * bent, search, size
+
+        zeros = jnp.zeros_like(gradient)
+        return jax.lax.fori_loop(0, iterations, step, (zeros, gradient, zeros, zeros.sum()))[0]
+
+    return direction
+
+
+class _State(NamedTuple):
+    theta: Array
+    step: Array
+    """The next point to try is `theta - step`."""
+    value: Array
+    decrement: Array
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+def newton(
+    problem: Likelihood,
+    start: Array,
+    direction: Direction,
+    can_separate: Array | bool,
+    max_steps: int = 100,
+    tol: float = 1e-10,
+) -> tuple[Array, Info]:
+    """Minimise from `start`, for a design of full rank.
+
+    It stops when a step promises a gain below `tol` rows' worth of log-likelihood and moves no score by 0.001, and
+    then takes that step too. Where the gain vanishes but the scores run on, the classes are separated.
+    """
+    eps, weights = jnp.finfo(start.dtype).eps, problem.weights
+    negligible = weights.sum() * jnp.maximum(tol / (weights > 0).sum().astype(start.dtype), eps**1.25)
+
+    def iterate(state: _State) -> _State:
+        # Halving a failed step is a turn of this loop, not a loop within it: under vmap, an inner loop would
+        # run to its slowest member at every step.
+        theta = state.theta - state.step
+        scores = problem.scores(theta)
+        value, gradient, curvature = problem.evaluate(theta, scores)
+        step = direction(problem, curvature, gradient)
+        decrement, change = (gradient * step).sum(), -problem.scores(step)
+        small = jnp.abs(decrement) <= negligible
+        still = jnp.where(weights[None] > 0, jnp.abs(change) / (1 + jnp.abs(scores) / 30), 0).max() < max(
+            1e-3, 10 * eps**0.5
+        )
+        status = jnp.where(small & still, Status.CONVERGED.code, Status.MAX_STEPS.code)
+        if can_separate is not False:
+            status = Status.SEPARATED.where(small & can_separate & problem.separated(scores, change), status)
+        status = Status.DIVERGED.where(~jnp.isfinite(decrement), status)
+        accepted = _State(theta, step, value, decrement, state.steps + 1, status)
+        halved = state._replace(step=state.step / 2, decrement=state.decrement / 2, steps=state.steps + 1)
+        enough = value <= state.value - 1e-4 * state.decrement + 64 * eps * (
+            jnp.abs(state.value) + weights.sum() * eps**0.25
+        )
+        return jax.tree.map(lambda a, b: jnp.where(enough | (state.steps == 0), a, b), accepted, halved)
+
+    def running(state: _State) -> Array:
+        return (state.status == Status.MAX_STEPS.code) & (state.steps < max_steps)
+
+    zero = jnp.zeros((), start.dtype)
+    end = jax.lax.while_loop(
+        running, iterate, _State(start, jnp.zeros_like(start), zero, zero, jnp.int32(0), Status.MAX_STEPS.where(True))
+    )
+    theta = jnp.where(end.status == Status.CONVERGED.code, end.theta - end.step, end.theta)
+    return theta, Info(Status.MISSING_CLASS.where(~problem.present.all(), end.status), end.steps)
+
+
+def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Array, Info]:
+    """`newton` from 0, differentiated implicitly: the gradient stays 0 as the data or the penalty move."""
+    start = jnp.zeros((len(problem.labels) - 1, problem.design.shape[1]), problem.design.dtype)
+
+    def solve(_: Callable, start: Array) -> tuple[Array, Array]:
+        theta, info = newton(problem, start, by_cholesky(), can_separate)
+        return theta, jnp.array([info.status, info.steps], theta.dtype)
+
+    def solve_linear(hessian_times: Callable, right: Array) -> Array:
+        hessian = jax.jacfwd(hessian_times)(right).reshape(right.size, -1)
+        return solve_positive(hessian, right.reshape(-1)).reshape(right.shape)
+
+    def gradient(theta: Array) -> Array:
+        return problem.evaluate(theta, problem.scores(theta))[1]
+
+    theta, report = jax.lax.custom_root(gradient, start, solve, solve_linear, has_aux=True)
+    return theta, Info(*report.astype(jnp.int32))
