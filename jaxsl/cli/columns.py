@@ -1,0 +1,132 @@
+"""Finds the columns that the options name, and refuses those that would be taken by mistake."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxsl.cli.options import DataOptions, listed
+from jaxsl.cli.sheet import Sheet, fold, separator_hint
+
+_INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|level_\d+|__index_level_\d+__|row[ ._]?(names?|id)?|\.\.\.1")
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
+_LINES_OF_TITLE = 30
+_NAMES_SHOWN = 12
+
+
+class Roles(NamedTuple):
+    """Positions in the sheet."""
+
+    target: int
+    features: list[int]
+    categorical: list[int]
+    weights: int | None
+
+
+def assign_roles(sheet: Sheet, options: DataOptions) -> Roles:
+    if options.target is None:
+        raise ValueError(f"Name the column to predict with --target. {sheet.path} has {_names(sheet)}.")
+    if options.features and options.ignore:
+        raise ValueError("--ignore has no effect beside --features. Keep one of them.")
+    _refuse_missing_header(sheet, options.target)
+    target = _find(sheet, options.target, "--target")
+    weights = None if options.weights is None else _find(sheet, options.weights, "--weights")
+    if weights == target:
+        raise ValueError("--weights and --target name the same column. Choose another for one of them.")
+
+    if options.features:
+        features = _find_all(sheet, options.features, "--features")
+        if target in features:
+            raise ValueError(f"--features lists the target {sheet.header[target]!r}, which would predict itself.")
+    else:
+        features = _other_columns(sheet, {target, weights}, options.ignore)
+    categorical = _find_all(sheet, options.categorical, "--categorical")
+    if stray := [sheet.header[column] for column in categorical if column not in features]:
+        raise ValueError(f"--categorical lists {stray[0]!r}, which is not among the features.")
+    return Roles(target, features, categorical, weights)
+
+
+def _other_columns(sheet: Sheet, taken: set[int | None], ignore: Sequence[str] | None) -> list[int]:
+    ignored = _find_all(sheet, ignore, "--ignore")
+    if taken.intersection(ignored):
+        raise ValueError("--ignore lists the column of --target or --weights, which is never a feature. Leave it out.")
+    features = [
+        column
+        for column, name in enumerate(sheet.header)
+        if column not in taken and column not in ignored and (name or (sheet.cells[column] != "").any())
+    ]
+    if not features:
+        raise ValueError(f"{sheet.path} has no column left to serve as a feature. It has {_names(sheet)}.")
+    for column in features:
+        name = sheet.header[column]
+        if _INDEX_NAME.fullmatch(fold(name)) or (len(features) > 1 and _numbers_the_rows(sheet, column)):
+            raise ValueError(
+                f"{sheet.path}, column {column + 1} ({repr(name) if name else 'unnamed'}) looks like a saved index. "
+                f"Leave it out with --ignore {name!r}, or list the columns to use in --features."
+            )
+        _find(sheet, name, "a feature")
+    return features
+
+
+def _numbers_the_rows(sheet: Sheet, column: int) -> bool:
+    values = np.sort(np.asarray(pd.to_numeric(sheet.cells[column].astype(str), errors="coerce"), dtype=float))
+    return len(values) >= 5 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+
+
+def _find_all(sheet: Sheet, given: Sequence[str] | None, flag: str) -> list[int]:
+    """A name that holds a comma is matched whole."""
+    known = set(map(fold, sheet.header))
+    names = [name for text in given or () for name in ([text] if fold(text) in known else listed([text]))]
+    found = [_find(sheet, name, flag) for name in names]
+    if len(set(found)) < len(found):
+        raise ValueError(f"{flag} lists {sheet.header[max(found, key=found.count)]!r} twice.")
+    return found
+
+
+def _find(sheet: Sheet, name: str, flag: str) -> int:
+    wanted = fold(name)
+    found = [column for column, other in enumerate(sheet.header) if fold(other) == wanted]
+    if len(found) > 1:
+        clash = " and ".join(f"{column + 1} ({sheet.header[column]!r})" for column in found)
+        raise ValueError(f"{sheet.path}: columns {clash} have the same name, ignoring case and spaces. Rename one.")
+    if not found:
+        raise ValueError(
+            f"{sheet.path} has no column {name!r} for {flag}. It has {_names(sheet)}.{_hint(sheet, wanted)}"
+        )
+    return found[0]
+
+
+def _hint(sheet: Sheet, wanted: str) -> str:
+    if not sheet.sep:
+        return ""
+    for line, row in sheet.cells.head(_LINES_OF_TITLE).iterrows():
+        if wanted in map(fold, row):
+            return f" If the header is on line {line}, add --skip-rows {line - 1}."
+    hint = separator_hint("".join(sheet.header), sheet.sep)
+    if hint or len(sheet.header) == 1:
+        return hint or " If that is a title, use --skip-rows; for another separator, --sep."
+    return "" if "".join(sheet.header).isascii() else " If accents look wrong there, set --encoding."
+
+
+def _refuse_missing_header(sheet: Sheet, target: str) -> None:
+    """Numbers may be names, such as wavelengths beside a named target, or the 0, 1, 2 that pandas writes."""
+    names = [name for name in sheet.header if name]
+    numeric = sum(bool(_NUMBER.fullmatch(name)) for name in names)
+    if not sheet.sep or 2 * numeric < len(names) or names == [str(i) for i in range(len(names))]:
+        return
+    for column, name in enumerate(sheet.header):
+        if fold(name) == fold(target) and not _NUMBER.fullmatch(name) and not (sheet.cells[column] == name).any():
+            return
+    raise ValueError(
+        f"{sheet.path} seems to have no header: its first row holds {_names(sheet)}. "
+        "Add a line of column names, or check --skip-rows and --target."
+    )
+
+
+def _names(sheet: Sheet) -> str:
+    more = len(sheet.header) - _NAMES_SHOWN
+    return ", ".join(repr(name[:60]) for name in sheet.header[:_NAMES_SHOWN]) + (
+        f" and {more} more" if more > 0 else ""
+    )

@@ -1,0 +1,71 @@
+"""Reads users' files into features, a target and weights. Only the columns in use are checked."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxsl.cli.cells import Column, check_marks
+from jaxsl.cli.columns import assign_roles
+from jaxsl.cli.options import DataOptions, given, refuse
+from jaxsl.cli.sheet import is_parquet, read_sheet
+
+_TEXT_FORMAT = "sep", "decimal", "thousands", "skip_rows", "encoding"
+
+
+class Dataset(NamedTuple):
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray | None
+    categorical: tuple[int, ...]
+    """Positions in `X`."""
+
+
+def read_datasets(
+    options: DataOptions, classify: bool, test_file: Path | None = None
+) -> tuple[Dataset, Dataset | None]:
+    """The rows of `options.file`, and the same columns of `test_file`."""
+    if options.file is None:
+        raise ValueError("Give a FILE to read, and name the column to predict with --target.")
+    if all(is_parquet(path) for path in (options.file, test_file) if path):
+        refuse([name for name in given(options) if name in _TEXT_FORMAT], "on a Parquet file")
+    if not classify and options.merge_labels:
+        refuse(["merge_labels"], "on a regression")
+    check_marks(options)
+    train = _read(options.file, options, classify)
+    if test_file is None:
+        return train, None
+    names = list(train.X.columns)
+    test = _read(test_file, dataclasses.replace(options, features=names, ignore=None, weights=None), classify)
+    return train, test._replace(X=test.X.set_axis(names, axis=1))
+
+
+def _read(path: Path, options: DataOptions, classify: bool) -> Dataset:
+    sheet = read_sheet(path, options)
+    roles = assign_roles(sheet, options)
+    labelled = [*roles.categorical, *[roles.target] * classify]
+    used = sorted({roles.target, *roles.features, *([] if roles.weights is None else [roles.weights])})
+    columns = {position: Column(sheet, position, options, position in labelled) for position in used}
+
+    keep = ~np.any([column.missing for column in columns.values()], axis=0)
+    if not keep.any():
+        emptiest = max(columns, key=lambda position: columns[position].missing.sum())
+        raise ValueError(
+            f"{path}: every row lacks a value, most often in column {sheet.header[emptiest]!r}. "
+            "Leave it out with --ignore or --features."
+        )
+    values = {position: column.values(keep) for position, column in columns.items()}
+    if not options.drop_missing:
+        for column in columns.values():
+            column.refuse_missing()
+    if not keep.all():
+        warnings.warn(f"{path}: dropped {(~keep).sum():,} of {len(keep):,} rows for missing values.", stacklevel=2)
+
+    weights = None
+    if roles.weights is not None and ((weights := values[roles.weights]) < 0).any():
+        raise columns[roles.weights].error(sheet.cells.index[keep][np.argmax(weights < 0)], "a weight must be >= 0.")
+    X = pd.DataFrame({sheet.header[position]: values[position] for position in roles.features})
+    return Dataset(X, values[roles.target], weights, tuple(map(roles.features.index, roles.categorical)))

@@ -1,0 +1,97 @@
+"""Parses `--grid KEY=VALUES`."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxsl.cli.options import flag
+
+MOST_VALUES = 10_000
+
+_WHOLE = {"degree", "count", "n_train", "n_test", "n_features", "max_steps", "max_epochs", "batch_size"}
+_WORDS = {"true": True, "false": False, "none": None}
+_FORMS = "Write KEY=VALUES, as in degree=0..9, l2=log:1e-3:1e3:25 or n_train=20,50,100."
+_FIELD_OF_OPTION = {"bumps": "count", "no_intercept": "intercept"}
+
+
+def parse_grid(specs: Sequence[str] | None) -> dict[str, list[Any]]:
+    """
+    >>> parse_grid(["degree=1..3,9", "l2=log:0.1:10:3", "n-train=log:10:100:3"])
+    {'degree': [1, 2, 3, 9], 'l2': [0.1, 1.0, 10.0], 'n_train': [10, 32, 100]}
+    """
+    grid = {}
+    for spec in specs or ():
+        key, _, text = (part.strip() for part in spec.partition("="))
+        key = "count" if key == "bumps" else key.replace("-", "_")
+        try:
+            if not key or not text:
+                raise ValueError(_FORMS)
+            if key in grid:
+                raise ValueError("This key was given before. Put all its values in one list.")
+            grid[key] = _logarithmic(text, _field(key) in _WHOLE) if text.startswith("log:") else _list(text)
+        except ValueError as error:
+            raise ValueError(f"--grid {spec}: {error}") from error
+    return grid
+
+
+def swept(grid: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    """The grid by field name, without the dotted paths."""
+    return {_field(key): values for key, values in grid.items()}
+
+
+def refuse_overridden(options: Iterable[str], grid: Mapping[str, list[Any]]) -> None:
+    for name in options:
+        if (field := _FIELD_OF_OPTION.get(name, name)) in swept(grid):
+            raise ValueError(f"{flag(name)} has no effect, because --grid sets {field}. Keep one of them.")
+
+
+def _field(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _list(text: str) -> list[Any]:
+    values = []
+    for item in map(str.strip, text.split(",")):
+        if ends := re.fullmatch(r"(-?\d+)\s*\.\.\s*(-?\d+)", item):
+            low, high = map(int, ends.groups())
+            if low > high:
+                raise ValueError(f"The range is empty. Write {high}..{low}.")
+            _check_count(len(values) + high - low + 1)
+            values += range(low, high + 1)
+        elif ".." in item:
+            raise ValueError("a..b takes two whole numbers. For others, use log:low:high:count or a comma list.")
+        else:
+            values.append(_WORDS.get(item.lower(), item) if re.fullmatch(r"[A-Za-z_]+", item) else _number(item))
+    if len(set(values)) < len(values):
+        raise ValueError("A value is listed twice. Decimals take a point, as in 0.1,0.5.")
+    return values
+
+
+def _logarithmic(text: str, whole: bool) -> list[Any]:
+    parts = text.split(":")[1:]
+    if len(parts) != 3:
+        raise ValueError(_FORMS)
+    low, high, count = map(_number, parts)
+    if not 0 < low < high or count < 2 or count % 1:
+        raise ValueError("log:low:high:count needs 0 < low < high, and a whole count of at least 2.")
+    _check_count(count)
+    import numpy as np
+
+    values = np.geomspace(float(low), float(high), int(count)).tolist()
+    return list(dict.fromkeys(map(round, values))) if whole else values
+
+
+def _number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError(f"{text!r} is not a finite number. {_FORMS}")
+    return int(text) if re.fullmatch(r"[+-]?\d{1,18}", text) else value
+
+
+def _check_count(count: float) -> None:
+    if count > MOST_VALUES:
+        raise ValueError(f"That is {int(count):,} values, and the limit is {MOST_VALUES:,}. Use fewer.")

@@ -1,0 +1,142 @@
+"""The groups of options that commands share. `None` means that an option was not given."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _section(title: str) -> Any:
+    def option(metavar: str | None, text: str, *names: str) -> Any:
+        return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=title, show_default=False)
+
+    return option
+
+
+_data, _format, _source, _model, _run, _output = map(
+    _section, ("Data", "File format", "Training sets", "Model", "Run", "Output")
+)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A CSV, TSV or Parquet table.", rich_help_panel="Data"),
+    ] = None
+    target: Annotated[str | None, _data("COLUMN", "The column to predict.")] = None
+    features: Annotated[list[str] | None, _data("COLUMNS", "The inputs, as a,b,c. Default: all the others.")] = None
+    ignore: Annotated[list[str] | None, _data("COLUMNS", "Leave these out of the default features.")] = None
+    categorical: Annotated[list[str] | None, _data("COLUMNS", "Features that naive-bayes takes as categories.")] = None
+    weights: Annotated[str | None, _data("COLUMN", "The rows' weights, as frequencies.")] = None
+    drop_missing: Annotated[bool | None, _data(None, "Drop rows that lack a value in use.", "--drop-missing")] = None
+    missing: Annotated[list[str] | None, _data("TEXT", "One more way to write a missing value, such as -999.")] = None
+    merge_labels: Annotated[
+        bool | None, _data(None, "Take labels that differ only by case or spaces as one.", "--merge-labels")
+    ] = None
+    sep: Annotated[str | None, _format("CHAR", "The field separator, or 'tab'. Default: a comma; tab for .tsv.")] = None
+    decimal: Annotated[str | None, _format("CHAR", "The decimal mark, '.' or ','. Default: '.'")] = None
+    thousands: Annotated[str | None, _format("CHAR", "The mark between groups of digits. Default: none.")] = None
+    skip_rows: Annotated[int | None, _format("N", "The number of lines above the header.")] = None
+    encoding: Annotated[str | None, _format("NAME", "Such as cp1252 or utf-16. Default: utf-8.")] = None
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    problem: Annotated[
+        str | None,
+        _source("NAME", "Simulate instead of reading FILE: sine, linear, friedman1, fish, hyperbolas or logistic."),
+    ] = None
+    n_train: Annotated[int | None, _source("N", "Rows per training set.")] = None
+    n_test: Annotated[int | None, _source("N", "A problem's number of test points.")] = None
+    n_features: Annotated[int | None, _source("N", "A problem's number of inputs.")] = None
+    noise_sd: Annotated[float | None, _source("X", "A problem's noise, as a standard deviation.")] = None
+    signal: Annotated[float | None, _source("X", "The norm of a problem's true coefficients.")] = None
+    test_file: Annotated[Path | None, _source("FILE", "Test rows. Default: score each row when it is left out.")] = None
+    scheme: Annotated[str | None, _source("NAME", "How to resample FILE: bootstrap (default) or subsample.")] = None
+    stratify: Annotated[bool | None, _source(None, "Keep the class proportions in every set.", "--stratify")] = None
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        list[str] | None,
+        _model("NAMES", "linear (default), logistic, lda, qda, naive-bayes or nearest-mean. Several are compared."),
+    ] = None
+    grid: Annotated[
+        list[str] | None,
+        _model("KEY=VALUES", "Sweep a setting over a..b, log:low:high:count or a comma list. May be repeated."),
+    ] = None
+    degree: Annotated[int | None, _model("N", "Use a polynomial basis of this degree.")] = None
+    bumps: Annotated[int | None, _model("N", "Use a basis of this many Gaussian bumps per input.")] = None
+    width: Annotated[float | None, _model("X", "The bumps' width.")] = None
+    low: Annotated[float | None, _model("X", "The first bump's centre. Default: FILE's least input, or 0.")] = None
+    high: Annotated[float | None, _model("X", "The last bump's centre. Default: FILE's greatest input, or 1.")] = None
+    l2: Annotated[float | None, _model("X", "The ridge penalty. Default: 0.")] = None
+    standardize: Annotated[bool | None, _model(None, "Standardise in each training set.", "--standardize")] = None
+    no_intercept: Annotated[bool | None, _model(None, "Fit no constant term.", "--no-intercept")] = None
+    penalize_intercept: Annotated[bool | None, _model(None, "Penalise it too.", "--penalize-intercept")] = None
+    solver: Annotated[str | None, _model("NAME", "gd or sgd. Default: least squares, or Newton's method.")] = None
+    learning_rate: Annotated[float | None, _model("X", "The step size of gd or sgd.")] = None
+    tol: Annotated[float | None, _model("X", "gd or sgd stops when the parameters move less than this.")] = None
+    max_steps: Annotated[int | None, _model("N", "The step limit of gd.")] = None
+    max_epochs: Annotated[int | None, _model("N", "The epoch limit of sgd.")] = None
+    batch_size: Annotated[int | None, _model("N", "Rows per step of sgd.")] = None
+    shrinkage: Annotated[float | None, _model("X", "Shrink the covariances of lda or qda, from 0 to 1.")] = None
+    priors: Annotated[str | None, _model("P,P", "Class priors, in the sorted order of the labels.")] = None
+    ddof: Annotated[int | None, _model("N", "1 for unbiased class covariances. Default: 0.")] = None
+    smoothing: Annotated[float | None, _model("X", "Added to the counts of categories. Default: 1.")] = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each is the library's argument of the same name."""
+
+    loss: Annotated[str | None, _run("NAME", "squared; for classifiers zero-one (default), log or brier.")] = None
+    seed: Annotated[int | None, _run("N", "The random seed. Default: 0.")] = None
+    dtype: Annotated[str | None, _run("NAME", "The precision of the fits: float64 (default) or float32.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return given(self) | ({"loss": self.loss.replace("-", "_")} if self.loss else {})
+
+
+@dataclass(frozen=True)
+class ReplicateOptions:
+    """Each is the library's argument of the same name."""
+
+    replicates: Annotated[int | None, _run("N", "The number of training sets. Default: 1000.")] = None
+    chunk_size: Annotated[int | None, _run("N", "The most replicates at once. Default: set by memory.")] = None
+    progress: Annotated[
+        bool | None, _run(None, "Default: on a terminal, in a long run.", "--progress/--no-progress")
+    ] = None
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    json: Annotated[bool, _output(None, "Print JSON instead of the table.", "--json")] = False
+    csv: Annotated[Path | None, _output("FILE", "Write one row per cell of the grid.")] = None
+    plot: Annotated[Path | None, _output("FILE", "Draw the trade-off, as .png, .svg or .pdf.")] = None
+
+
+PlotFits = Annotated[Path | None, _output("FILE", "Draw sample fits of the best cell, for a regression on one input.")]
+
+
+def given(group: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(group).items() if value is not None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refuse(names: Iterable[str], reason: str) -> None:
+    """Raise for the first of these options, which were given but would be ignored."""
+    for name in names:
+        raise ValueError(f"{flag(name)} has no effect {reason}. Leave it out.")
+
+
+def listed(values: Iterable[str] | None) -> list[str]:
+    """The items of an option that may be repeated or comma separated."""
+    return [item.strip() for value in values or () for item in value.split(",")]

@@ -1,0 +1,71 @@
+"""Prints a result and writes its files."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxsl.cli.options import OutputOptions, flag
+
+_IN_ASCII = {"±": "+/-", "²": "^2"}
+_FORMULA_STARTS = "=", "+", "-", "@"
+_PLOT_FORMATS = ".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
+
+
+def check_outputs(options: OutputOptions, inputs: Iterable[Path | None], **others: Path | None) -> None:
+    """Fail now for a file that could not be written after the run. `others` are further outputs, by option name."""
+    taken = {"an input file": [path for path in inputs if path]}
+    for name, path in ({"csv": options.csv, "plot": options.plot} | others).items():
+        if path is not None:
+            if problem := _problem(path, name.startswith("plot"), taken):
+                raise ValueError(f"{flag(name)} {path}: {problem}")
+            taken[f"the file of {flag(name)}"] = [path]
+
+
+def report(result: Any, options: OutputOptions) -> None:
+    """The numbers go first, so that a failed plot does not lose them."""
+    print(json.dumps(result.to_dict(), allow_nan=False) if options.json else _text(result.table()), flush=True)
+    if options.csv:
+        frame = result.to_frame().map(_inert).rename(columns=_inert)
+        with options.csv.open("w", encoding="utf-8", newline="") as file:
+            frame.to_csv(file, index=False)
+    if options.plot:
+        result.plot(options.plot)
+
+
+def _problem(path: Path, is_plot: bool, taken: Mapping[str, list[Path]]) -> str | None:
+    for owner, paths in taken.items():
+        if any(_same(path, other) for other in paths):
+            return f"this is {owner}, which would be overwritten. Choose another name."
+    if path.is_dir():
+        return "this is a folder. Name a file."
+    if is_plot and path.suffix.lower() not in _PLOT_FORMATS:
+        return f"a plot's name must end in one of {', '.join(_PLOT_FORMATS)}."
+    if not path.parent.is_dir():
+        return f"the folder {path.parent} does not exist. Create it first."
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        return "no permission to write there. Choose another place."
+    return None
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+
+
+def _text(table: Any) -> str:
+    """The table in characters that standard output can encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    spelled = {ord(char): plain for char, plain in _IN_ASCII.items() if not char.encode(encoding, "ignore")}
+
+    def fit(text: str) -> str:
+        return text.translate(spelled).encode(encoding, "backslashreplace").decode(encoding)
+
+    columns = {fit(name): list(map(fit, cells)) for name, cells in table.columns.items()}
+    return table._replace(title=fit(table.title), columns=columns, notes=list(map(fit, table.notes))).text()
+
+
+def _inert(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    return "'" + cell if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
