@@ -47,7 +47,7 @@ class Column:
         extra = [fold(text) for text in options.missing or ()]
         if self._typed:
             self._cells = cells.astype(object).where(cells.notna(), np.nan).astype(float)
-            codes = pd.Series(extra, dtype=object).map(lambda text: pd.to_numeric(text, errors="coerce"))
+            codes = pd.to_numeric(pd.Series(extra, dtype=object), errors="coerce")
             self.missing = self._cells.isna() | self._cells.isin(codes)
             return
         self._cells = cells if sheet.sep else cells.astype(str).where(cells.notna(), "").str.strip()

@@ -47,7 +47,7 @@ def _read(path: Path, options: DataOptions, classify: bool) -> Dataset:
     sheet = read_sheet(path, options)
     roles = assign_roles(sheet, options)
     labelled = [*roles.categorical, *[roles.target] * classify]
-    used = sorted({roles.target, *roles.features, *([] if roles.weights is None else [roles.weights])})
+    used = [position for position in (roles.target, *roles.features, roles.weights) if position is not None]
     columns = {position: Column(sheet, position, options, position in labelled) for position in used}
 
     keep = ~np.any([column.missing for column in columns.values()], axis=0)
@@ -55,7 +55,7 @@ def _read(path: Path, options: DataOptions, classify: bool) -> Dataset:
         emptiest = max(columns, key=lambda position: columns[position].missing.sum())
         raise ValueError(
             f"{path}: every row lacks a value, most often in column {sheet.header[emptiest]!r}. "
-            "Leave it out with --ignore or --features."
+            "Fill it in, or leave a feature out with --ignore or --features."
         )
     values = {position: column.values(keep) for position, column in columns.items()}
     if not options.drop_missing:

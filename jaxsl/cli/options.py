@@ -53,7 +53,7 @@ class SourceOptions:
     n_test: Annotated[int | None, _source("N", "A problem's number of test points.")] = None
     n_features: Annotated[int | None, _source("N", "A problem's number of inputs.")] = None
     noise_sd: Annotated[float | None, _source("X", "A problem's noise, as a standard deviation.")] = None
-    signal: Annotated[float | None, _source("X", "The norm of a problem's true coefficients.")] = None
+    signal: Annotated[float | None, _source("X", "The norm of the linear problem's true coefficients.")] = None
     test_file: Annotated[Path | None, _source("FILE", "Test rows. Default: score each row when it is left out.")] = None
     scheme: Annotated[str | None, _source("NAME", "How to resample FILE: bootstrap (default) or subsample.")] = None
     stratify: Annotated[bool | None, _source(None, "Keep the class proportions in every set.", "--stratify")] = None

@@ -162,6 +162,8 @@ def _too_many_fields(path: Path, line: int, lines: list[str], top: int, width: i
     start = (
         f"{path}, line {line} has more fields than the {width} of the header on line {top + 1}, {lines[top][:60]!r}."
     )
+    if lines[top].lower().startswith("sep="):
+        return ValueError(f"{start} That is a note for Excel: add --skip-rows {top + 1} --sep {lines[top][4:]!r}.")
     if width == 1 and (hint := separator_hint(lines[top], sep)):
         return ValueError(f"{start}{hint} If it is a title, add --skip-rows {line - 1}.")
     if width == 1:

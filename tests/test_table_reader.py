@@ -1,0 +1,179 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxsl.cli.dataset import read_datasets
+from jaxsl.cli.options import DataOptions
+
+CLEAN = "y,größe,weight,name\n18,11.5,3504,chevelle\n15.5,-0.25,980,skylark\n24,7,1234.5,corona\n"
+X, Y = [[11.5, 3504], [-0.25, 980], [7, 1234.5]], [18, 15.5, 24]
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, classify=False, name="data.csv", **options):
+        path = tmp_path / name
+        if isinstance(content, pd.DataFrame):
+            content.to_parquet(path)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_datasets(DataOptions(path, **{"target": "y"} | options), classify)[0]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        ("\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"), {}),
+        (CLEAN.replace(",", " , "), {}),
+        (CLEAN.replace("\n", ",,\n"), {}),
+        (CLEAN.replace("y,größe", " Y ,GRO\u0308SSE"), {}),
+        (CLEAN.replace("skylark", '"sky, ""lark""\n320"').replace("corona", ""), {}),
+        (CLEAN.replace("-", "\N{MINUS SIGN}").replace("980", "9.8E+02"), {}),
+        (CLEAN.replace(",", "\t"), {"name": "data.tsv"}),
+        (CLEAN.replace(",", "\t"), {"sep": "tab"}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        ('Cars, 15" wheels\n\n' + CLEAN, {"skip_rows": 1}),
+        (CLEAN.replace("3504", '"3,504"'), {"thousands": ","}),
+        (EUROPEAN, {"sep": ";", "decimal": ","}),
+        (EUROPEAN.replace("1234", "1.234"), {"sep": ";", "decimal": ",", "thousands": "."}),
+        (EUROPEAN.replace("1234", "1\u202f234"), {"sep": ";", "decimal": ",", "thousands": " "}),
+    ],
+)
+def test_files_as_people_save_them_give_the_clean_values(read, content, options):
+    data = read(content, features=["größe,weight"], **options)
+    assert data.X.to_numpy().tolist() == X
+    assert data.y.tolist() == Y
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "is empty"),
+        ("y,x\n", {}, "no rows"),
+        (EUROPEAN, {}, "line 2 has more fields.*--sep ';'"),
+        ("y\tx\n1\t2\n", {}, "no column 'y'.*--sep tab"),
+        (EUROPEAN, {"sep": ";"}, r"line 3, column 'y': '15,5'.*--decimal ','"),
+        (CLEAN.encode("cp1252"), {}, "line 1 is not utf-8.*--encoding"),
+        (b"y,x\n1,2\n3,4\x005\n", {}, "line 3 holds a NUL"),
+        ("Cars\n\n" + CLEAN, {}, "--skip-rows 2"),
+        ("sep=,\n" + CLEAN, {}, "--skip-rows 1 --sep ','"),
+        ("Cars,,,\n,,,\n" + CLEAN, {}, "--skip-rows 2"),
+        ("y,x\n0,1,2\n1,3,4\n", {}, "line 2 has more fields"),
+        ("y,x,\n1,2,\n3,1,234\n", {}, "line 3 has more fields"),
+        ('y,x,n\n1,2,"a\nb"\n\n3,1,234,c\n', {}, "line 5 has more fields"),
+        ("y,x,z\n1,2,3\n4,6\n", {"features": ["x"]}, "line 3 has 2 field"),
+        ('y,x,n\n1,2,a\n3,4,"b\n5,6,c\n', {}, "line 3: a quote"),
+        ('y,x,n\n1,2,"a\n3,4,b\n5,6,"c\n7,8,d\n', {"features": ["x"]}, "line 2: a quote"),
+        ("y,x,x\n1,2,3\n", {}, "columns 2 .* and 3 .* same name"),
+        ("y,x,Y\n1,2,3\n", {"features": ["x"]}, "columns 1 .* and 3 .* same name"),
+        (",y,x\n7,1,2\n3,3,4\n", {}, "column 1 .* saved index.*--ignore ''"),
+        ("Unnamed: 0,y,x\n7,1,2\n3,3,4\n", {}, "saved index"),
+        ("y,x,nr\n1,2,3\n1,2,1\n1,2,2\n1,2,5\n1,2,4\n", {}, "'nr'.* saved index"),
+        ("18,11.5\n15,7\n", {"target": "18"}, "no header"),
+        ("1,2,cat\n3,4,cat\n", {"target": "cat", "classify": True}, "no header"),
+        (CLEAN, {"features": ["weight,Y"]}, "lists the target"),
+        (CLEAN, {"features": ["weight,WEIGHT"]}, "twice"),
+        (CLEAN, {"target": None}, "--target.*'größe'"),
+        (CLEAN, {}, "line 2, column 'name': 'chevelle' is not a number.*--ignore 'name'"),
+        ("y,x\ncat,1\n", {}, "choose a classifier"),
+        ('y,x\n1,"1,234"\n', {}, "--thousands ',', or else --decimal ','"),
+        ('y,x\n1,"1,5"\n', {"thousands": ","}, "'1,5' is not a number"),
+        ("y;x\n1;1.234\n", {"sep": ";", "decimal": ","}, r"--thousands '\.'"),
+        ("y;x\n1;980\n2;1.234\n", {"sep": ";"}, "line 3.* may be a decimal, or 1234"),
+        ("y,x\n1,2\n2,inf\n", {}, "line 3, column 'x': 'inf'"),
+        ("y,x\n1,1e999\n", {}, "line 2.* not finite"),
+        ("y,x\n1,1_000\n", {}, "not a number"),
+        (
+            't\n\ny,x,n\n1,2,"a\nb"\n\n3,?,c\n',
+            {"skip_rows": 1, "features": ["x"]},
+            "line 7, column 'x'.*--drop-missing",
+        ),
+        ("y,x\n1,\n2,\n", {"drop_missing": True}, "every row lacks.*'x'"),
+        ("y,x,w\n1,2,1\n3,4,-1\n", {"weights": "w"}, "line 3, column 'w'"),
+        ("y,x\ncat,1\nCat,2\n", {"classify": True}, r"line 3.*'Cat'.*'cat' \(line 2\).*--merge-labels"),
+        ("y,x\nsea bass,1\nsea  bass,2\n", {"classify": True}, "--merge-labels"),
+        ("y,x\ncat,1\n?,2\n", {"classify": True}, "line 3.*missing"),
+        ("y,x\n0,1\nNA,2\n1,3\n", {"classify": True}, "line 3.*missing"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_its_name_and_the_remedy(read, content, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        read(content, **options)
+    assert "data.csv" in str(caught.value) or "--features" in str(caught.value)
+
+
+def test_points_are_decimal_where_the_file_or_the_user_shows_it(read):
+    assert read("y,x\n1,1.234\n").X["x"].tolist() == [1.234]
+    assert read("y;x\n1.5;1.234\n", sep=";").X["x"].tolist() == [1.234]
+    assert read("y;x\n1;1.234\n", sep=";", decimal=".").X["x"].tolist() == [1.234]
+
+
+def test_only_rows_that_lack_a_value_in_use_are_dropped(read):
+    content = "y,x,w,note\n1,2,3,\n4,n/a,1,a\n?,5,1,b\n6,-999,1,c\n2,2,2\n7,8,9,NA\n"
+    with pytest.warns(UserWarning, match="dropped 4 of 6 rows"):
+        data = read(content, ignore=["note"], weights="w", missing=["-999"], drop_missing=True)
+    assert (data.X.to_dict("list"), data.y.tolist(), data.weights.tolist()) == ({"x": [2, 8]}, [1, 7], [3, 9])
+
+
+@pytest.mark.parametrize("label", ["NA", "None"])
+def test_a_label_that_could_mean_missing_is_a_class_until_the_user_says_otherwise(read, label):
+    content = f"y,x\nEU,1\n{label},2\nUS,3\n"
+    with pytest.warns(UserWarning, match=f"line 3.*'{label}' is taken as a class"):
+        assert read(content, classify=True, drop_missing=True).y.tolist() == ["EU", label, "US"]
+    with pytest.warns(UserWarning, match="dropped 1"):
+        assert read(content, classify=True, drop_missing=True, missing=[label]).y.tolist() == ["EU", "US"]
+
+
+def test_spellings_of_one_label_are_one_class(read):
+    assert read("y,x\n é,1\ne\u0301 ,2\n", classify=True).y.tolist() == ["é", "é"]
+    assert read("y,x\n1,1\n1.0,2\n10,3\n", classify=True).y.tolist() == [1, 1, 10]
+    assert read("y,x\nCat,1\ncat,2\n", classify=True, merge_labels=True).y.tolist() == ["cat", "cat"]
+
+
+def test_text_becomes_categories_only_when_asked(read):
+    data = read("y,x,colour\na,1,red\nb,2,blue\n", classify=True, categorical=["Colour"])
+    assert (data.X["colour"].tolist(), data.categorical) == (["red", "blue"], (1,))
+
+
+def test_unusual_names_can_be_chosen(read):
+    assert read("0,1,2\n5,6,7\n", target="2").y.tolist() == [7]
+    assert read("y,900,902\n5,6,7\n").X.to_dict("list") == {"900": [6], "902": [7]}
+    assert read('y,"size, cm",z\n5,6,7\n', features=["size, cm"]).X.to_dict("list") == {"size, cm": [6]}
+    assert read(",y,x\n0,6,7\n", ignore=[""]).X.to_dict("list") == {"x": [7]}
+
+
+def test_a_test_file_is_matched_by_name(tmp_path):
+    (tmp_path / "a.csv").write_text("y,a,b,w\n1,2,3,1\n")
+    (tmp_path / "b.csv").write_text("B,other,A,Y\n6,text,5,4\n")
+    _, test = read_datasets(DataOptions(tmp_path / "a.csv", "y", weights="w"), False, tmp_path / "b.csv")
+    assert (test.X.to_dict("list"), test.y.tolist()) == ({"a": [5], "b": [6]}, [4])
+
+
+def test_parquet_keeps_its_types_and_its_index_out_of_the_features(read):
+    frame = pd.DataFrame({"y": pd.Categorical(["a", "b", "a"]), "x": [0.1, 2, 3], "n": [4, 5, 6]}, index=[7, 3, 9])
+    data = read(frame, classify=True, name="a.parquet")
+    assert (data.X.to_dict("list"), data.y.tolist()) == ({"x": [0.1, 2, 3], "n": [4, 5, 6]}, ["a", "b", "a"])
+    for change, options, message in [
+        ({"n": pd.array([4, None, 6], dtype="Int64")}, {}, "row 2, column 'n'.*missing"),
+        ({"y": ["a", "b", None]}, {}, "row 3, column 'y'.*missing"),
+        ({"x": [1, np.inf, 3]}, {}, "row 2.*not finite"),
+        ({"x": ["1", "2", "3"]}, {}, "not stored as a number"),
+        ({}, {"sep": ";"}, "--sep has no effect"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(frame.assign(**change), classify=True, name="a.parquet", **options)
+
+
+def test_auto_data_match_pandas(reference):
+    path = reference / "isl_auto.csv"
+    data, _ = read_datasets(DataOptions(path, "MPG", ignore=["name"]), False)
+    expected = pd.read_csv(path)
+    np.testing.assert_array_equal(data.X, expected.drop(columns=["mpg", "name"]))
+    np.testing.assert_array_equal(data.y, expected["mpg"])
