@@ -55,7 +55,7 @@ class SourceOptions:
     noise_sd: Annotated[float | None, _source("X", "A problem's noise, as a standard deviation.")] = None
     signal: Annotated[float | None, _source("X", "The norm of the linear problem's true coefficients.")] = None
     test_file: Annotated[Path | None, _source("FILE", "Test rows. Default: score each row when it is left out.")] = None
-    scheme: Annotated[str | None, _source("NAME", "How to resample FILE: bootstrap (default) or subsample.")] = None
+    scheme: Annotated[str | None, _source("NAME", "bootstrap (default), subsample, or disjoint.")] = None
     stratify: Annotated[bool | None, _source(None, "Keep the class proportions in every set.", "--stratify")] = None
 
 
