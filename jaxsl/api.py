@@ -2,8 +2,12 @@
 
 from jaxsl.models.base import Model
 from jaxsl.models.bases import GaussianBumps, Polynomial
+from jaxsl.models.discriminants import LDA, QDA, NearestMean
 from jaxsl.models.linear_regression import LinearRegression
 from jaxsl.models.logistic_regression import LogisticRegression
+from jaxsl.models.mlp import MLP
+from jaxsl.models.naive_bayes import NaiveBayes
+from jaxsl.models.random_features import RandomFeatures
 from jaxsl.solvers.descent import SGD, GradientDescent
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
@@ -12,12 +16,17 @@ from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.studies.bias_variance import bias_variance
 from jaxsl.studies.exact import exact_bias_variance
+from jaxsl.studies.files import load, merge
 from jaxsl.studies.fit import FitError, FitWarning, fit
 from jaxsl.studies.fitted import Fit
+from jaxsl.studies.replay import replay
 from jaxsl.studies.simulate import simulate
 from jaxsl.studies.study import Study
 
 __all__ = [
+    "LDA",
+    "MLP",
+    "QDA",
     "SGD",
     "Fit",
     "FitError",
@@ -28,7 +37,10 @@ __all__ = [
     "LinearRegression",
     "LogisticRegression",
     "Model",
+    "NaiveBayes",
+    "NearestMean",
     "Polynomial",
+    "RandomFeatures",
     "Resampled",
     "Simulated",
     "SimulatedClasses",
@@ -39,6 +51,9 @@ __all__ = [
     "bias_variance",
     "exact_bias_variance",
     "fit",
+    "load",
+    "merge",
     "problems",
+    "replay",
     "simulate",
 ]

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_covariance, check_real, check_whole, real, whole
-from jaxsl.sources.simulated import Simulated
+from jaxsl.sources.generative import GaussianClasses
+from jaxsl.sources.simulated import Simulated, SimulatedClasses
 
-__all__ = ["friedman1", "linear", "sine"]
+__all__ = ["fish", "friedman1", "gaussian_classes", "hyperbolas", "linear", "logistic", "sine"]
 
 
 class _UniformInputs(eqx.Module):
@@ -45,6 +46,22 @@ class _EqualSlopes(eqx.Module):
         return self.signal * x.sum(axis=1) / x.shape[1] ** 0.5
 
 
+class _LogisticTruth(eqx.Module):
+    coef: Any = eqx.field(converter=real)
+    intercept: float = eqx.field(converter=real)
+
+    def __check_init__(self) -> None:
+        check_real("coef", self.coef, ndim=1)
+        check_real("intercept", self.intercept)
+
+    def __call__(self, x: Array) -> Array:
+        coef = jnp.asarray(self.coef, x.dtype).reshape(-1)
+        if len(coef) != x.shape[1]:
+            raise ValueError(f"coef has {len(coef)} value(s), but the inputs have {x.shape[1]} column(s).")
+        logit = x @ coef + self.intercept
+        return jax.nn.sigmoid(jnp.stack([-logit, logit], axis=1))
+
+
 def _unit_interval(key: PRNGKeyArray, n: int) -> Array:
     return jax.random.uniform(key, (n, 1))
 
@@ -61,7 +78,8 @@ def _friedman1(x: Array) -> Array:
 def sine(n_train: int = 25, noise_sd: float = 0.3, n_test: int = 200) -> Simulated:
     """`y = sin(2 pi x) + noise` with `x` uniform on (0, 1), tested at the midpoints of `n_test` equal cells."""
     n_test = check_whole("n_test", n_test, low=1)
-    return Simulated(_sine, _unit_interval, noise_sd, n_train, x_test=(np.arange(n_test) + 0.5) / n_test)
+    midpoints = (np.arange(n_test) + 0.5) / n_test
+    return Simulated(truth=_sine, inputs=_unit_interval, noise_sd=noise_sd, n_train=n_train, x_test=midpoints)
 
 
 def linear(
@@ -73,7 +91,8 @@ def linear(
     covariance: Any = None,
 ) -> Simulated:
     """`y = x @ beta + noise` with Gaussian `x`, no intercept, and equal slopes such that `||beta|| = signal`."""
-    return Simulated(_EqualSlopes(signal), _GaussianInputs(n_features, covariance), noise_sd, n_train, n_test=n_test)
+    inputs = _GaussianInputs(n_features, covariance)
+    return Simulated(truth=_EqualSlopes(signal), inputs=inputs, noise_sd=noise_sd, n_train=n_train, n_test=n_test)
 
 
 def friedman1(n_train: int = 100, n_features: int = 10, noise_sd: float = 1.0, n_test: int = 1000) -> Simulated:
@@ -82,4 +101,41 @@ def friedman1(n_train: int = 100, n_features: int = 10, noise_sd: float = 1.0, n
     Inputs past the fifth are irrelevant.
     """
     inputs = _UniformInputs(check_whole("n_features", n_features, low=5))
-    return Simulated(_friedman1, inputs, noise_sd, n_train, n_test=n_test)
+    return Simulated(truth=_friedman1, inputs=inputs, noise_sd=noise_sd, n_train=n_train, n_test=n_test)
+
+
+def gaussian_classes(
+    means: Any, covariances: Any, priors: Any = None, n_train: int = 100, n_test: int = 1000, stratify: bool = False
+) -> GaussianClasses:
+    """Labels `0..K-1` from the priors, and inputs from the Gaussian of their class.
+
+    Args:
+        means: `(K, d)`, or `(K,)` for one input.
+        covariances: `(K, d, d)`, or `(d, d)` if shared. One number, or one per class, is a spherical variance.
+        priors: Equal by default.
+        stratify: Give every training set the priors' proportions, with at least one row of each class.
+    """
+    return GaussianClasses(means, covariances, priors, n_train=n_train, n_test=n_test, stratify=stratify)
+
+
+def fish(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -> GaussianClasses:
+    """Salmon (2/3) against sea bass (1/3), which are lighter in colour and wider. The figures are made up."""
+    means, covariances = [[4.0, 17.0], [6.5, 18.5]], [[[1.5, -0.4], [-0.4, 2.0]], [[2.0, 0.6], [0.6, 1.5]]]
+    names = ("salmon", "sea bass"), ("lightness", "width")
+    return GaussianClasses(
+        means, covariances, [2 / 3, 1 / 3], *names, n_train=n_train, n_test=n_test, stratify=stratify
+    )
+
+
+def hyperbolas(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -> GaussianClasses:
+    """Two crossed Gaussians at the origin. The Bayes boundary is the pair of curves `x2^2 - x1^2 = 8 log(1.5) / 3`."""
+    covariances = [[[4.0, 0.0], [0.0, 1.0]], [[1.0, 0.0], [0.0, 4.0]]]
+    return GaussianClasses(np.zeros((2, 2)), covariances, [0.6, 0.4], n_train=n_train, n_test=n_test, stratify=stratify)
+
+
+def logistic(
+    n_train: int = 100, coef: Any = (2.0, -1.0), intercept: float = 0.0, n_test: int = 1000, covariance: Any = None
+) -> SimulatedClasses:
+    """Two classes whose log-odds are `intercept + x @ coef`, with Gaussian `x` of mean 0."""
+    inputs = _GaussianInputs(np.size(coef), covariance)
+    return SimulatedClasses(proba=_LogisticTruth(coef, intercept), inputs=inputs, n_train=n_train, n_test=n_test)

@@ -1,0 +1,89 @@
+import jax
+import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer
+
+import jaxsl as sl
+from jaxsl.core.data import Schema
+from jaxsl.core.trees import call_compiled
+from jaxsl.models.base import Setting
+from jaxsl.studies.cells import Cells
+from jaxsl.studies.fitting import Plain
+from jaxsl.studies.losses import LOSSES
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def _run(way, *arguments):
+    return way(*arguments)
+
+
+def both_ways(cells, x, y, weights, loss, dtype="float64"):
+    """The shortcut's outcome and the plain path's, for the same weightings of the rows."""
+    x_test, n_classes = x[::7] + 0.1 * x.std(axis=0), int(y.max()) + 1
+    cells = [cell.bind(Schema(None, (None,) * x.shape[1]), x, n_classes, dtype) for cell in cells]
+    (way,) = cells[0].shortcuts(cells, Setting(x, y, np.ones(len(x)), True, len(x), x_test, LOSSES[loss]))
+    keys, stacked = jax.random.split(jax.random.key(0), len(weights)), [np.stack([a] * len(weights)) for a in (x, y)]
+    plain = Plain(Cells(cells), x_test, LOSSES[loss], dtype)
+    outcomes = call_compiled(_run, way, keys, None, None, weights), call_compiled(_run, plain, keys, *stacked, weights)
+    return jax.device_get(outcomes)
+
+
+@pytest.fixture(scope="module")
+def three_classes():
+    rng = np.random.default_rng(0)
+    y = np.arange(60, dtype=np.int32) % 3
+    x = (rng.normal(size=(60, 3)) @ rng.normal(size=(3, 3)) + y[:, None]) * [1e-2, 1, 1e2] + [0, 1e4, 0]
+    weights = rng.poisson(1.0, (6, 60)) * rng.uniform(0.5, 2, 60)
+    weights[3, y == 0] = weights[4, y == 2] = 0
+    weights[5, 3:] = 0  # one row of each class, so no spread
+    weights[5, :3] = 2
+    return x, y, weights
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [sl.LDA(), sl.LDA(shrinkage=0.3, ddof=1), sl.LDA(shrinkage=1)],
+        [sl.QDA([0.2, 0.3, 0.5]), sl.QDA([0.6, 0.3, 0.1], shrinkage=0.3, ddof=1)],
+        [sl.NearestMean()],
+    ],
+    ids=["lda", "qda", "nearest"],
+)
+def test_shortcut_agrees_with_train_and_declines_what_is_singular(cells, three_classes):
+    fast, plain = both_ways(cells, *three_classes, "log")
+    assert fast.done.tolist() == [True] * 5 + [False]
+    assert [sl.Status.from_code(code) for code in fast.status[2:5, 0]] == ["converged", *["missing_class"] * 2]
+    np.testing.assert_array_equal(fast.status[:5], plain.status[:5])
+    np.testing.assert_allclose(fast.predictions[:5], plain.predictions[:5], rtol=1e-8, atol=1e-8)
+    np.testing.assert_allclose(fast.train_error[:5], plain.train_error[:5], rtol=1e-8)
+
+
+@pytest.mark.parametrize(("model", "dtype"), [(sl.LDA(), "float64"), (sl.QDA(), "float64"), (sl.LDA(), "float32")])
+def test_shortcut_votes_as_train_does_on_unscaled_data(model, dtype):
+    x, y = load_breast_cancer(return_X_y=True)
+    weights = np.random.default_rng(1).poisson(1.0, (4, len(x))).astype(float)
+    weights[2, y == 0] = weights[3, y == 1] = 0
+    fast, plain = both_ways([model], x, y, weights, "zero_one", dtype)
+    assert fast.done[:2].all()
+    np.testing.assert_array_equal(fast.predictions.argmax(-1)[fast.done], plain.predictions.argmax(-1)[fast.done])
+    np.testing.assert_allclose(fast.train_error[fast.done], plain.train_error[fast.done], atol=1e-12)
+
+
+class PlainQDA(sl.QDA):
+    def shortcuts(self, cells, setting):
+        return []
+
+
+def test_two_positives_in_twenty_rows_give_the_same_study_both_ways():
+    x, y = np.random.default_rng(2).normal(size=(20, 1)), np.arange(20) < 2
+    study = sl.bias_variance({"fast": sl.QDA(), "plain": PlainQDA()}, sl.Resampled(x, y), replicates=400, loss="log")
+    for counts in study.counts.values():
+        assert counts[0] == counts[1]
+    lacks_both, lacks_one = 0.9**20, 2 * (0.95**20 - 0.9**20)
+    for status, chance in ("missing_class", lacks_both), ("singular", lacks_one):
+        assert abs(study.counts[status][0] - 400 * chance) < 4 * np.sqrt(400 * chance * (1 - chance))
+    np.testing.assert_allclose(*study.train_error, rtol=1e-9)
+    np.testing.assert_allclose(*study.pointwise.error, rtol=1e-7, atol=1e-12)
+    assert np.isposinf(study.error).all()
+    assert "stratify=True" in str(study)
