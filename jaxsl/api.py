@@ -1,7 +1,10 @@
 """Every public name, as `jaxsl.<name>`."""
 
+import jaxsl.decision as decision
+from jaxsl.decision import bayes_error, decide, posterior
 from jaxsl.models.base import Model
 from jaxsl.models.bases import GaussianBumps, Polynomial
+from jaxsl.models.belief_network import BeliefNetwork
 from jaxsl.models.discriminants import LDA, QDA, NearestMean
 from jaxsl.models.linear_regression import LinearRegression
 from jaxsl.models.logistic_regression import LogisticRegression
@@ -28,6 +31,7 @@ __all__ = [
     "MLP",
     "QDA",
     "SGD",
+    "BeliefNetwork",
     "Fit",
     "FitError",
     "FitWarning",
@@ -48,11 +52,15 @@ __all__ = [
     "Status",
     "Study",
     "TestSet",
+    "bayes_error",
     "bias_variance",
+    "decide",
+    "decision",
     "exact_bias_variance",
     "fit",
     "load",
     "merge",
+    "posterior",
     "problems",
     "replay",
     "simulate",

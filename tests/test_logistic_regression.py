@@ -182,7 +182,7 @@ def test_the_fit_is_differentiable_in_the_penalty(n_classes, x64):
         model = sl.LogisticRegression(l2=l2, n_classes=n_classes)
         return model.loss(model.apply(model.train(KEY, X[:80], y[:80])[0], X[80:]), y[80:]).mean()
 
-    assert held_out(2.0)[1] == pytest.approx((held_out(2.0001)[0] - held_out(1.9999)[0]) / 2e-4, rel=1e-6)
+    np.testing.assert_allclose(held_out(2.0)[1], (held_out(2.0001)[0] - held_out(1.9999)[0]) / 2e-4, rtol=1e-6)
 
 
 @pytest.mark.parametrize("labels", [(-1, 1), ("cat", "dog"), (False, True)])

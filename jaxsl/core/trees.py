@@ -2,14 +2,20 @@
 
 import copy
 import dataclasses
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from jaxsl.core.identity import behaviour, is_library
+
 Tree = TypeVar("Tree")
+
+_behaviours: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_edits: list[str] = []  # its length is part of every skeleton
 
 
 def replace(module: Tree, **changes: Any) -> Tree:
@@ -39,11 +45,11 @@ def split(tree: Any) -> tuple[list[Any], Hashable]:
     # The type keeps 1 apart from True, which are equal and hash alike.
     static = tuple(None if is_traceable(leaf) else (type(leaf), leaf) for leaf in leaves)
     arrays = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in leaves if is_traceable(leaf)]
-    return arrays, (structure, static)
+    return arrays, (structure, static, len(_edits))
 
 
 def join(arrays: Any, skeleton: Any) -> Any:
-    structure, static = skeleton
+    structure, static, _ = skeleton
     supply = iter(arrays)
     return jax.tree.unflatten(structure, [next(supply) if entry is None else entry[1] for entry in static])
 
@@ -52,6 +58,28 @@ def signature(tree: Any) -> Hashable:
     """Equal for two trees exactly when one compiled program serves both."""
     arrays, skeleton = split(tree)
     return skeleton, tuple((array.shape, array.dtype) for array in arrays)
+
+
+def notice_edits(tree: Any) -> None:
+    """Compile anew if a user's function or class in `tree` now reads other values than it did.
+
+    JAX knows a function by its address, so it would keep the old value of a global or a closed-over variable.
+    """
+    for code in _code_in(tree):
+        if type(code).__weakrefoffset__ and _behaviours.setdefault(code, digest := behaviour(code)) != digest:
+            _behaviours[code] = digest
+            _edits.append(digest)
+
+
+def _code_in(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, eqx.Module):
+        yield from [] if is_library(type(tree)) else [type(tree)]
+        yield from _code_in(list(vars(tree).values()))
+    elif isinstance(tree, dict | list | tuple):
+        for part in tree.values() if isinstance(tree, dict) else tree:
+            yield from _code_in(part)
+    elif callable(tree) and isinstance(tree, Hashable):
+        yield tree
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:

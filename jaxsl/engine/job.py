@@ -1,12 +1,14 @@
 """What the engine runs, and where each replicate's randomness comes from."""
 
 import abc
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, UInt32
 
+from jaxsl.core.trees import call_compiled
 from jaxsl.engine.tallies import Tallies
 
 NO_REPLICATE = 2**32 - 1
@@ -43,6 +45,12 @@ def root_key(seed: Any) -> PRNGKeyArray:
 
 def replicate_key(seed: Any, number: Any) -> PRNGKeyArray:
     return jax.random.fold_in(root_key(seed), number)
+
+
+@functools.cache
+def stream_probe() -> str:
+    draws = call_compiled(lambda: jax.random.uniform(streams(replicate_key(0, 0))[0], (3,), "float32"))
+    return " ".join(f"{draw:.5f}" for draw in draws.tolist())
 
 
 def streams(key: PRNGKeyArray) -> tuple[PRNGKeyArray, PRNGKeyArray, PRNGKeyArray]:

@@ -17,7 +17,7 @@ class Progress:
         self._delay = 0.0 if show else _QUIET_SECONDS if show is None and watched else float("inf")
 
     def update(self, done: int, rate: float) -> None:
-        if time.monotonic() - self._start < self._delay:
+        if time.monotonic() - self._start < self._delay or not rate:
             return
         filled = _WIDTH * done // self._total
         left = timedelta(seconds=round((self._total - done) / rate))

@@ -109,9 +109,11 @@ Direction = Callable[[Likelihood, Array, Array], Array]
 def by_cholesky(gram: Callable[[Array], Array] | None = None) -> Direction:
     def direction(problem: Likelihood, curvature: Array, gradient: Array) -> Array:
         hessian = problem.hessian(curvature, gram)
-        # Under separation the curvature of some directions underflows; the damping keeps them solvable.
-        info = jnp.finfo(hessian.dtype)
-        damping = 4 * len(hessian) * info.eps * jnp.diagonal(hessian) + info.eps**2 * problem.weights.sum()
+        # Under separation the curvature of some directions underflows, or for a softmax cancels to rounding.
+        # Damping at that level keeps them solvable.
+        eps = jnp.finfo(hessian.dtype).eps
+        floor = eps**2 if len(problem.labels) == 2 else 4 * eps
+        damping = 4 * len(hessian) * eps * jnp.diagonal(hessian) + floor * problem.weights.sum()
         return solve_positive(hessian + jnp.diag(damping), gradient.reshape(-1)).reshape(gradient.shape)
 
     return direction

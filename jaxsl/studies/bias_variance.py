@@ -8,14 +8,17 @@ import jax
 import numpy as np
 
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.storage import FilePath
+from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.models.base import Model
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource
 from jaxsl.studies.design import Design
 from jaxsl.studies.predictions import prediction_job
-from jaxsl.studies.run import Plan, Record
+from jaxsl.studies.run import Collect, Jobs, Plan
 from jaxsl.studies.sampling import explain_tracing
+from jaxsl.studies.single_precision import TRIAL_REPLICATES, warn_if_apart
 from jaxsl.studies.study import Study
 
 
@@ -30,7 +33,11 @@ def bias_variance(
     dtype: str = "float64",
     chunk_size: int | None = None,
     exclude: Collection[str] = ("diverged", "singular"),
+    checkpoint: FilePath | None = None,
     progress: bool | None = None,
+    rtol: float | None = None,
+    max_seconds: float | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> Study:
     """Split a model's error into squared bias, variance and noise, by fitting it to many training sets.
 
@@ -47,7 +54,12 @@ def bias_variance(
         dtype: The precision of the fits. Data are drawn, and moments kept, in float64 either way.
         chunk_size: The most replicates to compute at once. It changes the result only by rounding.
         exclude: Fits with these statuses are left out, and counted.
+        checkpoint: A file that is kept up to date. The same call resumes from it, and more `replicates` extend it.
         progress: Show a progress bar. By default, in a terminal or notebook when the run is long.
+        rtol: Stop once the standard errors are this small relative to the error, in every reliable cell.
+            `replicates` is then the most to run.
+        max_seconds: Stop after about this long, with the replicates done by then.
+        shard: `(i, n)` runs part `i`, from 0, of `n`. `jaxsl.merge` joins the parts.
 
     >>> import jaxsl as sl
     >>> model = sl.LinearRegression(basis=sl.Polynomial(1))
@@ -55,26 +67,55 @@ def bias_variance(
     {'degree': 3}
     """
     refuse_tracers(model, source, grid, seed)
-    plan = Plan(replicates, seed, chunk_size, progress)
+    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
     excluded = _excluded(exclude)
     with full_precision(), explain_tracing():
         design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded)
-        tasks, owners = [], []
-        for s, case in enumerate(design.cases):
+        for case in design.cases:
             _warn_of_moved_peak(case.source, case.models, case.setting.x.shape[1])
-            for block in design.blocks(case):
-                tasks.append([prediction_job(way, case.source, case.test, design.loss, excluded) for way in block.ways])
-                owners.append((s, block.positions))
+        work = _work(design)
+        if design.dtype == "float32":
+            _try_both_precisions(plan, work, _work(Design(model, source, grid, loss, "float64", plan.seed, excluded)))
+        return Study(plan.execute(*work, _relative_stderr), design)
 
-        def collect(parts: list[Tallies]) -> list[Tallies]:
-            mine = [
-                [(cells, part) for (s, cells), part in zip(owners, parts, strict=True) if s == i]
-                for i in range(len(design.cases))
-            ]
-            return [_in_cell_order(blocks) for blocks in mine]
 
-        record = plan.execute(tasks, collect, Record("bias_variance", design.settings(), design.arrays()))
-    return Study(record, design)
+def _work(design: Design) -> tuple[Jobs, Collect, Record]:
+    blocks = [(case, block) for case in design.cases for block in design.blocks(case)]
+    jobs = [
+        [prediction_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
+        for case, block in blocks
+    ]
+
+    def collect(parts: list[Tallies]) -> list[Tallies]:
+        owned = list(zip(blocks, parts, strict=True))
+        return [
+            _in_cell_order([(block.positions, part) for (owner, block), part in owned if owner is case])
+            for case in design.cases
+        ]
+
+    return jobs, collect, Record("bias_variance", design.settings(), design.arrays())
+
+
+def _relative_stderr(record: Record) -> float:
+    study = Study(record)
+    counted = ~study.unreliable & np.isfinite(study.error)
+    stderr = np.max([study.stderr.bias2_plus_noise, study.stderr.variance, study.stderr.error], axis=0)[counted]
+    return float(np.max(stderr / np.maximum(study.error[counted], 1e-300))) if counted.any() else np.inf
+
+
+def _try_both_precisions(plan: Plan, *work: tuple[Jobs, Collect, Record]) -> None:
+    """Both see the same training sets, so they may differ by only a small part of the Monte Carlo error."""
+    single, double = (Study(plan.trial(*one, TRIAL_REPLICATES)) for one in work)
+    names = "bias2_plus_noise", "variance", "error"
+    terms = [np.array([getattr(source, name) for name in names]) for source in (single, double, double.stderr)]
+    allowed = np.where(
+        double.unreliable, np.nan, 0.2 * terms[2] + 1e-4 * np.abs(double.error) + 1e-10 * _spread(double)
+    )
+    warn_if_apart(terms[0], terms[1], allowed, stacklevel=3)
+
+
+def _spread(study: Study) -> float:
+    return float(np.nanvar(study.central)) if np.isfinite(study.central).any() else 0.0
 
 
 def _excluded(exclude: Any) -> np.ndarray:

@@ -25,6 +25,7 @@ class Summary(NamedTuple):
     used: Any
     dropped_points: Any
     largest_share: Any
+    worst_replicate: Any
 
 
 def heavy_tail_limit(replicates: Any) -> Any:
@@ -39,7 +40,7 @@ def heavy_tail_limit(replicates: Any) -> Any:
 @np.errstate(all="ignore")
 def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     groups: Moments = tallies["predictions"]
-    whole, train = total(groups), total(tallies["train_error"])
+    whole, train, worst = total(groups), total(tallies["train_error"]), total(tallies["worst"])
     weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)
 
     def split(moments: Moments) -> dict[str, np.ndarray]:
@@ -84,6 +85,7 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
         counts=np.rint(tallies["status"].value.sum(axis=0)).astype(int),
         used=train.n.astype(int),
         dropped_points=((weights == 0) & (test.weights > 0)).sum(axis=-1),
+        worst_replicate=np.where(worst.found, worst.replicate.astype(int), -1),
         largest_share=_largest_share(tallies["worst"], whole, loss, weights, terms["variance"]),
     )
 

@@ -64,6 +64,7 @@ class Design:
         """What the results need to be read, as JSON."""
         return {
             "axes": self.grid.labelled_axes(),
+            "identity": self.grid.identity(),
             "loss": self.loss.name,
             "dtype": self.dtype,
             "exclude": [status.value for status in Status if self.excluded[status.code]],

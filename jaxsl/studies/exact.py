@@ -32,6 +32,9 @@ class ExactStudy(GridResult):
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = means
         self.best = self._choices(least(self.error, np.zeros(self.shape, dtype=bool), self._axes))
 
+    def save(self, path: Any) -> None:
+        raise ValueError("An exact study has no replicates to keep. Compute it again, or save its to_frame().")
+
     def to_frame(self) -> Any:
         """A pandas frame with one row per cell."""
         return self._frame({name: getattr(self, name) for name in Terms._fields})

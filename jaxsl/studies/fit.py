@@ -1,6 +1,7 @@
 """One fit to one data set."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,15 +12,20 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxsl.core.checks import check_whole
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.trees import call_compiled, notice_edits
 from jaxsl.engine.job import root_key
+from jaxsl.engine.tallies import take
 from jaxsl.models import adopt
 from jaxsl.models.base import Model, mean_loss
+from jaxsl.models.belief_network import BeliefNetwork
+from jaxsl.models.gaussian import GaussianClassifier
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.fitted import ClassifierFit, Fit, RegressionFit
+from jaxsl.studies.generative_fits import GaussianFit, NetworkFit
 from jaxsl.studies.losses import choose_loss
 from jaxsl.studies.sampling import explain_tracing
+from jaxsl.studies.single_precision import TRIAL_ROWS, warn_if_apart
 
 
 class FitError(RuntimeError):
@@ -54,12 +60,33 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     """
     refuse_tracers(model, seed)
     model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_whole("seed", seed, high=2**63 - 1)
+    notice_edits(model)
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))
     with full_precision(), explain_tracing():
-        model = model.bind(schema, x, None if labels is None else len(labels), dtype)
-        return announce(fit_checked(model, root_key(seed), data, schema, labels, dtype))
+
+        def train(data: TrainingSet, dtype: str) -> Fit:
+            bound = model.bind(schema, x, None if labels is None else len(labels), dtype)
+            return fit_checked(bound, root_key(seed), data, schema, labels, dtype)
+
+        result = train(data, dtype)
+        if dtype == "float32":
+            _try_both_precisions(train, data)
+        return announce(result)
+
+
+def _try_both_precisions(train: Callable[[TrainingSet, str], Fit], data: TrainingSet) -> None:
+    rows = np.flatnonzero(data.weights)
+    trial = take(data, np.sort(np.random.default_rng(0).permutation(rows)[:TRIAL_ROWS]))
+    fits = [train(trial, dtype) for dtype in ("float32", "float64")]
+    if fits[1].status is not Status.SEPARATED:
+        single, double = (np.array(call_compiled(adopt.apply, f.model, f.dtype, f.params, trial.x)) for f in fits)
+        if fits[1].model.is_classifier:
+            warn_if_apart(np.exp(single), np.exp(double), 0.01, stacklevel=3)
+        else:  # what is lost should be small beside the residuals, or no more than the rounding of y's spread
+            allowed = 0.01 * np.sqrt(fits[1].train_error) + 1e-5 * np.ptp(trial.y) + 1e-6 * np.abs(double)
+            warn_if_apart(single, double, allowed, stacklevel=3)
 
 
 def announce(result: Fit) -> Fit:
@@ -76,8 +103,8 @@ def fit_checked(
 ) -> Fit:
     """Train a bound model on checked arrays, whatever status comes of it."""
     params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *data))
-    steps = int(info.steps)
-    return (ClassifierFit if model.is_classifier else RegressionFit)(
+    steps, x, used = int(info.steps), np.asarray(data.x), np.asarray(data.weights)[:, None] > 0
+    return _fit_class(model)(
         model,
         params,
         Status.from_code(info.status),
@@ -89,7 +116,16 @@ def fit_checked(
         dtype,
         {name: _plain(value) for name, value in described.items()},
         labels,
+        np.column_stack([x.min(axis=0, where=used, initial=np.inf), x.max(axis=0, where=used, initial=-np.inf)]),
     )
+
+
+def _fit_class(model: Model) -> type[Fit]:
+    if isinstance(model, GaussianClassifier):
+        return GaussianFit
+    if isinstance(model, BeliefNetwork):
+        return NetworkFit
+    return ClassifierFit if model.is_classifier else RegressionFit
 
 
 def _train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Any, ...]:

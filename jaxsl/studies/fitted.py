@@ -8,13 +8,23 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core import storage
 from jaxsl.core.data import Schema, read_features
+from jaxsl.core.identity import identity
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import call_compiled
+from jaxsl.decision.hyperplane import Hyperplane
+from jaxsl.decision.optimum import DRAWS
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
+from jaxsl.models.bases import Polynomial
+from jaxsl.models.categories import ReadsCategories
+from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, show
 from jaxsl.solvers.status import Status
+from jaxsl.sources.base import Source
+from jaxsl.studies import class_pictures
+from jaxsl.studies.generalization import Generalization, generalization
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,6 +45,8 @@ class Fit(Tabular):
     dtype: str
     described: dict[str, Any]
     labels: tuple[Any, ...] | None
+    extent: np.ndarray | None = None
+    """`(d, 2)`: the least and greatest training value of each input."""
 
     def __getattr__(self, name: str) -> Any:
         if name in (described := vars(self).get("described", {})):
@@ -48,10 +60,25 @@ class Fit(Tabular):
         """One prediction per row. A frame's columns are matched by name."""
         return self._evaluate(adopt.apply, X)
 
+    def save(self, path: storage.FilePath) -> None:
+        """Write one `.npz` file, with no pickle, that `jaxsl.load` opens."""
+        storage.write(path, {"fit": self, "identity": identity("model", self.model)})
+
     def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
-        x = read_features(X, like=self.schema)[0]
+        return self.on_codes(read_features(X, like=self.schema)[0], function)
+
+    def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
+        """The model's output for a float array in which any text is already coded as `schema` says."""
+        if isinstance(self.model, ReadsCategories):
+            self.model.check_categories(x, "X", self.schema)
         with full_precision():
             return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
+
+    def generalization_error(
+        self, problem: Source, loss: str | None = None, *, draws: int = DRAWS, seed: int = 0
+    ) -> Generalization:
+        """This fit's expected loss on new cases of a known problem, beside that of the best possible predictor."""
+        return generalization(self, problem, loss, draws, seed)
 
     def table(self) -> Table:
         facts = {"training error": self.train_error} | {k: v for k, v in self.described.items() if v is not None}
@@ -101,6 +128,50 @@ class ClassifierFit(Fit):
     def discriminants(self, X: Any) -> np.ndarray:
         """`(n, K)` scores, of which the largest wins."""
         return self._evaluate(_discriminants, X)
+
+    @property
+    def hyperplane(self) -> Hyperplane:
+        """The boundary of a two-class fit that is linear in its inputs. Its normal points to the second class."""
+        basis = getattr(self.model, "basis", None)
+        raw = basis is None or (isinstance(basis, Polynomial) and basis.degree == 1)
+        if len(self.classes) != 2 or "coef" not in self.described or not raw:
+            raise ValueError(
+                "A hyperplane needs two classes and a score that is linear in the inputs, as in LDA, NearestMean, or "
+                f"LogisticRegression without a basis. This is {self.model.name} on {len(self.classes)} classes."
+            )
+        if self.status is Status.MISSING_CLASS:
+            raise ValueError(f"This fit has no boundary. {self.status.advice}")
+        return Hyperplane(self.coef, self.described.get("intercept", 0.0), self.schema)
+
+    def plot_regions(
+        self,
+        path: Target = None,
+        *,
+        X: Any = None,
+        y: Any = None,
+        problem: Source | None = None,
+        costs: Any = None,
+        reject_cost: float | None = None,
+        limits: Any = None,
+        ax: Any = None,
+    ) -> Any:
+        """For two inputs, draw the decision regions and their boundaries, and return the matplotlib figure.
+
+        Args:
+            path: Also save the figure to this file.
+            X, y: Cases to draw on top.
+            problem: Also draw this problem's Bayes boundary.
+            costs, reject_cost: As for `decide`. The rejected region is hatched.
+            limits: `(low, high)` for each input. By default, a little more than the data's range.
+            ax: Draw on these axes.
+        """
+        return class_pictures.regions(self, X, y, problem, (costs, reject_cost), limits, path, ax)
+
+    def plot_posteriors(
+        self, path: Target = None, *, problem: Source | None = None, limits: Any = None, ax: Any = None
+    ) -> Any:
+        """For one input, draw each class's posterior probability, and the true one if `problem` is given."""
+        return class_pictures.posteriors(self, problem, limits, path, ax)
 
 
 def _discriminants(model: Any, dtype: str, params: Any, x: Array) -> Array:

@@ -11,7 +11,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.core.trees import replace
+from jaxsl.core.identity import identity
+from jaxsl.core.trees import notice_edits, replace
 
 MAX_CELLS = 100_000
 
@@ -49,8 +50,14 @@ class Grid:
         paths = {key: _resolve(key, named) for key in grid or {}}
         for key, values in (grid or {}).items():
             self.axes.append(Axis(key, _listed(values), next(iter(paths[key]))[0] == "source"))
+        self._given = given | {"grid": {key: _listed(values) for key, values in (grid or {}).items()}}
+        notice_edits(self._given)
         self.sources, self.source_index = self._expand("source", named["source"], paths)
         self.models, self.model_index = self._expand("model", named["model"], paths)
+
+    def identity(self) -> dict[str, str]:
+        """What a checkpoint must agree on, the data and users' functions included."""
+        return {path: text for name, thing in self._given.items() for path, text in identity(name, thing).items()}
 
     def labelled_axes(self) -> list[list[Any]]:
         """The axes as JSON."""

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.core import storage
+from jaxsl.engine.record import Record
 from jaxsl.report.table import Tabular, describe, show
 from jaxsl.studies.grid import Axis, label
 
 
 class GridResult(Tabular):
     """Arrays have one axis per entry of `axes`, in order, and are 0-d without a grid."""
+
+    _record: Record
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self._axes = list(axes)
@@ -23,6 +27,10 @@ class GridResult(Tabular):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.values) for axis in self._axes)
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write one `.npz` file, with no pickle, that `jaxsl.load` opens and that a longer run can resume from."""
+        storage.write(path, self._record)
 
     def _labels(self) -> dict[str, list[Any]]:
         return {axis.name: [label(value) for value in axis.values] for axis in self._axes}

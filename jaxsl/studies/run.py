@@ -1,38 +1,162 @@
-"""How every study is run, and the record that its results are computed from."""
+"""How every study is run: which replicates, where its checkpoint is, and when it stops."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from jaxsl.core.checks import check_whole
-from jaxsl.engine.job import NO_REPLICATE, Job
+import jax
+
+from jaxsl.core import storage
+from jaxsl.core.checks import check_real, check_whole
+from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
+from jaxsl.engine.chunks import cpu_cores
+from jaxsl.engine.job import NO_REPLICATE, Job, stream_probe
+from jaxsl.engine.processes import from_every_process
+from jaxsl.engine.progress import Progress
+from jaxsl.engine.record import Record, Share, combine
 from jaxsl.engine.runner import Task
-from jaxsl.engine.schedule import advance
+from jaxsl.engine.schedule import Schedule
 from jaxsl.engine.tallies import Tallies
 
+Jobs = Sequence[Sequence[Job]]
+Collect = Callable[[list[Tallies]], Any]
 
-@dataclass(frozen=True)
-class Record:
-    kind: str
-    settings: dict[str, Any]
-    arrays: dict[str, Any]
-    """What does not change during the run, such as the test points."""
-    seed: int = 0
-    replicates: int = 0
-    tallies: Any = None
-    kept: Any = None
+_FIRST_TEST = 256
 
 
 class Plan:
-    def __init__(self, replicates: int, seed: int, chunk_size: int | None, progress: bool | None) -> None:
+    """The arguments that all studies share, checked."""
+
+    def __init__(
+        self,
+        replicates: int,
+        seed: int,
+        chunk_size: int | None,
+        progress: bool | None,
+        checkpoint: storage.FilePath | None = None,
+        rtol: float | None = None,
+        max_seconds: float | None = None,
+        shard: tuple[int, int] | None = None,
+    ) -> None:
         self.replicates = check_whole("replicates", replicates, low=2, high=NO_REPLICATE)
         self.seed = check_whole("seed", seed, high=2**63 - 1)
         self.chunk_size = None if chunk_size is None else check_whole("chunk_size", chunk_size, low=1)
-        self.progress = progress
+        for name, value in ("rtol", rtol), ("max_seconds", max_seconds):
+            if value is not None:
+                check_real(name, value, low=0, strict=True)
+        self.progress, self.rtol, self._deadline = progress, rtol, time.monotonic() + (max_seconds or math.inf)
+        self._share = _share(shard, rtol)
+        self._path = self._own_path = checkpoint
+        if checkpoint is not None:
+            if not isinstance(checkpoint, str | os.PathLike):
+                raise ValueError(f"checkpoint must be a path, got {checkpoint!r}.")
+            if jax.process_count() > 1:
+                path = Path(checkpoint)
+                self._own_path = path.with_stem(f"{path.stem}.{jax.process_index()}-of-{jax.process_count()}")
+            storage.prepare(self._own_path or checkpoint, "checkpoint")
 
-    def execute(self, jobs: Sequence[Sequence[Job]], collect: Callable[[list[Tallies]], Any], blank: Record) -> Record:
-        """Run one task for each list of jobs. `collect` arranges their tallies as the record holds them."""
-        tasks = [Task(ways, self.replicates, self.chunk_size) for ways in jobs]
-        done = max(advance(tasks, self.replicates, self.seed, self.progress))
-        tallies, kept = collect([task.tallies() for task in tasks]), [task.kept() for task in tasks]
-        return replace(blank, seed=self.seed, replicates=done, tallies=tallies, kept=kept)
+    def execute(
+        self, jobs: Jobs, collect: Collect, blank: Record, relative_stderr: Callable[[Record], float] | None = None
+    ) -> Record:
+        """Run one task for each list of jobs.
+
+        `collect` arranges the tasks' tallies as the record holds them, and `relative_stderr` is what `rtol` bounds.
+        """
+        blank = replace(blank, seed=self.seed, requested=self.replicates, streams=stream_probe())
+        own = None if self._own_path is None else Checkpoint(self._own_path, blank)
+        whole = Checkpoint(self._path, blank) if self._path is not None and self._path != self._own_path else None
+        earlier = None if own is None else self._resumable(own)
+        start = 0 if earlier is None else earlier.shares[0].stop
+        tasks = self._tasks(jobs) if start < self.replicates else []
+
+        def snapshot(stopped_by: str | None = None) -> Record:
+            if earlier is not None and schedule.done.stop == start:
+                return replace(earlier, stopped_by=stopped_by)
+            tallies, kept = collect([task.tallies() for task in tasks]), [task.kept() for task in tasks]
+            new = replace(blank, shares=(schedule.done,), tallies=tallies, kept=kept, stopped_by=stopped_by)
+            return new if earlier is None else combine([earlier, new])
+
+        def reason_to_stop(goal: int) -> str | None:
+            while schedule.done.stop < goal:
+                schedule.advance(goal, self._deadline - time.monotonic())
+                bar.update(schedule.done._replace(start=0).size, schedule.rate)
+                if signals or (time.monotonic() >= self._deadline and schedule.done.stop < self.replicates):
+                    return "interruption" if signals else "max_seconds"
+                if own is not None:
+                    own.save(snapshot)
+            return None
+
+        bar = Progress(
+            self._share._replace(stop=self.replicates).size, self.progress if jax.process_index() == 0 else False
+        )
+        with postponed_signals(own is not None) as signals, ThreadPoolExecutor(cpu_cores()) as pool, closing(bar):
+            schedule, reason = Schedule(tasks, self._share._replace(start=start, stop=start), self.seed, pool), None
+            for goal in self._goals(max(from_every_process(start))):
+                reason = reason_to_stop(goal)
+                if self.rtol is not None and relative_stderr is not None and not signals:
+                    so_far = from_every_process(snapshot(reason))
+                    reason = next((part.stopped_by for part in so_far if part.stopped_by), None)
+                    reason = reason or ("rtol" if relative_stderr(combine(so_far)) <= self.rtol else None)
+                if reason or signals:
+                    break
+            record = snapshot(reason)
+            if own is not None and schedule.done.stop > start:
+                own.save(lambda: record, now=True)
+
+        record = combine(from_every_process(record))
+        if whole and jax.process_index() == 0 and (whole.saved is None or whole.saved.replicates < record.replicates):
+            whole.save(lambda: record, now=True)
+        return record
+
+    def trial(self, jobs: Jobs, collect: Collect, blank: Record, replicates: int) -> Record:
+        """The first few replicates, on this process alone, compiled as the whole run will be."""
+        tasks, share = self._tasks(jobs), Share(0, 1, 0, replicates)
+        with ThreadPoolExecutor(cpu_cores()) as pool:
+            for task in tasks:
+                task.advance(share.numbers(), self.seed, pool)
+        return replace(blank, seed=self.seed, shares=(share,), tallies=collect([task.tallies() for task in tasks]))
+
+    def _tasks(self, jobs: Jobs) -> list[Task]:
+        return [Task(ways, max(self._share._replace(stop=self.replicates).size, 1), self.chunk_size) for ways in jobs]
+
+    def _resumable(self, checkpoint: Checkpoint) -> Record | None:
+        if (saved := checkpoint.saved) is None:
+            return None
+        held = [f"{share.shard}/{share.shards}" for share in saved.shares]
+        if held != [wanted := f"{self._share.shard}/{self._share.shards}"]:
+            raise ValueError(
+                f"The checkpoint {checkpoint.path} holds shard {', '.join(held)}, and this run is shard {wanted}. "
+                "It was left as it is. Give each shard a path of its own."
+            )
+        if saved.shares[0].stop > self.replicates:
+            raise ValueError(
+                f"The checkpoint {checkpoint.path} has already passed replicates={self.replicates:,}. Ask for "
+                f"{saved.shares[0].stop:,} or more, read it with jaxsl.load, or choose another path."
+            )
+        return replace(saved, requested=self.replicates)
+
+    def _goals(self, reached: int) -> Iterator[int]:
+        """`rtol` is tested at fixed counts, so where a run stops depends on neither chunks nor timing."""
+        goal = _FIRST_TEST
+        while self.rtol is not None and goal < self.replicates:
+            if goal >= reached:
+                yield goal
+            goal *= 2
+        yield self.replicates
+
+
+def _share(shard: Any, rtol: float | None) -> Share:
+    if shard is None:
+        return Share(jax.process_index(), jax.process_count(), 0, 0)
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise ValueError(f"shard must be a pair (i, n) with i from 0, got {shard!r}.")
+    if rtol is not None or jax.process_count() > 1:
+        raise ValueError("shard cannot be combined with rtol, nor with jax.distributed: both need the whole run.")
+    shards = check_whole("The number of shards", shard[1], low=1)
+    return Share(check_whole("The shard, counted from 0,", shard[0], high=shards - 1), shards, 0, 0)

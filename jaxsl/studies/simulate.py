@@ -1,5 +1,6 @@
 """Monte Carlo studies of any statistic: the engine's public face."""
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -11,17 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.core.identity import identity
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.trees import cast, signature
+from jaxsl.core.storage import FilePath
+from jaxsl.core.trees import cast, notice_edits, signature
 from jaxsl.engine.chunks import host_memory, measure
 from jaxsl.engine.job import Job, streams
+from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
 from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.sources.base import Source
 from jaxsl.studies.cells import Cells, alike
 from jaxsl.studies.grid import Axis, Grid, fields_of
 from jaxsl.studies.result import GridResult
-from jaxsl.studies.run import Plan, Record
+from jaxsl.studies.run import Plan
 from jaxsl.studies.sampling import check_source, draw, explain_tracing
 from jaxsl.studies.uncertainty import total
 
@@ -128,7 +132,7 @@ class Simulation(GridResult):
         columns = {name: [show(value) for value in frame[name].tolist()] for name in (*self.axes, "statistic")}
         columns["mean"] = estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy())
         columns["sd"] = [show(math.sqrt(variance)) for variance in frame["variance"]]
-        notes = ["± is one standard error."]
+        notes = [*self._record.notes(), "± is one standard error."]
         if (frame["used"] < self.replicates).any():
             columns["left out"] = [f"{self.replicates - used:,}" for used in frame["used"]]
             notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
@@ -145,7 +149,11 @@ def simulate(
     seed: int = 0,
     dtype: str = "float64",
     chunk_size: int | None = None,
+    checkpoint: FilePath | None = None,
     progress: bool | None = None,
+    rtol: float | None = None,
+    max_seconds: float | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> Simulation:
     """The mean and variance of any function of a training set. Other arguments are as for `bias_variance`.
 
@@ -156,6 +164,7 @@ def simulate(
         grid: A key that is a field of the source varies the source. Every key that the statistic accepts is passed
             to it: floats traced, other values static.
         keep: Also return every replicate's values, which takes memory in proportion to `replicates`.
+        rtol: Stop once every standard error is this small relative to its mean.
 
     >>> import jaxsl as sl
     >>> def mean_of_y(key, x, y, weights):
@@ -164,7 +173,9 @@ def simulate(
     array([0.06, 0.01])
     """
     refuse_tracers(source, grid, seed)
-    plan, dtype = Plan(replicates, seed, chunk_size, progress), check_dtype(dtype)
+    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
+    dtype = check_dtype(dtype)
+    notice_edits(statistic)
     if not callable(statistic):
         raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
     sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
@@ -189,8 +200,15 @@ def simulate(
                 index[places[i]], count = count, count + 1
     with full_precision(), explain_tracing():
         _check_outputs([job for (job,) in jobs], plan.replicates if keep else 0)
-        settings = {"axes": expanded.labelled_axes(), "dtype": dtype}
-        return Simulation(plan.execute(jobs, list, Record("simulate", settings, {"index": index})), expanded.axes)
+        whose = expanded.identity() | identity("statistic", statistic)
+        settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep), "identity": whose}
+        record = plan.execute(jobs, list, Record("simulate", settings, {"index": index}), _relative_stderr)
+    return Simulation(record, expanded.axes)
+
+
+def _relative_stderr(record: Record) -> float:
+    frame = Simulation(dataclasses.replace(record, kept=[None])).to_frame().dropna(subset="stderr")
+    return float((frame["stderr"] / frame["mean"].abs().clip(lower=1e-300)).max()) if len(frame) else np.inf
 
 
 def _accepts(statistic: Callable[..., Any], name: str) -> bool:

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsl.core.checks import check_whole
+from jaxsl.engine.record import Record
+from jaxsl.engine.tallies import take
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.fits import plot_fits
 from jaxsl.report.table import Table, estimates, strict_json
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
-from jaxsl.studies.decomposition import MOST_LEFT_OUT, Summary, heavy_tail_limit, status_counts, summarise
+from jaxsl.studies.decomposition import Summary, status_counts, summarise
 from jaxsl.studies.design import Design
 from jaxsl.studies.grid import Axis, index_of, least
 from jaxsl.studies.losses import LOSSES
-from jaxsl.studies.replay import sample_fits
+from jaxsl.studies.replay import Replicate, replay, sample_fits
 from jaxsl.studies.result import GridResult, pad_and_stack
-from jaxsl.studies.run import Record
+from jaxsl.studies.study_notes import Doubts, diagnose, notes, reading
 
 HEADINGS = {
     "bias2": "bias²",
@@ -57,6 +59,7 @@ class Study(GridResult):
         used: The number of fits that were not left out.
         dropped_points: The number of test points dropped for having fewer than two usable fits.
         largest_share: The largest share of the variance that one replicate was seen to carry.
+        worst_replicate: The number of the replicate with the largest test error, or -1. See `extremes`.
         unreliable: True where many fits were left out, or the variance is heavy-tailed.
         best: The setting of least error. If the source varies too, a list with one for each of its settings.
     """
@@ -76,17 +79,15 @@ class Study(GridResult):
         self.test_stderr = self._terms(summary.test_stderr) if any(test.random for test in self._tests) else None
         self.central, self.used, self.dropped_points = summary.central, summary.used, summary.dropped_points
         self.counts, self.largest_share = status_counts(summary.counts), summary.largest_share
+        self.worst_replicate = summary.worst_replicate
         self.details = {name: values for name, values in summary.terms.items() if name not in Terms._fields}
         self.details_stderr = {name: summary.stderr[name] for name in self.details}
         points = [test.x for test in self._tests]
         self.x_test = points[0] if all(np.array_equal(x, points[0]) for x in points) else points
 
-        self._left_out = np.asarray(self.used < (1 - MOST_LEFT_OUT) * self.replicates)
-        self._heavy = np.asarray(self.largest_share > heavy_tail_limit(self.used))
-        kept_separated = self.counts[Status.SEPARATED] * (Status.SEPARATED not in record.settings["exclude"])
-        self._overconfident = np.asarray((kept_separated > 0) & (self.loss in ("log", "brier")))
-        self.unreliable = np.asarray(self._left_out | self._heavy | self._overconfident)
-        self._best = least(self.error, self._left_out, self._axes)
+        self._doubts = Doubts.of(self, record.settings["exclude"])
+        self.unreliable = np.asarray(np.any(self._doubts, axis=0))
+        self._best = least(self.error, self._doubts.left_out, self._axes)
         self.best = self._choices(self._best)
 
     def _onto_grid(self, *by_source: np.ndarray) -> np.ndarray:
@@ -115,53 +116,46 @@ class Study(GridResult):
             columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
         marks = zip(self._mask(self._best if self.error.size > 1 else []).flat, self.unreliable.flat, strict=True)
         columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
-        return Table(self._title(), columns, self.notes)
+        return Table(self._title(), columns, [self.reading, *self.notes])
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
-        notes = ["± is one standard error, from having finitely many replicates."]
-        if self.test_stderr is not None:
-            notes.append("test ± is the standard error of the error from having finitely many test points.")
-        if any(test.observed for test in self._tests):
-            notes.append(
-                "On real data the truth is unknown, so nothing can split bias from noise. Both standard errors hold "
-                "for this one data set: another sample of rows would give other values."
-            )
-        notes += self._record.settings["source_notes"]
-        for status, count in self.counts.items():
-            if status is not Status.CONVERGED and count.any():
-                fate = "left out" if status in self._record.settings["exclude"] else "kept"
-                notes.append(f"{status}: {count.sum():,} fits, {fate}. {status.advice}")
-        if self._left_out.any():
-            notes.append(
-                f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's fits were left out, and the rest are a biased sample."
-            )
-        if self._heavy.any():
-            notes.append(
-                f"unreliable: one replicate carries up to {np.max(self.largest_share[self._heavy]):.1%} of a cell's variance. The "
-                "variance is heavy-tailed and may be infinite, so its standard error means little. "
-                "A penalty, a simpler model or more training rows would tame it."
-            )
-        if self._overconfident.any():
-            notes.append(
-                "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
-            )
-        if self.loss == "log" and np.isposinf(self.error).any():
-            notes.append(
-                "Where the error is infinite, some fit gave probability 0 to a class that can occur, so bias and "
-                "variance are undefined. A fit that lacks a class does that: use stratify=True, or loss='brier'."
-            )
-        if self.loss == "zero_one":
-            notes.append(
-                "Under zero-one loss, variance is what scatter adds to the error, and can be negative. "
-                "disagreement is the share of predictions that differ from the most common one."
-            )
-        if self.dropped_points.any():
-            notes.append(
-                f"Up to {self.dropped_points.max():,} test points had fewer than two usable fits, and were dropped."
-            )
-        return notes
+        observed = any(test.observed for test in self._tests)
+        return self._record.notes() + notes(self, self._doubts, observed, self._record.settings)
+
+    @property
+    def diagnosis(self) -> np.ndarray:
+        """For each cell, "underfits" where bias dominates, "overfits" where variance does, and otherwise ""."""
+        return diagnose(self, tuple(i for i, axis in enumerate(self._axes) if not axis.varies_source))
+
+    @property
+    def reading(self) -> str:
+        """The diagnosis in plain words."""
+        return reading(self.diagnosis, [self._describe(index) for index in np.ndindex(self.shape)])
+
+    def extremes(self, cell: Mapping[str, Any] | None = None, count: int = 5) -> dict[int, float]:
+        """The numbers and test errors of a cell's worst replicates, the very worst first. `replay` shows them.
+
+        The study keeps the worst of each of its 64 groups. `cell` is as for `plot_fits`.
+        """
+        case, model = self._place(self._index(cell))
+        found, errors, numbers, _ = take(self._record.tallies[case]["worst"], (slice(None), model))
+        ranked = sorted(zip(numbers[found].tolist(), errors[found].tolist(), strict=True), key=lambda r: (-r[1], r[0]))
+        return dict(ranked[: check_whole("count", count, low=1)])
+
+    def replay(self, replicate: int, cell: Mapping[str, Any] | None = None) -> Replicate:
+        """One replicate's training set and fit. `cell` is as for `plot_fits`."""
+        if self._design is None:
+            raise ValueError("A file holds no models or data. Use jaxsl.replay(source, replicate, model, seed=...).")
+        (case, model), grid = self._place(self._index(cell)), self._design.grid
+        return replay(grid.sources[case], replicate, grid.models[model], seed=self.seed, dtype=self._design.dtype)
+
+    def _index(self, cell: Mapping[str, Any] | None) -> tuple[int, ...]:
+        return self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
+
+    def _place(self, index: tuple[int, ...]) -> tuple[int, int]:
+        return int(self._record.arrays["source_index"][index]), int(self._record.arrays["model_index"][index])
 
     def to_frame(self) -> Any:
         """A pandas frame with one row per cell."""
@@ -174,20 +168,9 @@ class Study(GridResult):
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, less those with an axis over test points, as strict JSON."""
-        names = (
-            *Terms._fields,
-            "stderr",
-            "test_stderr",
-            "counts",
-            "used",
-            "dropped_points",
-            "largest_share",
-            "unreliable",
-        )
-        values = {
-            name: getattr(self, name)
-            for name in (*names, "details", "details_stderr", "replicates", "seed", "loss", "notes")
-        }
+        names = [*Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "unreliable", "largest_share"]
+        names += ["counts", "used", "dropped_points", "worst_replicate", "diagnosis", "replicates", "seed", "loss"]
+        values = {name: getattr(self, name) for name in (*names, "notes")}
         return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
 
     def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
@@ -213,8 +196,8 @@ class Study(GridResult):
 
         `cell` is a setting such as `{"degree": 3}`, by default the best.
         """
-        index = self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
-        case, model = (int(self._record.arrays[name][index]) for name in ("source_index", "model_index"))
+        index = self._index(cell)
+        case, model = self._place(index)
         test = self._tests[case]
         if test.x.shape[1] != 1 or test.target.ndim != 1:
             raise ValueError(

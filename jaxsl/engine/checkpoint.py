@@ -1,0 +1,64 @@
+"""Keeps a run's record on disk as it grows, and on SIGINT or SIGTERM."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jaxsl.core import storage
+from jaxsl.engine.record import Record, differences
+
+LEAST_SECONDS = 2.0
+_OVERHEAD = 0.02  # of the run's time
+
+
+class Checkpoint:
+    def __init__(self, path: storage.FilePath, blank: Record) -> None:
+        self.path, self.saved = path, None
+        self._due = time.monotonic() + LEAST_SECONDS
+        if not os.path.exists(path):
+            return
+        saved = storage.read(path)
+        found = differences(saved, blank) if isinstance(saved, Record) else ["it holds a fit"]
+        if found:
+            raise ValueError(
+                f"The checkpoint {path} is of another study (its value against this call's): {'; '.join(found)}. "
+                "It was left as it is. Restore those settings, or choose another path."
+            )
+        self.saved = saved
+
+    def save(self, snapshot: Callable[[], Record], *, now: bool = False) -> None:
+        began = time.monotonic()
+        if now or began >= self._due:
+            storage.write(self.path, snapshot())
+            ended = time.monotonic()
+            self._due = ended + max(LEAST_SECONDS, (ended - began) / _OVERHEAD)
+
+
+@contextmanager
+def postponed_signals(active: bool) -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM in the list, and deliver them on leaving. A second one acts at once."""
+    caught: list[int] = []
+    previous: dict[int, Any] = {}
+
+    def restore() -> None:
+        while previous:
+            signal.signal(*previous.popitem())
+
+    def note(number: int, _frame: Any) -> None:
+        caught.append(number)
+        restore()
+
+    if active and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                previous[number] = signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        restore()
+    for number in caught:
+        signal.raise_signal(number)

@@ -1,0 +1,136 @@
+"""Everything that a run has computed. Results, checkpoints and saved files are all made from it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsl.engine.tallies import GROUPS, merge
+
+
+class Share(NamedTuple):
+    """The replicates in `start..stop-1` that fall to shard `shard` of `shards`, which are dealt in runs of `GROUPS`."""
+
+    shard: int
+    shards: int
+    start: int
+    stop: int
+
+    def _before(self, number: int) -> int:
+        rounds, rest = divmod(number, GROUPS * self.shards)
+        return rounds * GROUPS + min(max(rest - GROUPS * self.shard, 0), GROUPS)
+
+    @property
+    def size(self) -> int:
+        return self._before(self.stop) - self._before(self.start)
+
+    def numbers(self) -> np.ndarray:
+        places = np.arange(self._before(self.start), self._before(self.stop))
+        if self.shards > 1:
+            places = (places // GROUPS * self.shards + self.shard) * GROUPS + places % GROUPS
+        return places.astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: str
+    settings: dict[str, Any]
+    arrays: dict[str, Any]
+    """What does not change during the run, such as the test points."""
+    seed: int = 0
+    shares: tuple[Share, ...] = ()
+    tallies: Any = None
+    kept: Any = None
+    """For each task, its kept outputs in order of replicate number."""
+    requested: int = 0
+    streams: str = ""
+    """A sample of the random streams, which shift between some versions of JAX."""
+    stopped_by: str | None = None
+    """`"rtol"`, `"max_seconds"` or `"interruption"`, if that ended the run."""
+
+    @property
+    def replicates(self) -> int:
+        return sum(share.size for share in self.shares)
+
+    def notes(self) -> list[str]:
+        notes, shards = [], self.shares[0].shards
+        if len(self.shares) < shards:
+            held = ", ".join(str(share.shard) for share in self.shares)
+            notes.append(f"This is only part of the run: shard {held} of {shards}. Merge it with the others.")
+        if self.stopped_by == "rtol":
+            notes.append(f"The standard errors met rtol after {self.replicates:,} replicates.")
+        elif any(share.stop < self.requested for share in self.shares):
+            cause = f", stopped by {self.stopped_by}" if self.stopped_by else ""
+            notes.append(
+                f"The run is unfinished{cause}: it holds {self.replicates:,} of {self.requested:,} replicates."
+            )
+        return notes
+
+
+def differences(first: Record, second: Record) -> list[str]:
+    """Why two records are not of the same study, in words. Empty if they are."""
+    found = [f"{name} is {a} against {b}" for name, a, b in _compare(_facts(first), _facts(second))]
+    if not found and not all(map(_close, *(jax.tree.leaves(record.arrays) for record in (first, second)))):
+        found = ["the test points or their true values differ"]
+    return found[:4]
+
+
+def _facts(record: Record) -> dict[str, Any]:
+    settings = dict(record.settings)
+    run = {"the kind of study": record.kind, "seed": record.seed, "this JAX version's first draws": record.streams}
+    return run | settings.pop("identity", {}) | settings
+
+
+def _compare(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    for name in first | second:
+        a, b = (str(facts.get(name, "absent")) for facts in (first, second))
+        if a != b:
+            yield name, a[:80], b[:80]
+
+
+def _close(first: Any, second: Any) -> bool:
+    return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=1e-9, atol=1e-12, equal_nan=True)
+
+
+def combine(records: Sequence[Record], names: Sequence[str] = ()) -> Record:
+    """The record of all their replicates, which must be of one study and must not overlap."""
+    named = list(zip(names or [f"part {i}" for i in range(len(records))], records, strict=True))
+    for name, record in named[1:]:
+        if found := differences(records[0], record):
+            raise ValueError(f"{named[0][0]} and {name} are not parts of the same study: {'; '.join(found)}.")
+    shares = sorted(((share, name) for name, record in named for share in record.shares))
+    for (a, a_name), (b, b_name) in itertools.pairwise(shares):
+        if a.shards != b.shards or (a.shard == b.shard and b.start < a.stop):
+            raise ValueError(
+                f"{a_name} (shard {a.shard}/{a.shards}) and {b_name} (shard {b.shard}/{b.shards}) overlap, so some "
+                "replicates would count twice. Give each shard of one split once."
+            )
+    with np.errstate(all="ignore"):
+        tallies = merge(record.tallies for record in records)
+    return replace(
+        records[-1],
+        shares=_joined([share for share, _ in shares]),
+        tallies=tallies,
+        kept=_kept_in_order([record for record in records if record.replicates] or records[:1]),
+        requested=max(record.requested for record in records),
+    )
+
+
+def _joined(shares: list[Share]) -> tuple[Share, ...]:
+    """Consecutive shares of a shard become one, and so do all the shards of a finished split."""
+    runs = [list(run) for _, run in itertools.groupby(shares, key=lambda share: share.shard)]
+    shares = [run[0]._replace(stop=run[-1].stop) for run in runs]
+    if len(shares) == shares[0].shards and len({share.stop for share in shares}) == 1:
+        return (shares[0]._replace(shards=1),)
+    return tuple(shares)
+
+
+def _kept_in_order(records: Sequence[Record]) -> Any:
+    if not jax.tree.leaves(records[0].kept):
+        return records[0].kept
+    numbers = [np.sort(np.concatenate([share.numbers() for share in record.shares])) for record in records]
+    order = np.argsort(np.concatenate(numbers))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[order], *(record.kept for record in records))

@@ -1,0 +1,70 @@
+"""Opens and merges saved results."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.core import storage
+from jaxsl.core.identity import identity
+from jaxsl.core.precision import full_precision
+from jaxsl.engine.job import root_key
+from jaxsl.engine.record import Record, combine
+from jaxsl.models import adopt
+from jaxsl.solvers.status import Status
+from jaxsl.studies.fitted import Fit
+from jaxsl.studies.result import GridResult
+from jaxsl.studies.simulate import Simulation
+from jaxsl.studies.study import Study
+
+_RESULTS: dict[str, Any] = {"bias_variance": Study, "simulate": Simulation}
+
+
+def load(path: storage.FilePath, model: Any = None) -> Any:
+    """Open a saved study, checkpoint or fit. Nothing in the file is executed.
+
+    Args:
+        model: A file cannot hold your own functions or classes. To predict with a fit that uses some, give the
+            model again.
+    """
+    content = storage.read(path)
+    if isinstance(content, Record):
+        return _RESULTS[content.kind](content)
+    fit = dataclasses.replace(content["fit"], status=Status(content["fit"].status))
+    return fit if model is None else _with_model(fit, adopt.as_model(model), content["identity"])
+
+
+def merge(parts: Iterable[Any]) -> Any:
+    """The result of all the shards of one study, given as results or as the paths of their files.
+
+    Parts that overlap, or that differ in any setting, are refused.
+    """
+    if isinstance(parts, str | os.PathLike) or not (parts := list(parts)):
+        raise ValueError("parts must be a list of results or paths, with at least one entry.")
+    names = [f"part {i}" if isinstance(part, GridResult) else str(part) for i, part in enumerate(parts)]
+    records = [part._record if isinstance(part, GridResult) else storage.read(part) for part in parts]
+    for name, record in zip(names, records, strict=True):
+        if not isinstance(record, Record):
+            raise ValueError(f"{name} holds a fit. Only the shards of a study can be merged.")
+    record = combine(records, names)
+    if len(record.shares) < record.shares[0].shards:
+        warnings.warn(record.notes()[0], stacklevel=2)
+    return _RESULTS[record.kind](record)
+
+
+def _with_model(fit: Fit, model: Any, saved_identity: dict[str, str]) -> Fit:
+    x, y = np.ones((64, fit.schema.width)), np.zeros(64, float if fit.labels is None else np.int32)
+    with full_precision():
+        model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
+        shapes = jax.eval_shape(lambda *data: adopt.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])
+    structure, leaves = jax.tree.structure(shapes), jax.tree.leaves(fit.params)
+    if structure.num_leaves != len(leaves):
+        raise ValueError("model is not the one that was fitted: its parameters have another structure.")
+    if changed := [path for path, text in identity("model", model).items() if saved_identity.get(path) != text]:
+        message = f"{changed[-1]} is not as it was when the fit was saved, or Python's version has changed."
+        warnings.warn(f"{message} Predictions use the model given here.", stacklevel=3)
+    return dataclasses.replace(fit, model=model, params=jax.tree.unflatten(structure, leaves))
