@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.trees import split
 from jaxsl.models import adopt
 from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
 from jaxsl.studies.cells import Cells, alike
@@ -47,6 +48,16 @@ def blocks(models: Sequence[Model], setting: Setting, dtype: str) -> list[Block]
 
     found = []
     for family in alike([model.family() for model in models]):
-        whole, parts = block(family), alike(models, family)
-        found += [whole] if len(whole.ways) > 1 or len(parts) == 1 else map(block, parts)
+        whole = block(family)
+        parts = sharing(models, family) if len(whole.ways) > 1 else alike(models, family)
+        found += [whole] if len(parts) == 1 else map(block, parts)
     return found
+
+
+def sharing(models: Sequence[Model], positions: list[int]) -> list[list[int]]:
+    """The positions of models whose bases hold equal values: a shortcut takes one cell's columns for all."""
+    groups: dict[tuple[bytes, ...], list[int]] = {}
+    for position in positions:
+        arrays = split(getattr(models[position], "basis", None))[0]
+        groups.setdefault(tuple(array.tobytes() for array in arrays), []).append(position)
+    return list(groups.values())

@@ -1,0 +1,147 @@
+"""Each fast way of fitting a grid of least-squares models gives the answers of `train` and `apply`."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxsl as sl
+from tests.regression_oracles import OPTIONS, decompose, name_of, powers, ridge_predictions, training_sets
+
+RNG = np.random.default_rng(0)
+X = RNG.uniform(1, 3, size=(60, 1))
+Y = 5 + np.sin(3 * X[:, 0]) + 0.3 * RNG.normal(size=60)
+X_TEST = np.linspace(1, 3, 48)
+POOLED = sl.Resampled(X, Y, X_TEST, 5 + np.sin(3 * X_TEST), weights=RNG.uniform(0.5, 2, 60))
+FRESH = sl.problems.sine(n_train=60, n_test=48)
+REPLICATES = 40
+PENALTIES = [0.03, 0.1, 1.0, 3.0, 10.0, 100.0]
+NESTED = {"degree": [3, 0, 1], "l2": [0.5, 0.0, 20.0]}
+SHARED_FRAME = [OPTIONS[i] for i in (1, 2, 3, 7)]
+
+
+class Plain(sl.LinearRegression):
+    def shortcuts(self, cells, setting):
+        return []
+
+
+class Only(sl.LinearRegression):
+    """Uses one named shortcut, and fails the comparison if any training set is declined."""
+
+    way: str = eqx.field(static=True, default="")
+
+    def shortcuts(self, cells, setting):
+        (chosen,) = [way for way in super().shortcuts(cells, setting) if type(way).__name__ == self.way]
+        assert chosen.pooled == (setting.pooled and self.way != "_Orthogonalised")
+        return [chosen]
+
+    def train(self, key, x, y, weights=None):
+        raise AssertionError("The shortcut declined a training set.")
+
+
+def assert_same(fast, plain, rtol=1e-8):
+    for term in "bias2_plus_noise", "variance", "error", "train_error":
+        assert_allclose(getattr(fast, term), getattr(plain, term), rtol=rtol, atol=1e-14, err_msg=term)
+        assert_allclose(getattr(fast.stderr, term), getattr(plain.stderr, term), rtol=rtol, atol=1e-14, err_msg=term)
+    assert_allclose(fast.pointwise.variance, plain.pointwise.variance, rtol=rtol, atol=1e-14)
+    assert_allclose(fast.largest_share, plain.largest_share, rtol=rtol)
+    for status in sl.Status:
+        assert_array_equal(fast.counts[status], plain.counts[status])
+
+
+def assert_matches_numpy(study, index, source, basis, **options):
+    """`train` itself is held to the same formula, which needs no compiling for each option."""
+    predictions, errors = [], []
+    for x, y, weights in zip(*training_sets(source, REPLICATES), strict=True):
+        both = ridge_predictions(basis(x), y, basis(np.vstack([x, study.x_test])), weights, **options)
+        predictions.append(both[len(x) :])
+        errors.append(np.average((both[: len(x)] - y) ** 2, weights=weights))
+    assert_allclose(study.central[index], np.mean(predictions, axis=0), rtol=1e-8, atol=1e-10)
+    assert_allclose(study.pointwise.variance[index], decompose(np.array(predictions), 0)[1], rtol=1e-7, atol=1e-14)
+    assert_allclose(study.train_error[index], np.mean(errors), rtol=1e-8)
+
+
+@pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
+@pytest.mark.parametrize(
+    ("way", "source"),
+    [("_Cholesky", POOLED), ("_Cholesky", FRESH), ("_Orthogonalised", POOLED)],
+    ids=["pooled cholesky", "cholesky", "orthogonalised"],
+)
+def test_nested_degrees_and_penalties(way, source, options):
+    grid = NESTED | {"l2": [0.0]} if way == "_Orthogonalised" and options["standardize"] else NESTED
+    study = sl.bias_variance(Only(sl.Polynomial(1), way=way, **options), source, grid=grid, replicates=REPLICATES)
+    for i, j in np.ndindex(study.shape):
+        degree, l2 = grid["degree"][i], grid["l2"][j]
+        assert_matches_numpy(study, (i, j), source, lambda x, degree=degree: powers(x, degree), l2=l2, **options)
+
+
+def bumps(x, width=0.15):
+    return np.exp(-((x - np.linspace(1, 3, 14)) ** 2) / (2 * width**2))
+
+
+@pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
+def test_a_path_of_penalties(options):
+    model = Only(sl.GaussianBumps(14, 0.15, 1, 3), way="_Path", **options)
+    study = sl.bias_variance(model, POOLED, grid={"l2": PENALTIES}, replicates=REPLICATES)
+    for i, l2 in enumerate(PENALTIES):
+        assert_matches_numpy(study, i, POOLED, bumps, l2=l2, **options)
+
+
+@pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[6]], ids=name_of)
+def test_options_that_share_no_frame(options):
+    study = sl.bias_variance(sl.LinearRegression(l2=2.0, **options), POOLED, replicates=REPLICATES)
+    assert_matches_numpy(study, (), POOLED, lambda x: x, l2=2.0, **options)
+
+
+@pytest.mark.parametrize(
+    ("basis", "source", "grid"),
+    [
+        (sl.GaussianBumps(14, 0.08), FRESH, {"l2": PENALTIES}),
+        (sl.Polynomial(1), sl.problems.sine(n_train=14, n_test=48), {"degree": [2, 9]}),
+        (sl.Polynomial(2), sl.Resampled(X, Y), {"l2": [0.0, 1.0]}),
+    ],
+    ids=["path", "ill-conditioned", "out of bag"],
+)
+def test_every_result_agrees_with_the_plain_path(basis, source, grid):
+    fast, plain = (sl.bias_variance(m(basis), source, grid=grid, replicates=200) for m in (sl.LinearRegression, Plain))
+    assert_same(fast, plain, rtol=1e-6)
+
+
+def test_rank_deficient_resamples_fall_through_to_the_plain_path():
+    rare = np.column_stack([X, np.arange(60) == 0])
+    source = sl.Resampled(rare, Y, rare[:12], Y[:12])
+    fast, plain = (sl.bias_variance(model(), source, replicates=200) for model in (sl.LinearRegression, Plain))
+    assert_same(fast, plain)
+    assert fast.counts["rank_deficient"] == (training_sets(source, 200)[0][:, :, 1] == 0).all(axis=1).sum() > 40
+
+
+def test_float32_agrees_with_float64():
+    model = sl.LinearRegression(sl.Polynomial(1))
+    single, double = (
+        sl.bias_variance(model, POOLED, grid=NESTED, replicates=REPLICATES, dtype=dtype)
+        for dtype in ("float32", "float64")
+    )
+    assert_same(single, double, rtol=1e-3)
+
+
+class Wave(eqx.Module):
+    frequency: float
+
+    def __call__(self, x):
+        return jnp.sin(self.frequency * x)
+
+
+@pytest.mark.parametrize(
+    ("basis", "key", "values", "columns"),
+    [
+        (sl.GaussianBumps(14, 0.15, 1, 3), "width", [0.15, 0.3], bumps),
+        (Wave(1.0), "frequency", [1.0, 3.0], lambda x, frequency: np.sin(frequency * x)),
+    ],
+    ids=["bumps", "function"],
+)
+def test_cells_whose_bases_differ_in_value_keep_their_own_columns(basis, key, values, columns):
+    grid = {key: values, "l2": PENALTIES}
+    study = sl.bias_variance(sl.LinearRegression(basis), POOLED, grid=grid, replicates=REPLICATES)
+    for i, value in enumerate(values):
+        assert_matches_numpy(study, (i, 1), POOLED, lambda x, value=value: columns(x, value), l2=PENALTIES[1])
