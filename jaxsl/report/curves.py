@@ -61,7 +61,8 @@ def _curves(plot: GridPlot, along: str, ax: Any) -> Any:
         order = np.argsort(x)
         panel.set_yscale("log" if logarithmic else "linear")
         for i, (name, (values, stderr)) in enumerate(plot.series.items()):
-            y, reach = _finite(values[cut][order]), 2 * _finite(stderr[cut][order])
+            # An unreliable cell's standard error means little, and its band would flood the panel.
+            y, reach = _finite(values[cut][order]), 2 * _finite(np.where(plot.unreliable, np.nan, stderr)[cut][order])
             style = _STYLES.get(name, {"color": CYCLE[i % len(CYCLE)]})
             if joined:
                 panel.plot(x[order], y, marker="o" if len(x) <= 40 else "", markersize=3, label=plain(name), **style)

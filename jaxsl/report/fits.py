@@ -21,16 +21,17 @@ def plot_fits(
     ax: Any,
 ) -> Any:
     figure, (panel,) = panels(ax=ax)
-    order = np.argsort(x)
-    x, fits, mean, spread, target = (array[..., order] for array in (x, fits, mean, spread, target))
-    panel.fill_between(x, mean - 2 * spread, mean + 2 * spread, color=ORANGE, alpha=0.25, linewidth=0, label="± 2 sd")
-    for line in panel.plot(x, fits.T, color=ORANGE, linewidth=0.6, alpha=0.7)[:1]:
+    points, first, place = np.unique(x, return_index=True, return_inverse=True)
+    mean, spread = _pooled(mean, place), _pooled(spread, place)
+    band = mean - 2 * spread, mean + 2 * spread
+    panel.fill_between(points, *band, color=ORANGE, alpha=0.25, linewidth=0, label="± 2 sd")
+    for line in panel.plot(points, fits[:, first].T, color=ORANGE, linewidth=0.6, alpha=0.7)[:1]:
         line.set_label(f"{len(fits)} of the fits")
-    panel.plot(x, mean, color=BLUE, linewidth=2, label="mean fit", zorder=4)
+    panel.plot(points, mean, color=BLUE, linewidth=2, label="mean fit", zorder=4)
     if observed:
         panel.plot(x, target, ".", color="black", markersize=3, alpha=0.5, label="data")
     else:
-        panel.plot(x, target, color="black", linestyle="--", label="truth", zorder=5)
+        panel.plot(points, target[first], color="black", linestyle="--", label="truth", zorder=5)
     low, high = panel.get_ylim()
     reach = np.ptp(target) + 2 * np.nanmedian(spread)  # wild fits at the edges must not flatten the rest
     if reach > 0:
@@ -42,3 +43,10 @@ def plot_fits(
     panel.set_title(plain(title), fontsize=10)
     panel.legend(frameon=False, fontsize=9)
     return finish(figure, path)
+
+
+def _pooled(values: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """One value per distinct input. Out of bag, tied rows are scored by different fits, and some rows by none."""
+    known = np.isfinite(values)
+    counts = np.bincount(place, known)
+    return np.bincount(place, np.where(known, values, 0)) / np.where(counts > 0, counts, np.nan)
