@@ -1,0 +1,74 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxsl as sl
+from jaxsl.engine import progress
+
+MODEL = sl.LinearRegression(sl.Polynomial(1))
+SINE = sl.problems.sine(30, n_test=20)
+
+
+def sweep(**arguments):
+    return sl.bias_variance(MODEL, SINE, grid={"degree": [1, 3]}, **{"replicates": 333} | arguments)
+
+
+def numbers(study):
+    return np.r_[study.bias2, study.variance, study.train_error, study.largest_share, study.used, *study.stderr]
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 5000])
+def test_the_chunk_size_changes_results_only_by_rounding(chunk_size):
+    assert_allclose(numbers(sweep(chunk_size=chunk_size)), numbers(sweep()), rtol=1e-9)
+
+
+def test_the_chunk_size_does_not_matter_when_some_training_sets_are_declined():
+    rng = np.random.default_rng(0)
+    source = sl.Resampled(np.column_stack([rng.normal(size=30), np.arange(30) < 2]), rng.normal(size=30))
+    small, large = (sl.bias_variance(sl.LinearRegression(), source, replicates=333, chunk_size=c) for c in (5, None))
+    assert 0 < small.counts["rank_deficient"] == large.counts["rank_deficient"] < 333
+    assert_allclose(
+        [small.error, small.variance, small.stderr.error], [large.error, large.variance, large.stderr.error]
+    )
+
+
+def test_a_seed_gives_the_same_bits_and_another_seed_gives_others():
+    assert_array_equal(numbers(sweep(seed=5)), numbers(sweep(seed=5)))
+    assert len({sweep(seed=seed).error[0] for seed in (5, 6, 5 + 2**32)}) == 3
+
+
+@pytest.mark.parametrize("source", ["simulated", "resampled"])
+def test_a_second_call_with_new_data_seed_and_penalties_compiles_nothing(source, compilations):
+    def run(seed):
+        x, y = np.random.default_rng(seed).normal(size=(2, 37))
+        data = sl.Resampled(x, y) if source == "resampled" else sl.problems.sine(37, 0.1 * seed, n_test=11)
+        sl.fit(sl.LinearRegression(l2=seed), x, y, seed=seed)
+        return sl.bias_variance(MODEL, data, grid={"l2": [seed, 2.5 * seed]}, seed=seed)
+
+    first = run(1)
+    assert compilations
+    compilations.clear()
+    assert (run(2).error != first.error).all()
+    assert not compilations
+
+
+def test_progress_on_request_shows_the_count_the_rate_and_the_time_left(capsys):
+    sweep(progress=True)
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.search(r"\[#+\] 333/333 replicates, [\d,]+/s, 0:00:00 left *\n$", err)
+
+
+@pytest.mark.parametrize(
+    ("terminal", "long", "asked", "shown"),
+    [(True, True, None, True), (True, False, None, False), (False, True, None, False), (True, True, False, False)],
+)
+def test_progress_appears_unasked_only_for_a_long_run_on_a_terminal(terminal, long, asked, shown, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0 if long else 1e9)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    sweep(progress=asked)
+    assert ("replicates" in capsys.readouterr().err) == shown

@@ -1,0 +1,61 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxsl as sl
+from tests.regression_oracles import decompose, powers, ridge_predictions, training_sets
+
+DESIGN = np.linspace(0, 1, 20)
+# On the design's own rows the bias is orthogonal to every fit, so the estimate of bias2 would not be Gaussian.
+POINTS = np.linspace(0, 0.6, 20)
+FIXED = sl.Simulated(lambda x: jnp.sin(2 * jnp.pi * x[:, 0]), DESIGN, 0.3, x_test=POINTS)
+MODEL = sl.LinearRegression(sl.Polynomial(2), l2=0.01)
+NO_INTERCEPT = sl.LinearRegression(intercept=False)
+
+
+def test_95_percent_intervals_cover_the_exact_values():
+    exact = sl.exact_bias_variance(MODEL, FIXED)
+    studies = [sl.bias_variance(MODEL, FIXED, replicates=500, seed=seed) for seed in range(300)]
+    for term in "bias2", "variance", "error", "train_error":
+        z = np.array([(getattr(s, term) - getattr(exact, term)) / getattr(s.stderr, term) for s in studies])
+        print(f"{term}: coverage {np.mean(np.abs(z) < 1.96):.3f}")
+        assert 0.91 <= np.mean(np.abs(z) < 1.96) <= 0.99, term
+        assert abs(z.mean()) < 4 / np.sqrt(300), term
+    assert not any(study.unreliable for study in studies)
+
+
+def test_with_one_replicate_per_group_the_standard_errors_are_the_plain_jackknife():
+    study = sl.bias_variance(MODEL, FIXED, replicates=40)
+    columns, at, truth = powers(DESIGN, 2), powers(POINTS, 2), np.sin(2 * np.pi * POINTS)
+    predictions = np.array([ridge_predictions(columns, y, at, l2=0.01) for y in training_sets(FIXED, 40)[1]])
+    without = np.array([decompose(np.delete(predictions, i, axis=0), truth) for i in range(40)]).mean(axis=-1)
+    assert_allclose([study.stderr.bias2, study.stderr.variance], np.sqrt(39 * without.var(axis=0)))
+    assert_allclose(study.stderr.error, ((predictions - truth) ** 2).mean(axis=1).std(ddof=1) / np.sqrt(40))
+    assert study.stderr.noise == 0
+
+
+@pytest.mark.parametrize(("n", "p"), [(30, 8), (10, 25)])
+def test_least_squares_on_gaussian_inputs_matches_the_formulas(n, p):
+    sigma, signal = 0.7, 2.0
+    study = sl.bias_variance(NO_INTERCEPT, sl.problems.linear(n, p, sigma, signal), replicates=2000)
+    if p < n:
+        expected = {"bias2": 0, "variance": sigma**2 * p / (n - p - 1)}
+    else:
+        scatter = signal**2 * n / p * (1 - n / p)
+        expected = {"bias2": (signal * (1 - n / p)) ** 2, "variance": scatter + sigma**2 * n / (p - n - 1)}
+    for term, value in expected.items():
+        stderr = np.hypot(getattr(study.stderr, term), getattr(study.test_stderr, term))
+        print(f"n={n} p={p} {term}: {getattr(study, term):.5f} +- {stderr:.5f}, formula {value:.5f}")
+        assert abs(getattr(study, term) - value) < 3 * stderr
+        assert stderr < 0.06 * max(value, 0.01)
+    assert study.counts["rank_deficient"] == (2000 if p > n else 0)
+    assert not study.unreliable
+
+
+def test_test_stderr_is_the_error_of_a_mean_over_random_points():
+    # At x the variance is |x|^2 / (n - p - 1), a scaled chi-square whose kurtosis is 3 + 12 / p.
+    study = sl.bias_variance(NO_INTERCEPT, sl.problems.linear(30, 8), replicates=2000)
+    assert_allclose(study.test_stderr.error, study.pointwise.error.std(ddof=1) / np.sqrt(1000))
+    expected = np.sqrt(2 * 8) / 21 / np.sqrt(1000)
+    assert abs(study.test_stderr.variance / expected - 1) < 3 * np.sqrt((2 + 12 / 8) / (4 * 1000))
