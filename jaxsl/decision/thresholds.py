@@ -1,0 +1,76 @@
+"""Cuts through sorted cases: by confidence, to reject; and by one feature, to classify."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsl.core.data import encode, read_numbers, read_target, read_vector, read_weights
+from jaxsl.decision.rule import action_costs, decide, error_probability, read_proba
+
+
+class RejectionCurve(NamedTuple):
+    """One entry for each distinct `P(error | x)`, from rejecting nothing to keeping only the surest cases."""
+
+    reject_cost: np.ndarray
+    """Cases whose `P(error | x)` is above this are rejected."""
+    rejected: np.ndarray
+    """The share of all cases that are rejected."""
+    error: np.ndarray
+    """The error rate among the others."""
+
+
+class Threshold(NamedTuple):
+    """Decide `above` where `x > value`, and otherwise `below`. An infinite `value` means always the same class."""
+
+    value: float
+    below: Any
+    above: Any
+    risk: float
+    """The mean cost on the data."""
+
+
+def rejection_curve(proba: Any, y: Any = None, weights: Any = None, classes: Any = None) -> RejectionCurve:
+    """Error against rejection. Without `y`, it is the error that the probabilities themselves expect.
+
+    `y` holds class numbers, or labels if `classes` lists the label of each column.
+    """
+    proba = read_proba(proba)
+    if proba.ndim != 2 or not len(proba):
+        raise ValueError(f"proba must have shape (n, K) with at least one row, got {proba.shape}.")
+    n, n_classes = proba.shape
+    wrong = doubt = error_probability(proba)
+    if y is not None:
+        labels, classes = read_vector(y, "y", n), list(range(n_classes) if classes is None else classes)
+        if len(classes) != n_classes or not set(labels.tolist()) <= set(classes):
+            raise ValueError(f"y must hold class numbers 0..{n_classes - 1}, or give classes: one label per column.")
+        wrong = decide(proba) != encode(labels, classes, "y")
+    levels, kept = _running_totals(doubt, np.column_stack([np.ones(n), wrong]), read_weights(weights, n))
+    return RejectionCurve(levels[::-1], 1 - kept[::-1, 0] / kept[-1, 0], kept[::-1, 1] / kept[::-1, 0])
+
+
+def best_threshold(x: Any, y: Any, costs: Any = None, weights: Any = None) -> Threshold:
+    """The cut on one feature with the least mean cost on two-class data, midway between neighbouring values.
+
+    >>> best_threshold([1, 2, 4, 5], ["salmon", "salmon", "bass", "bass"])
+    Threshold(value=3.0, below='salmon', above='bass', risk=0.0)
+    """
+    x = read_numbers(x, "x")
+    y, labels = read_target(y, len(x), classify=True)
+    if labels is None or len(labels) != 2:
+        raise ValueError(f"A threshold separates two classes, but y holds {labels}.")
+    weights = read_weights(weights, len(x))
+    values, below = _running_totals(x, action_costs(2, costs, None)[y], weights / weights.sum())
+    risks = below + (below[-1] - below)[:, ::-1]  # by cut, and by the class below it
+    cut, low = np.unravel_index(np.argmin(risks), risks.shape)
+    value = np.inf
+    if cut + 1 < len(values):
+        value = min(values[cut] / 2 + values[cut + 1] / 2, np.nextafter(values[cut + 1], -np.inf))
+    return Threshold(float(value), labels[low], labels[1 - low], float(risks[cut, low]))
+
+
+def _running_totals(keys: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys, and the columns' weighted sums over the rows up to and including each."""
+    used = weights > 0
+    levels, level_of = np.unique(keys[used], return_inverse=True)
+    totals = [np.bincount(level_of, column * weights[used]) for column in columns[used].T]
+    return levels, np.cumsum(totals, axis=1).T
