@@ -119,11 +119,11 @@ def test_the_built_in_problems():
     x1 = np.linspace(-3, 3, 5)
     x2 = np.sqrt(x1**2 + 8 * np.log(1.5) / 3) * (-1) ** np.arange(5)
     np.testing.assert_allclose(problems.hyperbolas().posterior(np.column_stack([x1, x2])), 0.5)
-    fish, keys = problems.fish(n_train=30, stratify=True), jax.random.split(jax.random.key(0))
+    fish, key = problems.fish(n_train=30, stratify=True), jax.random.key(0)
     assert fish.classes == ("salmon", "sea bass")
-    assert np.bincount(jax.jit(lambda: fish.sample(*keys).y)()).tolist() == [20, 10]
+    assert np.bincount(jax.jit(lambda: fish.sample(key, key).y)()).tolist() == [20, 10]
     rare = problems.gaussian_classes([0, 1, 2], 1, [0.001, 0.998, 0.001], n_train=10, stratify=True)
-    assert np.bincount(jax.jit(lambda: rare.sample(*keys).y)()).tolist() == [1, 8, 1]
+    assert np.bincount(jax.jit(lambda: rare.sample(key, key).y)()).tolist() == [1, 8, 1]
 
 
 def test_generalization_error_of_a_classifier():

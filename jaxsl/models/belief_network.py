@@ -130,6 +130,10 @@ class BeliefNetwork(ReadsCategories, Queries):
         return f"BeliefNetwork({self.parents}, {self.target!r}, smoothing={self.smoothing})"
 
     @property
+    def heeds_weights(self) -> bool:
+        return True
+
+    @property
     def target(self) -> Hashable:
         return self._target
 

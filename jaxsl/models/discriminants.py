@@ -29,6 +29,9 @@ class _FullCovariance(GaussianClassifier):
     def fixed_priors(self, n_classes: int) -> Any:
         return self.priors
 
+    def complexity(self) -> float:
+        return -float(self.shrinkage)
+
     def _whiten(
         self, scatter: Float[Array, "k d d"], divisors: Array, present: Array, centre: Array
     ) -> tuple[Array, Array]:

@@ -101,6 +101,10 @@ class GaussianClassifier(Classifier):
 
     narrows_inputs: ClassVar[bool] = True
 
+    @property
+    def heeds_weights(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def estimate_spread(self, moments: ClassMoments) -> tuple[Array, Bool[Array, ""]]:
         """A finite whitener, and whether it only stands in for that of a singular covariance."""

@@ -48,7 +48,7 @@ class _Metric(NamedTuple):
 
 
 class _Pooled(Shortcut):
-    """Under zero-one loss only the largest score matters, and the predictions are left unnormalised."""
+    """Under zero-one loss only the largest score matters, so those of the training rows are not normalised."""
 
     y: Int[Array, " n"]
     log_priors: Float[Array, "cells K"] | None
@@ -69,12 +69,13 @@ class _Pooled(Shortcut):
         if counts.shape[1] == 2 and votes:  # the commonest case needs no axis over classes for the training rows
             margin = scores[:, :, 0] + (logits[..., 1:] - logits[..., :1])
             losses = ((margin[..., :n] > 0) != (self.y[None, None] == 1)).astype(margin.dtype)
-            output = jnp.stack([jnp.minimum(-margin[..., n:], 0), jnp.minimum(margin[..., n:], 0)], axis=-1)
+            margin = margin[..., n:, None]
+            output = jnp.minimum(jnp.concatenate([-margin, margin], axis=-1), 0) - jnp.log1p(jnp.exp(-jnp.abs(margin)))
         else:
             output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
-            output = output if votes else jax.nn.log_softmax(output)
-            losses = self.loss(output[:, :, :n], jnp.broadcast_to(self.y, (*output.shape[:2], n)))
-            output = output[:, :, n:]
+            fitted, output = output[:, :, :n], jax.nn.log_softmax(output[:, :, n:])
+            labels = jnp.broadcast_to(self.y, fitted.shape[:-1])
+            losses = self.loss(fitted if votes else jax.nn.log_softmax(fitted), labels)
         status = jnp.broadcast_to(Status.MISSING_CLASS.where((counts == 0).any(axis=1))[:, None], output.shape[:2])
         return Outcome(output, mean_loss(losses, weights[:, None]), status, done)
 

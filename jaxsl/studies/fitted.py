@@ -83,7 +83,7 @@ class Fit(Tabular):
     def table(self) -> Table:
         facts = {"training error": self.train_error} | {k: v for k, v in self.described.items() if v is not None}
         text = [
-            show(v) if np.ndim(v) == 0 else np.array2string(v, precision=4, threshold=8, max_line_width=999)
+            show(v) if np.ndim(v) == 0 else np.array2string(np.asarray(v), precision=4, threshold=8, max_line_width=999)
             for v in facts.values()
         ]
         notes = [] if self.status is Status.CONVERGED else [self.status.advice]
