@@ -111,7 +111,12 @@ def test_unreadable_files_are_explained(whole, tmp_path):
     (tmp_path / "text.npz").write_text("a,b\n1,2\n")
     np.savez(tmp_path / "other.npz", a=np.ones(3))
     np.savez(tmp_path / "newer.npz", header=json.dumps({"format": "jaxsl", "version": 2}))
-    reasons = {"cut": "truncated", "empty": "truncated", "text": "not a file that jaxsl", "other": "not a file that jaxsl"}
+    reasons = {
+        "cut": "truncated",
+        "empty": "truncated",
+        "text": "not a file that jaxsl",
+        "other": "not a file that jaxsl",
+    }
     for name, reason in (reasons | {"newer": "version 2.*Upgrade"}).items():
         before = (path := tmp_path / f"{name}.npz").read_bytes()
         with pytest.raises(ValueError, match=reason):

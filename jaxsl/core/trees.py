@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxsl.core.identity import behaviour, is_library
+from jaxsl.core.lapack import without_deadlock
 
 Tree = TypeVar("Tree")
 
@@ -99,5 +100,8 @@ def compiler_options() -> dict[str, Any]:
 
 @jax.jit(static_argnums=1, compiler_options=compiler_options())
 def _call(arrays: list[Any], skeleton: Hashable) -> Any:
-    function, args = join(arrays, skeleton)
-    return function(*args)
+    def call(arrays: list[Any]) -> Any:
+        function, args = join(arrays, skeleton)
+        return function(*args)
+
+    return without_deadlock(call, jax.default_backend())(arrays)

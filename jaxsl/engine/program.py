@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.lapack import without_deadlock
 from jaxsl.core.trees import compiler_options, join
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
@@ -27,22 +28,21 @@ class Program(NamedTuple):
     run: Any
     empty: Tallies
     most_chunks: int
-    can_deadlock: bool
-    """On jax 0.10, two batched LAPACK calls that run at once each wait for a thread pool that the other fills."""
 
 
-def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> tuple[Any, Tallies, int]:
-    """The traced loop, ready to be lowered for any platform; its empty tallies; and the most chunks per call."""
+def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform: str) -> tuple[Any, Tallies, int]:
+    """The traced loop, ready to be lowered for `platform`; its empty tallies; and the most chunks per call."""
     skeleton, shapes = signature  # pyright: ignore[reportGeneralTypeIssues]
 
-    @jax.jit  # traced once, for both the shapes and the loop
-    def compute(arrays: list[Array], seed: Array, numbers: Array) -> tuple[Tallies, Array, Any]:
+    def one_chunk(arrays: list[Array], seed: Array, numbers: Array) -> tuple[Tallies, Array, Any]:
         job: Job = join(arrays, skeleton)
         flat = numbers.reshape(-1)
         results = job(jax.vmap(replicate_key, (None, 0))(seed, flat), flat)
         outputs, done = jax.tree.map(lambda array: array.reshape(*chunk, *array.shape[1:]), results)
         wanted = numbers != NO_REPLICATE
         return jax.vmap(job.tally)(outputs, wanted & done, numbers), wanted & ~done, job.keep(outputs)
+
+    compute = jax.jit(without_deadlock(one_chunk, platform))  # traced once, for both the shapes and the loop
 
     def loop(arrays: list[Array], seed: Array, tallies: Tallies, numbers: Array, n_chunks: Array) -> tuple[Any, ...]:
         def step(i: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -79,7 +79,5 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=256)
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
-    traced, empty, most_chunks = trace(signature, chunk, devices)
-    lowered = traced.lower()
-    can_deadlock = jax.__version_info__ < (0, 11) and "@lapack_" in lowered.as_text()
-    return Program(lowered.compile(compiler_options()), empty, most_chunks, can_deadlock)
+    traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
+    return Program(traced.lower().compile(compiler_options()), empty, most_chunks)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import signature, split
 from jaxsl.engine import chunks, program
+from jaxsl.engine.host import HostStage, runs_on_host
 from jaxsl.engine.job import NO_REPLICATE, Job
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
@@ -28,11 +29,8 @@ class _Stage:
 
     def __init__(self, job: Job, replicates: int, limit: int | None, devices: tuple[Any, ...]) -> None:
         key = signature(job)
-        for used in devices, devices[:1]:
-            self.chunk = chunks.plan(chunks.measure(key), math.ceil(replicates / len(used)), used[0], limit)
-            self.program, self.devices = program.build(key, self.chunk, used), used
-            if not self.program.can_deadlock:
-                break
+        self.chunk = chunks.plan(chunks.measure(key), math.ceil(replicates / len(devices)), devices[0], limit)
+        self.program, self.devices = program.build(key, self.chunk, devices), devices
         self.job = job
         self.arrays = jax.device_put(split(job)[0], program.shardings(self.devices)[0])
         # Each slice of the groups has tallies of its own, so slices run side by side and the order of
@@ -47,7 +45,7 @@ class _Stage:
 
     def advance(self, numbers: np.ndarray, seed: int, pool: ThreadPoolExecutor) -> np.ndarray:
         """Tally these replicates, all or none, and return those that the job declined."""
-        side_by_side = self.devices[0].platform == "cpu" and len(self.devices) == 1 and not self.program.can_deadlock
+        side_by_side = self.devices[0].platform == "cpu" and len(self.devices) == 1
         tables = _arrange(numbers, len(self.devices), len(self.slices) * self.chunk.groups)
         work = self.slices, np.split(tables, len(self.slices)), [seed] * len(self.slices)
         results = list((pool.map if side_by_side else map)(self._advance_slice, *work))
@@ -94,8 +92,8 @@ class Task:
 
     def __init__(self, jobs: Sequence[Job], replicates: int, chunk_size: int | None) -> None:
         self._jobs, self._limit, self._devices = jobs, chunk_size, local_devices()
-        self._stages = [_Stage(jobs[0], replicates, chunk_size, self._devices)]
-        self._current = list(self._stages)
+        self._stages: list[_Stage | HostStage] = []
+        self._current = [self._add_stage(0, replicates, chunk_size)]
         self._replicates = replicates
 
     @property
@@ -113,13 +111,14 @@ class Task:
                 numbers = self._current[tier].advance(numbers, seed, pool)
                 tier += 1
             except jax.errors.JaxRuntimeError as error:
-                size = self._current[tier].chunk.size
+                size = stage.chunk.size if isinstance(stage := self._current[tier], _Stage) else 1
                 if "RESOURCE_EXHAUSTED" not in str(error) or size == 1:
                     raise
                 self._current[tier] = self._add_stage(tier, self._replicates, size // 2)
 
-    def _add_stage(self, tier: int, replicates: int, limit: int | None) -> _Stage:
-        self._stages.append(_Stage(self._jobs[tier], replicates, limit, self._devices))
+    def _add_stage(self, tier: int, replicates: int, limit: int | None) -> _Stage | HostStage:
+        job = self._jobs[tier]
+        self._stages.append(HostStage(job) if runs_on_host(job) else _Stage(job, replicates, limit, self._devices))
         return self._stages[-1]
 
     def tallies(self) -> Tallies:

@@ -44,7 +44,6 @@ class Cells(eqx.Module):
         branches = [branch(skeleton) for skeleton in self.skeletons]
         if len(branches) == 1:
             return jax.vmap(branches[0], axis_size=len(self.kinds))(self.varying)
-        # One after another: LAPACK calls that run side by side can deadlock.
         return jax.lax.map(lambda cell: jax.lax.switch(cell[0], branches, cell[1]), (self.kinds, self.varying))
 
 

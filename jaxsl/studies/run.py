@@ -73,6 +73,7 @@ class Plan:
         whole = Checkpoint(self._path, blank) if self._path is not None and self._path != self._own_path else None
         earlier = None if own is None else self._resumable(own)
         start = 0 if earlier is None else earlier.shares[0].stop
+        goals = self._goals(reached=max(from_every_process(start)))
         tasks = self._tasks(jobs) if start < self.replicates else []
 
         def snapshot(stopped_by: str | None = None) -> Record:
@@ -97,7 +98,7 @@ class Plan:
         )
         with postponed_signals(own is not None) as signals, ThreadPoolExecutor(cpu_cores()) as pool, closing(bar):
             schedule, reason = Schedule(tasks, self._share._replace(start=start, stop=start), self.seed, pool), None
-            for goal in self._goals(max(from_every_process(start))):
+            for goal in goals:
                 reason = reason_to_stop(goal)
                 if self.rtol is not None and relative_stderr is not None and not signals:
                     so_far = from_every_process(snapshot(reason))

@@ -1,0 +1,94 @@
+"""What each model's study would ask of a CUDA device, read from its lowering. No GPU is needed."""
+
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from sklearn import datasets
+
+import jaxsl as sl
+from jaxsl.core.trees import signature
+from jaxsl.engine import program
+from jaxsl.engine.chunks import Chunk
+from jaxsl.studies.run import Plan
+
+# These run as one kernel for a whole batch. An SVD or a QR of the benchmarks' sizes would loop over it.
+BATCHED = {"cusolver_potrf_ffi", "cusolver_syevd_ffi", "cu_threefry2x32_ffi"}
+
+DIABETES = sl.Resampled(*(column[:300] for column in datasets.load_diabetes(return_X_y=True)))
+X, Y = datasets.load_breast_cancer(return_X_y=True)
+CANCER = sl.Resampled(((X - X.mean(axis=0)) / X.std(axis=0))[:400], Y[:400])
+COINS = np.random.default_rng(0).integers(2, size=(50, 3))
+ADAM = sl.GradientDescent(0.01, tol=None, max_steps=500, optimizer=optax.adam)
+
+STUDIES = {
+    "sweep": lambda: (sl.LinearRegression(sl.Polynomial(1)), sl.problems.sine(30), {"degree": [3, 9]}),
+    "path": lambda: (
+        sl.LinearRegression(sl.GaussianBumps(24, 0.05)),
+        sl.problems.sine(),
+        {"l2": np.logspace(-1, 1, 30)},
+    ),
+    "ridge": lambda: (sl.LinearRegression(l2=0.1), DIABETES, None),
+    "sgd": lambda: (sl.LinearRegression(solver=sl.SGD(tol=None, max_epochs=20)), DIABETES, None),
+    "logistic": lambda: (sl.LogisticRegression(l2=0.5), CANCER, None),
+    "lda": lambda: (sl.LDA(), CANCER, None),
+    "qda": lambda: (sl.QDA(shrinkage=0.1), CANCER, None),
+    "naive-bayes": lambda: (sl.NaiveBayes(), CANCER, None),
+    "nearest-mean": lambda: (sl.NearestMean(), CANCER, None),
+    "belief-network": lambda: (
+        sl.BeliefNetwork({"y": [], 0: ["y"], 1: ["y", 0]}, "y"),
+        sl.Resampled(COINS[:, :2], COINS[:, 2]),
+        None,
+    ),
+    "mlp": lambda: (sl.MLP(32, solver=ADAM), sl.problems.sine(50), None),
+    "random-features": lambda: (sl.LinearRegression(sl.RandomFeatures(40), l2=0.1), sl.problems.sine(), None),
+}
+
+
+class Lowered(Exception):
+    pass
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_cuda_lowering(name, monkeypatch):
+    def lower(plan, jobs):
+        """Takes the place of compiling, within the driver's own precision settings."""
+        traces = [program.trace(signature(job), Chunk(64, 4), (jax.devices()[0],), "cuda")[0] for job in jobs[0]]
+        raise Lowered(*(trace.lower(lowering_platforms=("cuda",)).as_text() for trace in traces))
+
+    monkeypatch.setattr(Plan, "_tasks", lower)
+    model, source, grid = STUDIES[name]()
+    with pytest.raises(Lowered) as caught:
+        sl.bias_variance(model, source, grid=grid, dtype="float32")
+    for text in caught.value.args:  # the shortcuts, and then the plain path
+        assert set(re.findall(r"custom_call @(\w+)", text)) <= BATCHED
+        assert "callback" not in text
+        products = [line for line in text.splitlines() if "dot_general" in line and "f32" in line]
+        assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert any("xf32>" in text for text in caught.value.args)
+
+
+@pytest.mark.parametrize("name", ["sweep", "path", "ridge", "logistic", "lda"])
+def test_float32_agrees_with_float64_within_monte_carlo_error(name):
+    model, source, grid = STUDIES[name]()
+    single, double = (
+        sl.bias_variance(model, source, grid=grid, replicates=64, dtype=d) for d in ("float32", "float64")
+    )
+    reliable = ~double.unreliable
+    assert reliable.any()
+    for term in "bias2_plus_noise", "variance", "error":
+        gap = np.abs(getattr(single, term) - getattr(double, term))
+        assert np.all(gap[reliable] <= 0.2 * getattr(double.stderr, term)[reliable])
+
+
+def test_float32_warns_where_it_is_not_enough():
+    t = np.linspace(0, 1, 50)
+    x = np.column_stack([t, t + 1e-7 * np.sin(9 * t)])
+    y = np.sin(9 * t) + 0.01 * np.cos(40 * t)
+    with pytest.warns(UserWarning) as caught:
+        sl.fit(sl.LinearRegression(), x, y, dtype="float32")
+    assert any("too ill-conditioned for float32" in str(warning.message) for warning in caught)
+    with pytest.warns(UserWarning, match="too ill-conditioned for float32"):
+        sl.bias_variance(sl.LinearRegression(l2=np.full(2, 1e-20)), sl.Resampled(x, y), replicates=64, dtype="float32")
