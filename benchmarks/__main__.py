@@ -1,0 +1,95 @@
+"""Times jaxsl's public calls beside their peers, and checks that the answers agree. Exits 1 if any do not."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+STRETCHES = {
+    "stated size": (0.25, [1, 1, None]),
+    "10 x replicates": (2.5, [1, 1, None]),
+    "10 x rows": (0.05, [10, 1, None]),
+    "10 x grid": (0.05, [1, 10, None]),
+    "300 columns": (0.001, [1, 1, 300]),
+}
+
+
+def measure(*call: Any) -> dict[str, Any]:
+    command = [sys.executable, "-m", "benchmarks.measure", json.dumps(call)]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s), (1e-9, "ns"))
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def floor(report: dict[str, Any], rates: dict[str, float]) -> float:
+    return sum(amount / rates[kind] for kind, amount in report["work"].items())
+
+
+def verdict(gap: float) -> str:
+    return "agrees" if gap <= 1 else f"DISAGREES ({gap:.1f} times what is allowed)"
+
+
+def race(name: str, rates: dict[str, float]) -> bool:
+    report = measure("race", name)
+    seconds, unit = report["seconds"], "training set" if report["count"] > 1 else "call"
+    print(
+        f"\n{name}: {duration(seconds)} per {unit}, {floor(report, rates) / seconds:.0%} of the floor's speed; "
+        f"{report['compile']:.1f} s more on the first call"
+    )
+    for peer in report["peers"]:
+        ratio, gain = peer["seconds"] / seconds, peer["seconds"] - seconds
+        overtakes = f"overtaken after {report['compile'] / gain + 1:,.0f} {unit}s" if gain > 0 else "never overtaken"
+        target = f"target {peer['target']:,}{'' if ratio >= peer['target'] else ', MISSED'}"
+        print(
+            f"  {peer['name']}: {duration(peer['seconds'])}, {ratio:,.1f} x ({target}); {overtakes}; {verdict(peer['gap'])}"
+        )
+    for absent in report["absent"]:
+        print(f"  {absent}: not installed")
+    if "cpu_gap" in report:
+        print(f"  float32: {duration(report['float32_seconds'])}; {verdict(report['float32_gap'])}")
+        print(f"  the CPU's result on the same training sets {verdict(report['cpu_gap'])}")
+    gaps = [peer["gap"] for peer in report["peers"]] + [report.get(key, 0) for key in ("cpu_gap", "float32_gap")]
+    return all(gap <= 1 for gap in gaps)
+
+
+def scale(name: str, rates: dict[str, float]) -> bool:
+    print(f"\n{name}")
+    base = None
+    for label, (share, size) in STRETCHES.items():
+        if base and base["count"] == 1 and "replicates" in label:
+            continue
+        report = measure("stretch", name, share, size)
+        base = base or report
+        print(
+            f"  {label:16} {duration(report['seconds']):>9} each: time x {report['seconds'] / base['seconds']:,.1f}, "
+            f"floor x {floor(report, rates) / floor(base, rates):,.1f}, peak {report['peak'] / 2**20:,.0f} MiB"
+        )
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help="by default all")
+    parser.add_argument("--scaling", action="store_true", help="stretch each workload, instead of timing its peers")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    machine = measure("describe")
+    if unknown := set(options.workloads) - set(machine["workloads"]):
+        parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(machine['workloads'])}")
+    rates = machine["rates"]
+    print(
+        f"{machine['name']}: {rates['flops'] / 1e9:,.0f} GFLOP/s, {duration(1 / rates['random_words'])} per random "
+        f"word, {duration(1 / rates['functions'])} per exp"
+    )
+    agreed = [(scale if options.scaling else race)(name, rates) for name in options.workloads or machine["workloads"]]
+    sys.exit(0 if all(agreed) else 1)
+
+
+if __name__ == "__main__":
+    main()

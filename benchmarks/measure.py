@@ -1,0 +1,86 @@
+"""Measures one thing in this process, and prints it as JSON. A new process each time makes first calls honest."""
+
+import json
+import resource
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import bootstraps, folds, machine, simulations
+from benchmarks.machine import fastest, timed
+from benchmarks.workload import Peer, Size, Workload, disagreement
+
+WORKLOADS = {
+    "sweep": simulations.sweep,
+    "path": simulations.path,
+    "ridge-boot": bootstraps.ridge_boot,
+    "logistic-boot": bootstraps.logistic_boot,
+    "lda-boot": bootstraps.lda_boot,
+    "cv": folds.cv,
+    "logistic-cv": folds.logistic_cv,
+    "sgd": bootstraps.sgd,
+    "mlp": simulations.mlp,
+}
+_GPU_FACTOR = 50  # a GPU needs this many more training sets to be busy
+
+
+def race(name: str) -> dict[str, Any]:
+    workload, on_gpu = WORKLOADS[name](Size()), jax.default_backend() != "cpu"
+    count = workload.count * (_GPU_FACTOR if on_gpu and workload.count > 1 else 1)
+    first, result = timed(lambda: workload.run(count))
+    seconds = fastest(lambda: workload.run(count))
+    report = {
+        "seconds": seconds / count,
+        "compile": max(first - seconds, 0),
+        "count": count,
+        "work": workload.work._asdict(),
+        "peers": [_race_peer(peer, result) for peer in workload.peers if peer.available],
+        "absent": [peer.name for peer in workload.peers if not peer.available],
+    }
+    return report | _on_gpu(workload, count, result) if on_gpu else report
+
+
+def _race_peer(peer: Peer, result: Any) -> dict[str, Any]:
+    seconds, answer = timed(lambda: peer.run(peer.count))
+    if seconds < 10:
+        seconds = min(seconds, fastest(lambda: peer.run(peer.count), 2))
+    gap = disagreement(result, answer, peer.count)
+    return {"name": peer.name, "seconds": seconds / peer.count, "target": peer.target, "gap": gap}
+
+
+def _on_gpu(workload: Workload, count: int, result: Any) -> dict[str, Any]:
+    single = workload.run(count, dtype="float32")
+    few = min(count, 256)
+    on_card = workload.run(few)
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = workload.run(few)
+    trusted = ~np.asarray(getattr(on_host, "unreliable", np.zeros(on_host.error.shape, dtype=bool)))
+    return {
+        "float32_seconds": fastest(lambda: workload.run(count, dtype="float32")) / count,
+        "float32_gap": disagreement(result, {"error": single.error}, count),
+        "cpu_gap": float(np.abs(on_card.error / on_host.error - 1)[trusted].max() / 1e-6),
+    }
+
+
+def stretch(name: str, share: float, size: list[Any]) -> dict[str, Any]:
+    """One size of a workload, with `share` of its usual training sets."""
+    workload = WORKLOADS[name](Size(*size))
+    count = 1 if workload.count == 1 else max(64, int(workload.count * share))
+    workload.run(count)
+    seconds = timed(lambda: workload.run(count))[0] / count
+    return {"seconds": seconds, "work": workload.work._asdict(), "peak": peak_bytes(), "count": count}
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def describe() -> dict[str, Any]:
+    return {"name": machine.name(), "rates": machine.rates(), "workloads": list(WORKLOADS)}
+
+
+if __name__ == "__main__":
+    function, *arguments = json.loads(sys.argv[1])
+    print(json.dumps({"race": race, "stretch": stretch, "describe": describe}[function](*arguments)))
