@@ -18,6 +18,8 @@ from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.studies.bias_variance import bias_variance
+from jaxsl.studies.cross_validate import cross_validate
+from jaxsl.studies.decompose import decompose
 from jaxsl.studies.exact import exact_bias_variance
 from jaxsl.studies.files import load, merge
 from jaxsl.studies.fit import FitError, FitWarning, fit
@@ -25,6 +27,7 @@ from jaxsl.studies.fitted import Fit
 from jaxsl.studies.replay import replay
 from jaxsl.studies.simulate import simulate
 from jaxsl.studies.study import Study
+from jaxsl.studies.variance_sources import variance_sources
 
 __all__ = [
     "LDA",
@@ -54,8 +57,10 @@ __all__ = [
     "TestSet",
     "bayes_error",
     "bias_variance",
+    "cross_validate",
     "decide",
     "decision",
+    "decompose",
     "exact_bias_variance",
     "fit",
     "load",
@@ -64,4 +69,5 @@ __all__ = [
     "problems",
     "replay",
     "simulate",
+    "variance_sources",
 ]

@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from jaxsl.core.data import Schema
 from jaxsl.core.precision import floating
 from jaxsl.core.trees import replace
-from jaxsl.solvers.descent import GradientDescent, Objective
+from jaxsl.models.held_out import FoldScorer, Splits
+from jaxsl.solvers.descent import Descent, GradientDescent, Objective
 from jaxsl.solvers.status import Info
 
 _DEFAULT_SOLVER = GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
@@ -63,6 +64,23 @@ class Model(eqx.Module):
         return getattr(self, "solver", None) or _DEFAULT_SOLVER
 
     @property
+    def trains_by_solver(self) -> bool:
+        """Whether `train` uses the field `solver` only by calling its `minimise`. One run then serves every step limit."""
+        return type(self).train is Model.train
+
+    def with_solver(self, solver: Any) -> Self:
+        return replace(self, solver=solver)
+
+    def with_limit(self, limit: int) -> Self:
+        """This model with another `max_steps` or `max_epochs`."""
+        field = "max_epochs" if hasattr(self.descent, "max_epochs") else "max_steps"
+        return self.with_solver(replace(self.descent, **{field: limit}))
+
+    @property
+    def _has_snapshots(self) -> bool:
+        return self.trains_by_solver and isinstance(getattr(self, "solver", None), Descent)
+
+    @property
     def is_classifier(self) -> bool:
         return hasattr(self, "n_classes")
 
@@ -90,16 +108,31 @@ class Model(eqx.Module):
         """How many rows the model can interpolate, if that is known."""
         return None
 
+    def complexity(self) -> float | None:
+        """Orders models that have as many coefficients, the simplest first. By default, minus the field `l2`."""
+        return -float(np.mean(l2)) if (l2 := getattr(self, "l2", None)) is not None else None
+
+    @property
+    def heeds_weights(self) -> bool:
+        """Whether a row of weight 0 surely has no effect. Folds of unequal size can then be padded to one shape."""
+        return self.trains_by_solver
+
+    def fold_scorer(self, cells: Sequence[Any], setting: "Setting", splits: Splits, predict: bool) -> FoldScorer | None:
+        """A way to cross-validate `cells` that is faster than `shortcuts`, which get the folds that it declines."""
+        return None
+
     def family(self) -> "Model":
         """A representative of the models that `shortcuts` can fit together, such as all degrees of a polynomial."""
-        return self
+        return self.with_limit(0) if self._has_snapshots else self
 
     def shortcuts(self, cells: Sequence[Self], setting: "Setting") -> list["Shortcut"]:
         """Faster ways to fit `cells`, which are of this model's family, best first.
 
         A training set that one declines goes to the next, and in the end to `train`.
         """
-        return []
+        from jaxsl.models.snapshots import snapshot_shortcuts  # which builds on this module
+
+        return snapshot_shortcuts(cells, setting) if self._has_snapshots else []
 
 
 class Setting(NamedTuple):
@@ -114,6 +147,10 @@ class Setting(NamedTuple):
     x_test: np.ndarray
     loss: Callable[[Array, Array], Array]
     """The study's loss for each row, from the output of `apply` and the labels."""
+    dtype: str | None = None
+    """The precision of the fits."""
+    classes: tuple[Any, ...] | None = None
+    """The labels that `y = 0..K-1` stand for."""
 
 
 class Outcome(NamedTuple):

@@ -1,17 +1,21 @@
 """Least squares and ridge regression."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Setting, Shortcut, mean_loss, training_arrays, weighted_mean
+from jaxsl.models.base import Model, Setting, Shortcut, mean_loss, training_arrays, weighted_mean
 from jaxsl.models.bases import Basis
+from jaxsl.models.held_out import FoldScorer, Splits
 from jaxsl.models.linear import LinearModel, LinearParams
+from jaxsl.models.ridge_folds import from_blocks
+from jaxsl.models.ridge_leverage import by_leverage
 from jaxsl.models.ridge_shortcuts import ridge_shortcuts
+from jaxsl.models.shared_frame import shares_a_frame
 from jaxsl.solvers.least_squares import least_squares
 from jaxsl.solvers.status import Info
 
@@ -73,10 +77,19 @@ class LinearRegression(LinearModel):
         variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
         return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
 
-    def family(self) -> Self:
-        return (
-            replace(self, basis=self.basis.family()) if self.solver is None and isinstance(self.basis, Basis) else self
-        )
+    def family(self) -> Model:
+        if self.solver is None and isinstance(self.basis, Basis):
+            return replace(self, basis=self.basis.family())
+        return super().family()
+
+    @property
+    def heeds_weights(self) -> bool:
+        return True
+
+    def fold_scorer(self, cells: Sequence[Any], setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
+        if self.solver is not None or not shares_a_frame(self):
+            return None
+        return by_leverage(cells, setting, splits) or from_blocks(cells, setting, splits, predict)
 
     def shortcuts(self, cells: Sequence[Self], setting: Setting) -> list[Shortcut]:
-        return ridge_shortcuts(cells, setting) if self.solver is None else []
+        return ridge_shortcuts(cells, setting) if self.solver is None else super().shortcuts(cells, setting)

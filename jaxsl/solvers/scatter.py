@@ -1,0 +1,50 @@
+"""Centred Gram matrices of blocks of rows, which merge without cancellation."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+_ENTRIES = 2**17  # rows are gathered a cache-sized piece at a time, so the data are read once and never copied
+
+
+class Scatter(NamedTuple):
+    """The total weight, the mean, and the weighted products of deviations from it. NumPy or JAX."""
+
+    weight: Float[Any, "*blocks"]
+    mean: Float[Any, "*blocks q"]
+    products: Float[Any, "*blocks q q"]
+
+    def merged(self, chosen: Any) -> "Scatter":
+        """Chan's update, for all the chosen blocks at once. The others add exact zeros."""
+        weights = self.weight * chosen
+        mean = weights @ self.mean / weights.sum()
+        gaps = self.mean - mean[None]
+        within = (chosen @ self.products.reshape(len(weights), -1)).reshape(self.products.shape[1:])
+        return Scatter(weights.sum(), mean, within + (gaps.T * weights[None]) @ gaps)
+
+    def about(self, centre: Float[Any, " q"]) -> Float[Any, "q q"]:
+        """The products of deviations from another point."""
+        gap = self.mean - centre
+        return self.products + self.weight * gap[:, None] * gap[None]
+
+
+def scatter_of(columns: np.ndarray, y: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Scatter:
+    """Of `[columns | y]` on some rows of positive weight."""
+    p = columns.shape[1]
+    pieces = np.array_split(rows, -(-len(rows) // max(_ENTRIES // p, 4 * p)))
+    totals, means, products = np.empty(len(pieces)), np.empty((len(pieces), p + 1)), np.zeros((p + 1, p + 1))
+    for i, piece in enumerate(pieces):
+        x, target, w = columns[piece], y[piece], weights[piece]
+        totals[i] = w.sum()
+        means[i] = np.append(w @ x, w @ target) / totals[i]
+        x -= means[i, :p]
+        target -= means[i, p]
+        if (w != 1).any():
+            x *= np.sqrt(w)[:, None]
+            target *= np.sqrt(w)
+        products[:p, :p] += x.T @ x
+        products[p] += np.append(target @ x, target @ target)
+    products[:, p] = products[p]
+    mean = totals @ means / totals.sum()
+    return Scatter(totals.sum(), mean, products + ((means - mean).T * totals) @ (means - mean))
