@@ -1,0 +1,122 @@
+"""A fully connected network."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
+from jaxsl.models.activations import Activation, as_activation
+from jaxsl.models.base import Model, input_matrix, training_arrays
+from jaxsl.models.classifier import membership, of_class
+from jaxsl.solvers.descent import GradientDescent
+from jaxsl.solvers.status import Info, Status
+
+_ADAM = GradientDescent(0.01, tol=None, max_steps=1000, optimizer=optax.adam)
+
+
+class Layer(NamedTuple):
+    weights: Float[Array, "inputs outputs"]
+    biases: Float[Array, " outputs"]
+
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
+        if min(self.weights.shape) > 2:
+            return x @ self.weights + self.biases[None]
+        # Under `vmap` a thin product is a loop of tiny library calls, whereas this fuses with its neighbours.
+        return (x[:, :, None] * self.weights[None]).sum(axis=1) + self.biases[None]
+
+
+def _widths(hidden: Any) -> Any:
+    return tuple(map(whole, hidden)) if np.ndim(hidden) == 1 else whole(hidden)
+
+
+def _or_adam(solver: Any) -> Any:
+    return _ADAM if solver is None else solver
+
+
+class MLP(Model):
+    """Minimises `sum(w * loss) + l2 * ||weights||^2`. Biases are not penalised, and inputs are not standardised.
+
+    Weights and biases start uniform within `+- sqrt(6 / (inputs + outputs))` of their layer.
+
+    Args:
+        hidden: The width of one hidden layer, or a tuple with the width of each.
+        activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"gelu"`, `"cos"`, or a JAX function.
+        solver: `None` is 1,000 full-batch steps of Adam at rate 0.01.
+        task: `"regression"` for squared error, or `"classification"` for a softmax's negative log-likelihood.
+    """
+
+    hidden: int | tuple[int, ...] = eqx.field(default=32, converter=_widths)
+    activation: Activation = "tanh"
+    l2: float = eqx.field(default=0.0, converter=real)
+    solver: Any = eqx.field(default=None, converter=_or_adam)
+    task: str = "regression"
+    n_classes: int | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+
+    def __check_init__(self) -> None:
+        for width in self.widths:
+            check_whole("hidden", width, low=1)
+        as_activation(self.activation)
+        check_real("l2", self.l2, low=0)
+        check_choice("task", self.task, ("regression", "classification"))
+        if isinstance(self.solver, type) or not hasattr(self.solver, "minimise"):
+            raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {self.solver!r}.")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.hidden if isinstance(self.hidden, tuple) else (self.hidden,)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.task == "classification"
+
+    @property
+    def trains_by_solver(self) -> bool:
+        return True
+
+    @property
+    def n_outputs(self) -> int:
+        if not self.is_classifier:
+            return 1
+        if self.n_classes is None:
+            raise ValueError("In the pure layer, give the number of classes: MLP(n_classes=...).")
+        return self.n_classes
+
+    def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> list[Layer]:
+        x = input_matrix(x)
+        shapes = list(itertools.pairwise((x.shape[1], *self.widths, self.n_outputs)))
+
+        def layer(key: PRNGKeyArray, inputs: int, outputs: int) -> Layer:
+            bound = (6 / (inputs + outputs)) ** 0.5
+            values = jax.random.uniform(key, (inputs + 1, outputs), x.dtype, -bound, bound)
+            return Layer(values[1:], values[0])
+
+        return [layer(key, *shape) for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)]
+
+    def train(
+        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+    ) -> tuple[list[Layer], Info]:
+        x, y, weights = training_arrays(x, y, weights)
+        layers, info = super().train(key, x, y, weights)
+        if not self.is_classifier:
+            return layers, info
+        present = (membership(y, self.n_outputs) & (weights[:, None] > 0)).any(axis=0)
+        last = layers[-1]._replace(biases=jnp.where(present, layers[-1].biases, -jnp.inf))
+        return [*layers[:-1], last], info._replace(status=Status.MISSING_CLASS.where(~present.all(), info.status))
+
+    def apply(self, params: list[Layer], x: Float[Array, "n d"]) -> Float[Array, "n *K"]:
+        x = input_matrix(x)
+        for layer in params[:-1]:
+            x = as_activation(self.activation)(layer(x))
+        return jax.nn.log_softmax(params[-1](x)) if self.is_classifier else params[-1](x)[:, 0]
+
+    def loss(self, output: Float[Array, "n *K"], y: Array) -> Float[Array, " n"]:
+        return -of_class(output, y) if self.is_classifier else (output - y.reshape(output.shape)) ** 2
+
+    def penalty(self, params: list[Layer]) -> Float[Array, ""] | float:
+        return self.l2 * sum((layer.weights**2).sum() for layer in params)

@@ -1,0 +1,68 @@
+"""Fits a grid over a solver's step limit with one training run."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from jaxsl.core.trees import join, split
+from jaxsl.models import adopt
+from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
+from jaxsl.solvers.descent import Descent, Objective
+from jaxsl.solvers.status import Info
+
+
+class _Stopped(eqx.Module):
+    """A solver that returns one snapshot of a run. Under a `vmap` over `which` alone, the run is computed once."""
+
+    solver: Descent
+    limits: Int[Array, " limits"]
+    which: Int[Array, ""]
+
+    def minimise(self, objective: Objective, key: PRNGKeyArray) -> tuple[PyTree, Info]:
+        return jax.tree.map(lambda stack: stack[self.which], self.solver.snapshots(objective, key, self.limits))
+
+
+class _Snapshots(Shortcut):
+    runs: list[Array]
+    """The traced leaves of the cells that differ in more than their limit, stacked."""
+    skeleton: Hashable = eqx.field(static=True)
+    n_runs: int
+    run_of: Int[Array, " cells"]
+    limits: Int[Array, " limits"]
+    limit_of: Int[Array, " cells"]
+    x_test: Float[Array, "points d"]
+    loss: Callable[[Array, Array], Array]
+    dtype: str
+
+    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+        def one_set(key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+            def one_cell(leaves: list[Array], which: Array) -> tuple[Array, Array, Any]:
+                model = join(leaves, self.skeleton)
+                stopped = model.with_solver(_Stopped(model.descent, self.limits, which))
+                params, info = adopt.train(stopped, self.dtype, key, x, y, weights)
+                losses = self.loss(adopt.apply(model, self.dtype, params, x), y)
+                return adopt.apply(model, self.dtype, params, self.x_test), mean_loss(losses, weights), info.status
+
+            every = jax.vmap(jax.vmap(one_cell, (None, 0)), (0, None), axis_size=self.n_runs)
+            found = every(self.runs, jnp.arange(len(self.limits)))
+            return jax.tree.map(lambda array: array[self.run_of, self.limit_of], found)
+
+        return Outcome(*jax.vmap(one_set)(keys, x, y, weights), done=jnp.ones(len(keys), dtype=bool))
+
+
+def snapshot_shortcuts(cells: Sequence[Model], setting: Setting) -> list[Shortcut]:
+    limits, limit_of = np.unique([cell.descent.limit for cell in cells], return_inverse=True)
+    if len(limits) == 1 or setting.dtype is None:
+        return []
+    leaves, skeletons = zip(*(split(cell.with_limit(int(limits[-1]))) for cell in cells), strict=True)
+    contents = [b"".join(np.asarray(leaf).tobytes() for leaf in own) for own in leaves]
+    _, first, run_of = np.unique([contents.index(own) for own in contents], return_index=True, return_inverse=True)
+    runs = [np.stack(values) for values in zip(*(leaves[cell] for cell in first), strict=True)]
+    places = run_of, limits.astype(np.int32), limit_of
+    fields: tuple[Any, ...] = runs, skeletons[0], len(first), *places, setting.x_test, setting.loss, setting.dtype
+    return [_Snapshots(*fields)]

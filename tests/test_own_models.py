@@ -1,0 +1,179 @@
+"""Users' models and sources, and the two built-in ones that use nothing more."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+import scipy.special
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+
+import jaxsl as sl
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(30, 2))
+Y = X @ [1.0, -2.0] + RNG.standard_t(2, 30)
+LABELS = np.arange(30) % 3
+
+
+class Huber(eqx.Module):
+    delta: float = 1.0
+    solver: Any = None
+
+    def init(self, key, x):
+        return {"slope": jnp.zeros(x.shape[1]), "level": jnp.zeros(())}
+
+    def apply(self, params, x):
+        return x @ params["slope"] + params["level"]
+
+    def loss(self, output, y):
+        return optax.huber_loss(output, y, delta=self.delta)
+
+
+class Neighbours(eqx.Module):
+    k: int = 3
+
+    def train(self, key, x, y, weights):
+        return (x, y), None
+
+    def apply(self, params, x):
+        distance = ((x[:, None] - params[0][None]) ** 2).sum(axis=-1)
+        return params[1][jax.lax.top_k(-distance, self.k)[1]].mean(axis=1)
+
+
+class Network(sl.Model):
+    solver: Any = sl.GradientDescent(0.05, tol=None, max_steps=300, optimizer=optax.adam)
+
+    def init(self, key, x):
+        return eqx.filter(eqx.nn.MLP(x.shape[1], "scalar", 8, 1, key=key), eqx.is_array)
+
+    def apply(self, params, x):
+        rest = eqx.nn.MLP(x.shape[1], "scalar", 8, 1, jnp.tanh, key=jax.random.key(0))
+        return jax.vmap(eqx.combine(params, rest))(x)
+
+    def loss(self, output, y):
+        return (output - y) ** 2
+
+
+class Coin(sl.Source):
+    chance: float = 0.3
+
+    def sample(self, input_key, label_key):
+        return jax.random.normal(input_key, (10, 1)), jax.random.bernoulli(label_key, self.chance, (10,)) * 1.0, None
+
+    def test_set(self, key):
+        return sl.TestSet(jnp.zeros((1, 1)), jnp.full(1, self.chance), self.chance * (1 - self.chance))
+
+
+def test_a_model_defined_by_its_loss_reaches_scipys_minimum():
+    def objective(theta):
+        return scipy.special.huber(0.5, X @ theta[1:] + theta[0] - Y).sum()
+
+    best = scipy.optimize.minimize(objective, np.zeros(3), tol=1e-12).x
+    np.testing.assert_allclose(sl.fit(Huber(0.5), X, Y).predict(X), X @ best[1:] + best[0], atol=1e-5)
+
+
+def test_a_model_with_no_loss_is_cross_validated_like_scikit_learns():
+    folds = np.arange(30) % 3
+    found = sl.cross_validate(Neighbours(), X, Y, folds=folds, grid={"k": [1, 4]})
+    for i, k in enumerate([1, 4]):
+        for fold in range(3):
+            held = folds == fold
+            guess = KNeighborsRegressor(k).fit(X[~held], Y[~held]).predict(X[held])
+            assert found.fold_errors[i, fold] == pytest.approx(np.mean((guess - Y[held]) ** 2))
+
+
+def test_an_equinox_network_learns_a_curve():
+    x = np.linspace(-2, 2, 30)
+    assert sl.fit(Network(), x, np.sin(2 * x)).train_error < 0.01
+
+
+def test_a_users_source_is_swept_and_gives_the_binomial_variance():
+    chances = np.array([0.1, 0.5])
+    study = sl.bias_variance(Neighbours(5), Coin(), grid={"chance": chances}, replicates=4000)
+    assert np.all(abs(study.variance - chances * (1 - chances) / 5) < 4 * study.stderr.variance)
+    np.testing.assert_allclose(study.noise, chances * (1 - chances))
+
+
+def test_a_wrong_shape_names_the_method():
+    class Column(Neighbours):
+        def apply(self, params, x):
+            return x[:, :1]
+
+    class Summed(Huber):
+        def loss(self, output, y):
+            return super().loss(output, y).sum()
+
+    with pytest.raises(ValueError, match=r"Column\.apply must return \(30,\)"):
+        sl.fit(Column(), X, Y)
+    with pytest.raises(ValueError, match=r"Summed\.loss must return one value per row"):
+        sl.bias_variance(Summed(), Coin())
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
+    classify, rate, l2 = task == "classification", 0.05, 0.4
+    solver = sl.GradientDescent(rate, tol=None, max_steps=1)
+    model = sl.MLP((4, 3), "relu", l2, solver, task, n_classes=3 if classify else None)
+    y, key = LABELS if classify else Y, jax.random.key(1)
+    start, end = (jax.jit(model.with_limit(steps).train)(key, X, y)[0] for steps in (0, 20))
+
+    # Its penalty, and its squared error, are halves of ours.
+    options = (
+        {"alpha": 2 * l2, "learning_rate_init": rate} if classify else {"alpha": l2, "learning_rate_init": 2 * rate}
+    )
+    peer = (MLPClassifier if classify else MLPRegressor)(
+        hidden_layer_sizes=(4, 3), solver="sgd", momentum=0, max_iter=1, **options
+    )
+    peer.fit(X, y)
+    for layer, weights, biases in zip(start, peer.coefs_, peer.intercepts_, strict=True):
+        weights[:], biases[:] = layer
+    for _ in range(20):
+        peer.partial_fit(X, y)
+    np.testing.assert_allclose(model.apply(end, X), peer.predict_log_proba(X) if classify else peer.predict(X), 1e-9)
+
+
+def test_a_network_gives_probability_zero_to_a_class_it_never_saw():
+    with pytest.warns(sl.FitWarning, match="missing_class"):
+        fit = sl.fit(sl.MLP(3, task="classification"), X, np.array(list("abc"))[LABELS], weights=LABELS != 1)
+    assert not fit.predict_proba(X)[:, 1].any()
+    np.testing.assert_allclose(fit.predict_proba(X).sum(axis=1), 1)
+
+
+def test_random_features_approach_the_kernel_of_their_distribution(x64):
+    basis = sl.RandomFeatures(20_000, "cos", scale=1.5, offset=100.0)
+    columns = basis.columns(basis.draw(jax.random.key(0), X), jnp.asarray(X[:4]))
+    kernel = np.exp(-(1.5**2) / 2 * ((X[:4, None] - X[None, :4]) ** 2).mean(axis=-1)) / 2
+    np.testing.assert_allclose(columns @ columns.T, kernel, atol=4 * 0.5 / np.sqrt(20_000))  # a product's sd is <= 0.5
+
+
+def test_random_features_follow_the_seed_and_fit_ridge_on_their_columns(x64):
+    basis = sl.RandomFeatures(8)
+    first, second = (sl.fit(sl.LinearRegression(basis, l2=0.1, intercept=False), X, Y, seed=seed) for seed in (0, 1))
+    columns = np.asarray(basis.columns(first.params.frame.state, jnp.asarray(X)))
+    np.testing.assert_allclose(first.coef, np.linalg.solve(columns.T @ columns + 0.1 * np.eye(8), columns.T @ Y))
+    assert not np.allclose(first.predict(X), second.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: sl.MLP(0), "hidden"),
+        (lambda: sl.MLP((4, 2.5)), "hidden"),
+        (lambda: sl.MLP(4, "swish"), "activation"),
+        (lambda: sl.MLP(4, task="ranking"), "task"),
+        (lambda: sl.MLP(4, l2=-1), "l2"),
+        (lambda: sl.MLP(4, solver="adam"), "solver"),
+        (lambda: sl.RandomFeatures(0), "count"),
+        (lambda: sl.RandomFeatures(3)(X), "draw"),
+    ],
+)
+def test_bad_arguments_are_named(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
