@@ -20,7 +20,8 @@ class Resampled(RowSource):
     Args:
         X, y: Lists, arrays or frames, matched by position. `y` holds numbers or class labels.
         X_test, y_test: The test set. Without one, each row is scored by the replicates that left it out.
-        scheme: `"bootstrap"` draws with replacement, and `"subsample"` without.
+        scheme: `"bootstrap"` draws with replacement, and `"subsample"` without. With `"disjoint"`, a replicate is a
+            partition into `n // n_train` training sets that share no row, which needs a test set.
         n_train: Rows per training set: by default all for the bootstrap, and otherwise half.
         weights: One per row. Rows are drawn with equal chances, and each keeps its weight.
         stratify: Give every training set the data's class proportions, with at least one row of each class.
@@ -68,13 +69,25 @@ class Resampled(RowSource):
         self.scheme, self.n_train, self.stratify = scheme, n_train, stratify
 
     def __check_init__(self) -> None:
-        check_choice("scheme", self.scheme, ("bootstrap", "subsample"))
+        check_choice("scheme", self.scheme, ("bootstrap", "subsample", "disjoint"))
         check_choice("stratify", self.stratify, (False,) if self._class_sizes is None else (False, True))
         n = len(self._x)
         if n < 2:
             raise ValueError(f"X needs at least 2 rows to be resampled, got {n}.")
-        most = None if self.scheme == "bootstrap" else n - 1
+        most = {"bootstrap": None, "subsample": n - 1, "disjoint": n // 2}[self.scheme]
         check_whole(f"n_train (scheme={self.scheme!r}, {n} rows)", self.size, low=len(self._strata), high=most)
+        if self.scheme == "disjoint" and self._x_test is None:
+            raise ValueError("scheme='disjoint' trains on nearly every row, so it needs X_test and y_test.")
+        if self.scheme == "disjoint" and _quota(np.array(self._strata), self.sets * self.size).min() < self.sets:
+            raise ValueError(
+                f"The rarest class is too small to have a row in each of {self.sets} disjoint training sets. "
+                "Raise n_train, or set stratify=False."
+            )
+
+    @property
+    def sets(self) -> int:
+        """Training sets per replicate."""
+        return len(self._x) // self.size if self.scheme == "disjoint" else 1
 
     @property
     def size(self) -> int:
@@ -109,7 +122,18 @@ class Resampled(RowSource):
             return []
         return ["Subsamples overlap, so the variance is understated by a factor of about 1 - n_train / n."]
 
+    def partition(self, key: PRNGKeyArray) -> Int[Array, "sets n"]:
+        """The row numbers of training sets that share no row."""
+        sizes = np.array(self._strata, dtype=np.int32)
+        kept = zip(np.cumsum(sizes) - sizes, _quota(sizes, self.sets * self.size), strict=True)
+        places = _shuffle_within(key, sizes)[np.concatenate([start + np.arange(count) for start, count in kept])]
+        # Dealt like cards, so that the sets' counts of a class differ by one at most.
+        dealt = places.reshape(self.size, self.sets).T
+        return jnp.asarray(self._by_class)[dealt] if self.stratify else dealt
+
     def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
+        if self.scheme == "disjoint":
+            return self.partition(key)[0]
         sizes = np.array(self._strata, dtype=np.int32)
         quota = _quota(sizes, self.size)
         starts = np.repeat(np.cumsum(sizes) - sizes, quota).astype(np.int32)

@@ -15,7 +15,7 @@ from jaxsl.models.base import Model
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource
 from jaxsl.studies.design import Design
-from jaxsl.studies.predictions import prediction_job
+from jaxsl.studies.disjoint import study_job
 from jaxsl.studies.run import Collect, Jobs, Plan
 from jaxsl.studies.sampling import explain_tracing
 from jaxsl.studies.single_precision import TRIAL_REPLICATES, warn_if_apart
@@ -44,7 +44,7 @@ def bias_variance(
     Every cell sees the same training sets, so differences between cells are paired.
 
     Args:
-        model: A model, or a dict of models by name.
+        model: A model or a scikit-learn estimator, or a dict of them by name.
         source: A source of training sets, or a dict of sources by name.
         grid: Maps fields of the model, its basis, its solver or the source to their values. A dotted path such as
             `"solver.tol"` settles an ambiguous name.
@@ -68,7 +68,7 @@ def bias_variance(
     """
     refuse_tracers(model, source, grid, seed)
     plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
-    excluded = _excluded(exclude)
+    excluded = excluded_statuses(exclude)
     with full_precision(), explain_tracing():
         design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded)
         for case in design.cases:
@@ -82,14 +82,14 @@ def bias_variance(
 def _work(design: Design) -> tuple[Jobs, Collect, Record]:
     blocks = [(case, block) for case in design.cases for block in design.blocks(case)]
     jobs = [
-        [prediction_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
+        [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
         for case, block in blocks
     ]
 
     def collect(parts: list[Tallies]) -> list[Tallies]:
         owned = list(zip(blocks, parts, strict=True))
         return [
-            _in_cell_order([(block.positions, part) for (owner, block), part in owned if owner is case])
+            in_cell_order([(block.positions, part) for (owner, block), part in owned if owner is case])
             for case in design.cases
         ]
 
@@ -118,14 +118,14 @@ def _spread(study: Study) -> float:
     return float(np.nanvar(study.central)) if np.isfinite(study.central).any() else 0.0
 
 
-def _excluded(exclude: Any) -> np.ndarray:
+def excluded_statuses(exclude: Any) -> np.ndarray:
     names = [exclude] if isinstance(exclude, str) else list(exclude or ())
     if unknown := [name for name in names if name not in list(Status)]:
         raise ValueError(f"exclude must list statuses among {', '.join(Status)}; got {unknown[0]!r}.")
     return np.array([status in names for status in Status])
 
 
-def _in_cell_order(blocks: list[tuple[list[int], Tallies]]) -> Tallies:
+def in_cell_order(blocks: list[tuple[list[int], Tallies]]) -> Tallies:
     if len(blocks) == 1:
         return blocks[0][1]
     joined = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(tallies for _, tallies in blocks))

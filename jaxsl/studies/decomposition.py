@@ -8,9 +8,49 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.losses import Loss
-from jaxsl.studies.uncertainty import all_but_one, jackknife, over_points, resampled_means, stderr_over_points, total
+from jaxsl.studies.uncertainty import (
+    all_but_one,
+    jackknife,
+    over_points,
+    resampled_means,
+    second_order,
+    stderr_over_points,
+    total,
+)
 
 MOST_LEFT_OUT = 0.01
+
+HEADINGS = {
+    "bias2": "bias²",
+    "bias2_plus_noise": "bias² + noise",
+    "variance": "variance",
+    "noise": "noise",
+    "error": "error",
+    "train_error": "training error",
+}
+
+
+class Terms(NamedTuple):
+    """One array per term, or `None` where the term is not known."""
+
+    bias2: Any
+    variance: Any
+    noise: Any
+    bias2_plus_noise: Any
+    error: Any
+    train_error: Any
+
+
+class Estimates(NamedTuple):
+    """Dicts by term, after the weights of the test points."""
+
+    weights: Any
+    pointwise: dict[str, Any]
+    terms: dict[str, Any]
+    without: dict[str, Any]
+    """The terms without each group, on a first axis."""
+    draws: dict[str, Any]
+    """Those that jump, on resamples of the groups."""
 
 
 class Summary(NamedTuple):
@@ -38,9 +78,9 @@ def heavy_tail_limit(replicates: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
+def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
     groups: Moments = tallies["predictions"]
-    whole, train, worst = total(groups), total(tallies["train_error"]), total(tallies["worst"])
+    whole = total(groups)
     weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)
 
     def split(moments: Moments) -> dict[str, np.ndarray]:
@@ -58,14 +98,28 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
             for name, values in split(moments).items()
         }
 
-    sizes = tallies["train_error"].n
-    stderr = {name: jackknife(terms[name], values, sizes) for name, values in variants(all_but_one(groups)).items()}
-    if loss.jumps:
-        draws = [variants(moments) for moments in resampled_means(groups)]
-        stderr |= {name: np.concatenate([draw[name] for draw in draws]).std(axis=0, ddof=1) for name in loss.jumps}
-    stderr = {name: np.where(train.n > 2, values, np.nan) for name, values in stderr.items()}
-    stderr["noise"] = np.where(np.isnan(terms["noise"]), np.nan, 0.0)
+    resamples = [variants(moments) for moments in resampled_means(groups)] if loss.jumps else []
+    draws = {name: np.concatenate([resample[name] for resample in resamples]) for name in loss.jumps}
+    return Estimates(weights, pointwise, terms, variants(all_but_one(groups)), draws)
 
+
+def standard_errors(found: Estimates, sizes: np.ndarray) -> dict[str, Any]:
+    """From having finitely many replicates, in groups of these sizes."""
+    stderr = {name: jackknife(found.terms[name], values, sizes) for name, values in found.without.items()}
+    stderr |= {name: values.std(axis=0, ddof=1) for name, values in found.draws.items()}
+    stderr = {name: np.where(sizes.sum(axis=0) > 2, values, np.nan) for name, values in stderr.items()}
+    return stderr | {"noise": np.where(np.isnan(found.terms["noise"]), np.nan, 0.0)}
+
+
+@np.errstate(all="ignore")
+def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
+    whole, train, worst = (total(tallies[name]) for name in ("predictions", "train_error", "worst"))
+    found = estimate(tallies, test, loss)
+    (weights, pointwise, terms, _, _), stderr = found, standard_errors(found, tallies["train_error"].n)
+    if loss.squares_the_mean:
+        # The jackknife is too large as often as too small, so the whole term as a floor would over-cover.
+        floor = second_order(tallies["predictions"], whole, weights) / 2
+        stderr |= {name: np.maximum(stderr[name], floor) for name in ("bias2", "bias2_plus_noise")}
     unknown = np.full(train.n.shape, np.nan)
     test_stderr = {name: stderr_over_points(v, weights) if test.random else unknown for name, v in pointwise.items()}
     terms["train_error"] = np.where(train.n > 0, train.mean, np.nan)

@@ -10,6 +10,8 @@ from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model, Setting
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source, TestSet
+from jaxsl.studies.disjoint import sets_of
+from jaxsl.studies.estimators import adopt_estimators
 from jaxsl.studies.fitting import Block, blocks
 from jaxsl.studies.grid import Grid
 from jaxsl.studies.losses import choose_loss
@@ -33,7 +35,8 @@ class Design:
     ) -> None:
         for one in source.values() if isinstance(source, dict) else [source]:
             check_source(one)
-        self.grid, self.dtype, self.seed, self.excluded = Grid(model, source, grid), dtype, seed, excluded
+        self.grid = Grid(adopt_estimators(model), source, grid)
+        self.dtype, self.seed, self.excluded = dtype, seed, excluded
         models = [as_model(model) for model in self.grid.models]
         classify = models[0].is_classifier
         if any(model.is_classifier != classify for model in models):
@@ -55,7 +58,8 @@ class Design:
             )
         schema, n_classes = source.schema(rows.x.shape[1]), source.classes and len(source.classes)
         bound = [model.bind(schema, np.asarray(rows.x), n_classes or None, self.dtype) for model in models]
-        return Case(source, test, Setting(*rows, isinstance(source, RowSource), n_train, test.x, self.loss), bound)
+        pooled = isinstance(source, RowSource) and sets_of(source) == 1
+        return Case(source, test, Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes), bound)
 
     def blocks(self, case: Case) -> list[Block]:
         return blocks(case.models, case.setting, self.dtype)
@@ -69,6 +73,7 @@ class Design:
             "dtype": self.dtype,
             "exclude": [status.value for status in Status if self.excluded[status.code]],
             "source_notes": list(dict.fromkeys(note for case in self.cases for note in case.source.notes())),
+            "sets": [sets_of(case.source) for case in self.cases],
             "inputs": [str(name) for name in self.cases[0].source.schema(0).names or ()],
         }
 

@@ -1,12 +1,13 @@
 """The result of a bias-variance study."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsl.core.checks import check_whole
+from jaxsl.engine.host import runs_on_host
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import take
 from jaxsl.report.canvas import Target
@@ -14,33 +15,15 @@ from jaxsl.report.curves import GridPlot
 from jaxsl.report.fits import plot_fits
 from jaxsl.report.table import Table, estimates, strict_json
 from jaxsl.sources.base import TestSet
-from jaxsl.studies.decomposition import Summary, status_counts, summarise
+from jaxsl.studies.comparison import Cell, Comparison
+from jaxsl.studies.decomposition import HEADINGS, Summary, Terms, status_counts, summarise
 from jaxsl.studies.design import Design
+from jaxsl.studies.disjoint import disjoint_notes, splitters
+from jaxsl.studies.estimators import host_fits
 from jaxsl.studies.grid import Axis, index_of, least
-from jaxsl.studies.losses import LOSSES
 from jaxsl.studies.replay import Replicate, replay, sample_fits
 from jaxsl.studies.result import GridResult, pad_and_stack
 from jaxsl.studies.study_notes import Doubts, diagnose, notes, reading
-
-HEADINGS = {
-    "bias2": "bias²",
-    "bias2_plus_noise": "bias² + noise",
-    "variance": "variance",
-    "noise": "noise",
-    "error": "error",
-    "train_error": "training error",
-}
-
-
-class Terms(NamedTuple):
-    """One array per term, or `None` where the term is not known."""
-
-    bias2: Any
-    variance: Any
-    noise: Any
-    bias2_plus_noise: Any
-    error: Any
-    train_error: Any
 
 
 class Study(GridResult):
@@ -70,7 +53,8 @@ class Study(GridResult):
         self._tests = [TestSet(**fields) for fields in record.arrays["tests"]]
         self.replicates, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
 
-        parts = [summarise(*case, LOSSES[self.loss]) for case in zip(record.tallies, self._tests, strict=True)]
+        self._splitters = splitters(record.settings, len(self._tests))
+        parts = [summarise(*case) for case in zip(record.tallies, self._tests, self._splitters, strict=True)]
         summary: Summary = jax.tree.map(self._onto_grid, *parts)
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = self._terms(
             summary.terms
@@ -96,11 +80,13 @@ class Study(GridResult):
 
     def _terms(self, by_name: Mapping[str, Any]) -> Terms:
         terms = Terms(*map(by_name.get, Terms._fields))
+        terms = terms if self._record.settings.get("trained", True) else terms._replace(train_error=None)
         return terms._replace(bias2=None, noise=None) if all(test.observed for test in self._tests) else terms
 
     def _shown(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         names = ["bias2"] * (self.bias2 is not None) + ["bias2_plus_noise"] * any(t.observed for t in self._tests)
-        names += ["variance", *["noise"] * (self.noise is not None), "error", "train_error"]
+        names += ["variance", *["noise"] * (self.noise is not None), "error"]
+        names += ["train_error"] * (self.train_error is not None)
         return {HEADINGS[name]: (getattr(self, name), getattr(self.stderr, name)) for name in names}
 
     def _title(self) -> str:
@@ -122,7 +108,8 @@ class Study(GridResult):
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
         observed = any(test.observed for test in self._tests)
-        return self._record.notes() + notes(self, self._doubts, observed, self._record.settings)
+        settings = self._record.settings
+        return self._record.notes() + notes(self, self._doubts, observed, settings) + disjoint_notes(settings)
 
     @property
     def diagnosis(self) -> np.ndarray:
@@ -133,6 +120,23 @@ class Study(GridResult):
     def reading(self) -> str:
         """The diagnosis in plain words."""
         return reading(self.diagnosis, [self._describe(index) for index in np.ndindex(self.shape)])
+
+    def compare(self, a: Any, b: Any) -> Comparison:
+        """The terms of cell `a` less those of cell `b`, with the standard errors that their pairing earns.
+
+        A cell is a setting such as `{"model": "lda", "n_train": 50}`, or just the value if there is one axis.
+        Where either cell left out replicates, both are fitted again on those usable in both.
+        """
+
+        def cell(setting: Any) -> Cell:
+            index = self._index(setting if isinstance(setting, Mapping) else dict.fromkeys(self.axes, setting))
+            case, model = self._place(index)
+            facts = self._tests[case], self._splitters[case], self._describe(index), bool(self.unreliable[index])
+            return Cell(case, model, *facts)
+
+        if len(self.shape) != 1 and not (isinstance(a, Mapping) and isinstance(b, Mapping)):
+            raise ValueError(f"A cell is a dict with the keys {list(self.axes)}, got {a!r} and {b!r}.")
+        return Comparison(cell(a), cell(b), self._record, self._design)
 
     def extremes(self, cell: Mapping[str, Any] | None = None, count: int = 5) -> dict[int, float]:
         """The numbers and test errors of a cell's worst replicates, the very worst first. `replay` shows them.
@@ -156,6 +160,14 @@ class Study(GridResult):
 
     def _place(self, index: tuple[int, ...]) -> tuple[int, int]:
         return int(self._record.arrays["source_index"][index]), int(self._record.arrays["model_index"][index])
+
+    def _sample_fits(self, case: int, model: int, count: int) -> np.ndarray:
+        if self._design is None:
+            return np.empty((0, len(self._tests[case].x)))
+        source, _, setting, models = self._design.cases[case]
+        if runs_on_host(models[model]):
+            return host_fits(models[model], source, setting, self.seed, count)
+        return sample_fits(self._design, case, model, count)
 
     def to_frame(self) -> Any:
         """A pandas frame with one row per cell."""
@@ -204,10 +216,9 @@ class Study(GridResult):
                 f"plot_fits needs a regression on one input, and this study has {test.x.shape[1]}. Use plot()."
             )
         points = slice(len(test.x))
-        fits = np.empty((0, len(test.x))) if self._design is None else sample_fits(self._design, case, model, count)
         return plot_fits(
             test.x[:, 0],
-            fits,
+            self._sample_fits(case, model, count),
             self.central[index][points],
             np.sqrt(self.pointwise.variance[index][points]),
             test.target,

@@ -1,0 +1,186 @@
+"""jaxsl models inside scikit-learn, and scikit-learn estimators inside jaxsl."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import joblib
+import numpy as np
+import pytest
+from mlxtend.evaluate import bias_variance_decomp
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxsl as sl
+from jaxsl.sklearn import Classifier, Regressor
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(30, 3))
+Y = X @ [1.0, -2.0, 0.0] + RNG.normal(size=30)
+LABELS = np.where(Y > 0, 2, 1)
+REAL = sl.Resampled(X[:20], Y[:20], X[20:], Y[20:])
+
+
+class SmallRidge(eqx.Module):
+    """The checks compile some forty shapes, which this model does fastest."""
+
+    l2: float = 1.0
+
+    def train(self, key, x, y, weights):
+        return jnp.linalg.solve((x.T * weights[None]) @ x + self.l2 * jnp.eye(x.shape[1]), x.T @ (weights * y)), None
+
+    def apply(self, params, x):
+        return x @ params
+
+
+class Centroids(eqx.Module):
+    n_classes: int | None = eqx.field(default=None, static=True)
+
+    def train(self, key, x, y, weights):
+        shares = jax.nn.one_hot(y, self.n_classes).T * weights[None]
+        return shares @ x / (shares.sum(axis=1, keepdims=True) + 1e-9), None
+
+    def apply(self, params, x):
+        return jax.nn.log_softmax(-jnp.sqrt(((x[:, None] - params[None]) ** 2).sum(axis=-1)))
+
+
+class Dice(RegressorMixin, BaseEstimator):
+    def __init__(self, random_state=None):
+        self.random_state = random_state
+
+    def fit(self, X, y):
+        self.value_ = np.random.default_rng(self.random_state).normal()
+        return self
+
+    def predict(self, X):
+        return np.full(len(X), self.value_)
+
+
+@pytest.mark.parametrize(
+    "estimator", [Regressor(SmallRidge()), Classifier(Centroids())], ids=["regressor", "classifier"]
+)
+def test_the_wrappers_pass_check_estimator(estimator):
+    results = check_estimator(estimator, on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 50
+
+
+def test_a_search_over_a_pipeline_equals_scikit_learns_own():
+    def search(estimator, name, values):
+        return GridSearchCV(make_pipeline(StandardScaler(), estimator), {name: values}, cv=3).fit(X, Y)
+
+    model = sl.LinearRegression(basis=sl.Polynomial(1))
+    ours, theirs = (
+        search(Regressor(model), "regressor__model__l2", [0, 1, 30]),
+        search(Ridge(), "ridge__alpha", [0, 1, 30]),
+    )
+    np.testing.assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    assert Regressor(model).set_params(model__basis__degree=3).get_params()["model__basis__degree"] == 3
+    with pytest.raises(ValueError, match="not a field"):
+        Regressor(model).set_params(model__depth=3)
+    with pytest.raises(ValueError, match="must be a classifier"):
+        Classifier(model).fit(X, LABELS)
+
+
+def test_the_default_classifier_is_scikit_learns_logistic_regression():
+    ours, theirs = Classifier().fit(X, LABELS), LogisticRegression(tol=1e-12, solver="newton-cholesky").fit(X, LABELS)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
+    np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        sl.problems.linear(20, 3, n_test=10),
+        sl.Resampled(X[:20], Y[:20], weights=RNG.random(20)),
+        sl.Resampled(X[:20], Y[:20], X[20:], Y[20:], "disjoint"),
+    ],
+    ids=["simulated", "weighted out of bag", "disjoint"],
+)
+def test_an_estimator_sees_the_training_sets_of_a_jaxsl_model(source):
+    models = {"theirs": make_pipeline(Ridge(fit_intercept=False)), "ours": SmallRidge()}
+    study = sl.bias_variance(models, source, grid={"ridge__alpha": [9, 1]}, replicates=70)
+    for term in study.variance, study.error, study.train_error, study.stderr.variance:
+        assert term[0, 1] == pytest.approx(term[1, 1], rel=1e-9)
+        assert term[0, 0] != pytest.approx(term[1, 0], rel=1e-3)
+
+
+def test_each_clone_gets_a_seed_of_its_own_whatever_the_workers():
+    dice = Dice(random_state=7)
+    study = sl.bias_variance(make_pipeline(dice), REAL, replicates=256)
+    assert abs(study.variance - 1) < 4 * study.stderr.variance
+    assert vars(dice) == {"random_state": 7}
+    tree = DecisionTreeRegressor(splitter="random")
+    with joblib.parallel_config(n_jobs=2):
+        parallel = sl.bias_variance(tree, REAL, replicates=64)
+    assert parallel.to_dict() == sl.bias_variance(tree, REAL, replicates=64).to_dict()
+
+
+def test_a_grid_keeps_whole_numbers_apart_from_fractions():
+    grid = {"max_features": [1, 1.0, None]}
+    study = sl.bias_variance(DecisionTreeRegressor(max_depth=1, max_features=0.5), REAL, grid=grid, replicates=64)
+    assert study.train_error[0] > study.train_error[1] == pytest.approx(study.train_error[2])
+
+
+def test_an_estimator_resumes_from_a_checkpoint_of_its_own(tmp_path):
+    for replicates in 64, 128:
+        resumed = sl.bias_variance(Ridge(), REAL, replicates=replicates, checkpoint=tmp_path / "run.npz")
+    assert resumed.variance == pytest.approx(sl.bias_variance(Ridge(), REAL, replicates=128).variance, rel=1e-12)
+    with pytest.raises(ValueError, match="checkpoint"):
+        sl.bias_variance(Ridge(2.0), REAL, replicates=128, checkpoint=tmp_path / "run.npz")
+
+
+def test_the_fits_of_an_estimator_are_drawn():
+    source = sl.problems.sine(n_test=10)
+    study = sl.bias_variance(DecisionTreeRegressor(), source, replicates=64)
+    first = sl.replay(source, 0)
+    line = study.plot_fits(count=2).axes[0].lines[0]
+    np.testing.assert_allclose(line.get_ydata(), DecisionTreeRegressor().fit(first.x, first.y).predict(study.x_test))
+
+
+def test_a_fit_that_did_not_converge_is_counted():
+    assert sl.bias_variance(Lasso(1e-3, max_iter=1), REAL, replicates=64).counts["max_steps"] == 64
+
+
+def test_missing_classes_get_probability_zero_in_their_own_columns():
+    y = np.array(["a"] + ["b"] * 8 + ["c"])
+    study = sl.bias_variance(DummyClassifier(), sl.Resampled(X[:10], y, X[:10], y), loss="brier", replicates=640)
+    assert np.all(abs(study.central[0] - [0.1, 0.8, 0.1]) < 4 * np.sqrt(0.16 / 10 / 640))
+    chance = 2 * 0.9**10 - 0.8**10
+    assert abs(study.counts["missing_class"] / 640 - chance) < 4 * np.sqrt(chance * (1 - chance) / 640)
+
+
+def test_a_classifier_gets_the_users_labels_and_needs_no_probabilities():
+    source = sl.Resampled(X[:20], LABELS[:20], X[20:], LABELS[20:])
+    models = {"constant": DummyClassifier(strategy="constant", constant=1), "svm": LinearSVC()}
+    study = sl.bias_variance(models, source, replicates=64)
+    assert study.error[0] == pytest.approx(np.mean(LABELS[20:] != 1))
+    assert study.best == {"model": "svm"}
+    with pytest.raises(ValueError, match="predict_proba, which LinearSVC lacks"):
+        sl.bias_variance(models, source, loss="log")
+
+
+def test_mlxtends_three_numbers_are_ours():
+    """Both draw their own bootstraps, so they differ by `sqrt(2)` standard errors."""
+    data = X[:20], LABELS[:20], X[20:], LABELS[20:]
+    tree = DecisionTreeClassifier(max_depth=1, random_state=0)
+    error, bias, variance = bias_variance_decomp(tree, *data, loss="0-1_loss", num_rounds=256, random_seed=0)
+    study = sl.bias_variance(tree, sl.Resampled(*data), replicates=256)
+    assert abs(study.error - error) <= 4 * np.sqrt(2) * study.stderr.error
+    assert abs(study.bias2_plus_noise - bias) <= 4 * np.sqrt(2) * study.stderr.bias2_plus_noise + 1e-12
+    assert abs(study.details["disagreement"] - variance) <= 4 * np.sqrt(2) * study.details_stderr["disagreement"]
+
+
+def test_estimators_that_cannot_be_studied_are_refused():
+    with pytest.raises(ValueError, match="takes no sample_weight"):
+        sl.bias_variance(KNeighborsRegressor(), sl.Resampled(X[:20], Y[:20], weights=RNG.random(20)))
+    with pytest.raises(ValueError, match="StandardScaler is neither"):
+        sl.bias_variance(StandardScaler(), REAL)
+    with pytest.raises(ValueError, match="'depth' is not a field"):
+        sl.bias_variance(Ridge(), REAL, grid={"depth": [1]})
