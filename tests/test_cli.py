@@ -224,7 +224,12 @@ def python_m_jaxsl(line, tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "shown"),
-    [("--version", sl.__version__), ("--help", "--problem sine"), ("bias-variance --help", "File format:")],
+    [
+        ("--version", sl.__version__),
+        ("--help", "--problem sine"),
+        ("bias-variance --help", "File format:"),
+        *((f"{name} --help", f"    jaxsl {name}") for name in ("cv", "show", "merge", "info")),
+    ],
 )
 def test_help_imports_neither_jax_nor_pandas(line, shown, tmp_path):
     result = python_m_jaxsl(line, tmp_path)

@@ -6,15 +6,15 @@ from jaxsl.cli.models import Models
 from jaxsl.cli.options import (
     DataOptions,
     ModelOptions,
+    Out,
     OutputOptions,
     PlotFits,
     ReplicateOptions,
     RunOptions,
     SourceOptions,
-    given,
 )
 from jaxsl.cli.output import check_outputs, report
-from jaxsl.cli.sources import build_source, count_inputs
+from jaxsl.cli.sources import build_source, count_inputs, has_classes
 
 
 def bias_variance(
@@ -24,6 +24,7 @@ def bias_variance(
     repeats: ReplicateOptions,
     run: RunOptions,
     output: OutputOptions,
+    out: Out = None,
     plot_fits: PlotFits = None,
 ) -> None:
     """Split a model's error into bias, variance and noise.
@@ -49,14 +50,29 @@ def bias_variance(
     \b
     A spreadsheet's export, with a title, semicolons, decimal commas and gaps:
       jaxsl bias-variance export.csv --target mpg --skip-rows 2 --sep ';' --decimal , --drop-missing
+
+    \b
+    How wide should a network be?
+      jaxsl bias-variance --problem sine --model mlp --grid hidden=2,8,32 --replicates 200
+
+    \b
+    A long run that stops at 0.1% precision, and resumes if it is interrupted:
+      jaxsl bias-variance --problem sine --grid degree=0..9 --replicates 100000000 --rtol 0.001 --checkpoint run.npz
+
+    \b
+    The first of four parts of a job array, for `jaxsl merge`:
+      jaxsl bias-variance --problem sine --grid degree=0..9 --replicates 1000000 --shard 0/4 --out part-0.npz
     """
     grid = parse_grid(modelling.grid)
-    models = Models(modelling, data, grid)
-    check_outputs(output, [data.file, sampling.test_file], plot_fits=plot_fits)
+    models = Models(modelling, data, grid, has_classes(sampling))
+    arguments = repeats.arguments() | run.arguments()
+    if repeats.shard and not (out or repeats.checkpoint):
+        raise ValueError("This --shard would be saved nowhere, so it could not be merged. Add --out or --checkpoint.")
+    check_outputs(output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out, plot_fits=plot_fits)
     source, rows = build_source(data, sampling, grid, models.classify)
     if plot_fits and (models.classify or "n_features" in swept(grid) or count_inputs(source) != 1):
         raise ValueError("--plot-fits needs a regression on one input. Use --plot, or name one column in --features.")
-    study = sl.bias_variance(models.build(rows), source, grid=grid, **given(repeats), **run.arguments())
-    report(study, output)
+    study = sl.bias_variance(models.build(rows), source, grid=grid, **arguments)
+    report(study, output, out)
     if plot_fits:
         study.plot_fits(plot_fits)

@@ -78,6 +78,13 @@ class Column:
             )
         return numbers
 
+    def identifiers(self, keep: Any) -> np.ndarray:
+        """Like `values`, but numbers too long for a float to tell apart stay text."""
+        values = self.values(keep)
+        if values.dtype != object and np.abs(values).max() >= 2**53:
+            return self._sheet.cells[self._position][keep].astype(str).to_numpy(object)
+        return values
+
     def error(self, row: Any, message: str) -> ValueError:
         return self._sheet.error(row, self._position, message)
 
@@ -107,7 +114,7 @@ class Column:
     def _advice_on_text(self) -> str:
         name = self._sheet.header[self._position]
         if fold(name) == fold(self._options.target or ""):
-            return "If these are class labels, choose a classifier, such as --model logistic."
+            return "If these are class labels, choose a classifier: --model logistic, or mlp --task classification."
         return f"Leave the column out with --ignore {name!r} or --features; or, for naive-bayes, use --categorical."
 
     def _refuse_doubtful_points(self, cells: Any) -> None:

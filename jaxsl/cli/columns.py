@@ -1,13 +1,13 @@
 """Finds the columns that the options name, and refuses those that would be taken by mistake."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxsl.cli.options import DataOptions, listed
+from jaxsl.cli.options import DataOptions, flag, listed
 from jaxsl.cli.sheet import Sheet, fold, separator_hint
 
 _INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|level_\d+|__index_level_\d+__|row[ ._]?(names?|id)?|\.\.\.1")
@@ -23,9 +23,10 @@ class Roles(NamedTuple):
     features: list[int]
     categorical: list[int]
     weights: int | None
+    markers: dict[str, int]
 
 
-def assign_roles(sheet: Sheet, options: DataOptions) -> Roles:
+def assign_roles(sheet: Sheet, options: DataOptions, markers: Mapping[str, str]) -> Roles:
     if options.target is None:
         raise ValueError(f"Name the column to predict with --target. {sheet.path} has {_names(sheet)}.")
     if options.features and options.ignore:
@@ -33,25 +34,27 @@ def assign_roles(sheet: Sheet, options: DataOptions) -> Roles:
     _refuse_missing_header(sheet, options.target)
     target = _find(sheet, options.target, "--target")
     weights = None if options.weights is None else _find(sheet, options.weights, "--weights")
-    if weights == target:
-        raise ValueError("--weights and --target name the same column. Choose another for one of them.")
+    marked = {option: _find(sheet, name, flag(option)) for option, name in markers.items()}
+    for option, column in ({"weights": weights} | marked).items():
+        if column == target:
+            raise ValueError(f"{flag(option)} and --target name the same column. Choose another for one of them.")
 
     if options.features:
         features = _find_all(sheet, options.features, "--features")
         if target in features:
             raise ValueError(f"--features lists the target {sheet.header[target]!r}, which would predict itself.")
     else:
-        features = _other_columns(sheet, {target, weights}, options.ignore)
+        features = _other_columns(sheet, {target, weights, *marked.values()}, options.ignore)
     categorical = _find_all(sheet, options.categorical, "--categorical")
     if stray := [sheet.header[column] for column in categorical if column not in features]:
         raise ValueError(f"--categorical lists {stray[0]!r}, which is not among the features.")
-    return Roles(target, features, categorical, weights)
+    return Roles(target, features, categorical, weights, marked)
 
 
 def _other_columns(sheet: Sheet, taken: set[int | None], ignore: Sequence[str] | None) -> list[int]:
     ignored = _find_all(sheet, ignore, "--ignore")
     if taken.intersection(ignored):
-        raise ValueError("--ignore lists the column of --target or --weights, which is never a feature. Leave it out.")
+        raise ValueError("--ignore lists the target, weights, groups or folds, which are no features. Leave it out.")
     features = [
         column
         for column, name in enumerate(sheet.header)

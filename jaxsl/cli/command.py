@@ -7,10 +7,15 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
+
+import jaxsl as sl
+
+INTERRUPTED = 130
 
 
 def register(app: typer.Typer, function: Callable[..., None]) -> None:
@@ -25,7 +30,7 @@ def register(app: typer.Typer, function: Callable[..., None]) -> None:
     ]
 
     def command(**values: Any) -> None:
-        with _plain_messages():
+        with _plain_messages(values.get("checkpoint")):
             built = {name: own[name].annotation(**{key: values.pop(key) for key in fields[name]}) for name in groups}
             function(**built, **values)
 
@@ -44,7 +49,7 @@ class _Sectioned(TyperCommand):
 
 
 @contextmanager
-def _plain_messages() -> Iterator[None]:
+def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
@@ -54,6 +59,13 @@ def _plain_messages() -> Iterator[None]:
             raise
         except (ValueError, OSError, MemoryError) as error:
             _say("Error", str(error) or "Out of memory. Use a smaller grid, or fewer rows or test points.")
+            raise typer.Exit(2) from error
+        except KeyboardInterrupt as error:
+            saved = checkpoint is not None and checkpoint.exists()
+            _say("Interrupted", f"the same command resumes from {checkpoint}." if saved else "the run did not finish.")
+            raise typer.Exit(INTERRUPTED) from error
+        except sl.FitError as error:  # last, because looking up the name imports JAX
+            _say("Error", error)
             raise typer.Exit(2) from error
 
 

@@ -9,7 +9,7 @@ from jaxsl.cli.options import flag
 
 MOST_VALUES = 10_000
 
-_WHOLE = {"degree", "count", "n_train", "n_test", "n_features", "max_steps", "max_epochs", "batch_size"}
+_WHOLE = {"degree", "count", "hidden", "n_train", "n_test", "n_features", "max_steps", "max_epochs", "batch_size"}
 _WORDS = {"true": True, "false": False, "none": None}
 _FORMS = "Write KEY=VALUES, as in degree=0..9, l2=log:1e-3:1e3:25 or n_train=20,50,100."
 _FIELD_OF_OPTION = {"bumps": "count", "no_intercept": "intercept"}

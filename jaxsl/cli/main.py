@@ -1,12 +1,17 @@
 """The entry point. Modules of this package import JAX and pandas on use, so that help is instant."""
 
+import os
+import sys
 from typing import Annotated
 
 import typer
 
 from jaxsl.cli.bias_variance import bias_variance
 from jaxsl.cli.cache import keep_compilations
-from jaxsl.cli.command import register
+from jaxsl.cli.command import INTERRUPTED, register
+from jaxsl.cli.cv import cv
+from jaxsl.cli.info import info
+from jaxsl.cli.saved import merge, show
 from jaxsl.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -30,14 +35,22 @@ def _root(
     Try a simulation, then a table of your own:
       jaxsl bias-variance --problem sine --n-train 100 --grid degree=0..9 --plot sine.png
       jaxsl bias-variance cars.csv --target mpg --features horsepower --grid degree=1..4
+      jaxsl cv cars.csv --target mpg --features horsepower --grid degree=1..4 --folds 10
 
     Each command's --help has more examples.
     """
 
 
-register(app, bias_variance)
+for _command in bias_variance, cv, show, merge, info:
+    register(app, _command)
 
 
 def main() -> None:
     keep_compilations()
-    app(prog_name="jaxsl")
+    try:
+        app(prog_name="jaxsl")
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:  # an abandoned compilation runs on in a thread, and would crash Python's shutdown
+            sys.stderr.flush()
+            os._exit(INTERRUPTED)
+        raise

@@ -1,5 +1,6 @@
 """The groups of options that commands share. `None` means that an option was not given."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,8 @@ def _section(title: str) -> Any:
     return option
 
 
-_data, _format, _source, _model, _run, _output = map(
-    _section, ("Data", "File format", "Training sets", "Model", "Run", "Output")
+_data, _format, _source, _folds, _model, _run, _output = map(
+    _section, ("Data", "File format", "Training sets", "Folds", "Model", "Run", "Output")
 )
 
 
@@ -60,10 +61,26 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
+class FoldOptions:
+    folds: Annotated[str | None, _folds("N|loo", "The number of folds, or loo to leave one out. Default: 5.")] = None
+    repeats: Annotated[int | None, _folds("N", "Draw this many sets of random folds. Default: 1.")] = None
+    groups: Annotated[str | None, _folds("COLUMN", "Hold out together the rows that agree in this column.")] = None
+    fold_column: Annotated[str | None, _folds("COLUMN", "Take each row's fold from this column.")] = None
+    no_shuffle: Annotated[bool | None, _folds(None, "Make folds of consecutive rows.", "--no-shuffle")] = None
+    systematic: Annotated[bool | None, _folds(None, "Deal the rows out to the folds in turn.", "--systematic")] = None
+    stratify: Annotated[
+        bool | None,
+        _folds(None, "Keep the class proportions in every fold. Default: for classifiers.", "--stratify/--no-stratify"),
+    ] = None
+
+
+@dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
         list[str] | None,
-        _model("NAMES", "linear (default), logistic, lda, qda, naive-bayes or nearest-mean. Several are compared."),
+        _model(
+            "NAMES", "linear (default), logistic, lda, qda, naive-bayes, nearest-mean or mlp. Several are compared."
+        ),
     ] = None
     grid: Annotated[
         list[str] | None,
@@ -78,10 +95,13 @@ class ModelOptions:
     standardize: Annotated[bool | None, _model(None, "Standardise in each training set.", "--standardize")] = None
     no_intercept: Annotated[bool | None, _model(None, "Fit no constant term.", "--no-intercept")] = None
     penalize_intercept: Annotated[bool | None, _model(None, "Penalise it too.", "--penalize-intercept")] = None
-    solver: Annotated[str | None, _model("NAME", "gd or sgd. Default: least squares, or Newton's method.")] = None
-    learning_rate: Annotated[float | None, _model("X", "The step size of gd or sgd.")] = None
-    tol: Annotated[float | None, _model("X", "gd or sgd stops when the parameters move less than this.")] = None
-    max_steps: Annotated[int | None, _model("N", "The step limit of gd.")] = None
+    hidden: Annotated[str | None, _model("N,N", "The width of each hidden layer of mlp. Default: 32.")] = None
+    activation: Annotated[str | None, _model("NAME", "For mlp: tanh (default), relu, sigmoid, gelu or cos.")] = None
+    task: Annotated[str | None, _model("NAME", "Whether mlp does regression or classification.")] = None
+    solver: Annotated[str | None, _model("NAME", "gd or sgd. Default: least squares, Newton, or for mlp Adam.")] = None
+    learning_rate: Annotated[float | None, _model("X", "The step size of gd, sgd or Adam.")] = None
+    tol: Annotated[float | None, _model("X", "gd, sgd or Adam stops when the parameters move less than this.")] = None
+    max_steps: Annotated[int | None, _model("N", "The step limit of gd or Adam.")] = None
     max_epochs: Annotated[int | None, _model("N", "The epoch limit of sgd.")] = None
     batch_size: Annotated[int | None, _model("N", "Rows per step of sgd.")] = None
     shrinkage: Annotated[float | None, _model("X", "Shrink the covariances of lda or qda, from 0 to 1.")] = None
@@ -98,6 +118,11 @@ class RunOptions:
     seed: Annotated[int | None, _run("N", "The random seed. Default: 0.")] = None
     dtype: Annotated[str | None, _run("NAME", "The precision of the fits: float64 (default) or float32.")] = None
 
+    chunk_size: Annotated[int | None, _run("N", "The most replicates or folds at once. Default: by memory.")] = None
+    progress: Annotated[
+        bool | None, _run(None, "Default: on a terminal, in a long run.", "--progress/--no-progress")
+    ] = None
+
     def arguments(self) -> dict[str, Any]:
         return given(self) | ({"loss": self.loss.replace("-", "_")} if self.loss else {})
 
@@ -107,19 +132,30 @@ class ReplicateOptions:
     """Each is the library's argument of the same name."""
 
     replicates: Annotated[int | None, _run("N", "The number of training sets. Default: 1000.")] = None
-    chunk_size: Annotated[int | None, _run("N", "The most replicates at once. Default: set by memory.")] = None
-    progress: Annotated[
-        bool | None, _run(None, "Default: on a terminal, in a long run.", "--progress/--no-progress")
+    rtol: Annotated[
+        float | None, _run("X", "Stop before --replicates once the standard errors are this share of the error.")
     ] = None
+    max_seconds: Annotated[float | None, _run("X", "Stop after about this long, with what is done by then.")] = None
+    checkpoint: Annotated[Path | None, _run("FILE", "Keep the run's state here. The same command resumes it.")] = None
+    shard: Annotated[str | None, _run("I/N", "Run part I, from 0, of N. `jaxsl merge` joins the parts.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        if self.shard is None:
+            return given(self)
+        if not (found := re.fullmatch(r"(\d+)/(\d+)", self.shard)) or int(found[1]) >= int(found[2]):
+            raise ValueError(f"--shard must be I/N with I from 0 to N-1, as in 0/4 to 3/4; got {self.shard!r}.")
+        return given(self) | {"shard": (int(found[1]), int(found[2]))}
 
 
 @dataclass(frozen=True)
 class OutputOptions:
     json: Annotated[bool, _output(None, "Print JSON instead of the table.", "--json")] = False
     csv: Annotated[Path | None, _output("FILE", "Write one row per cell of the grid.")] = None
-    plot: Annotated[Path | None, _output("FILE", "Draw the trade-off, as .png, .svg or .pdf.")] = None
+    plot: Annotated[Path | None, _output("FILE", "Draw the result, as .png, .svg or .pdf.")] = None
 
 
+Out = Annotated[Path | None, _output("FILE", "Save the result as .npz, for `jaxsl show` or jaxsl.load.")]
+SaveFit = Annotated[Path | None, _output("FILE", "Train the best cell on all rows, and save that fit as .npz.")]
 PlotFits = Annotated[Path | None, _output("FILE", "Draw sample fits of the best cell, for a regression on one input.")]
 
 

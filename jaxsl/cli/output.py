@@ -11,6 +11,7 @@ from jaxsl.cli.options import OutputOptions, flag
 
 _IN_ASCII = {"±": "+/-", "²": "^2"}
 _FORMULA_STARTS = "=", "+", "-", "@"
+_SAVED = "out", "save_fit"
 _PLOT_FORMATS = ".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 
 
@@ -22,11 +23,19 @@ def check_outputs(options: OutputOptions, inputs: Iterable[Path | None], **other
             if problem := _problem(path, name.startswith("plot"), taken):
                 raise ValueError(f"{flag(name)} {path}: {problem}")
             taken[f"the file of {flag(name)}"] = [path]
+            if name in _SAVED:
+                from jaxsl.core.storage import prepare
+
+                prepare(path, flag(name))
 
 
-def report(result: Any, options: OutputOptions) -> None:
-    """The numbers go first, so that a failed plot does not lose them."""
-    print(json.dumps(result.to_dict(), allow_nan=False) if options.json else _text(result.table()), flush=True)
+def report(result: Any, options: OutputOptions, out: Path | None = None) -> None:
+    """The saved file goes first and the numbers next, so that no later failure loses them, nor a full disk both."""
+    try:
+        if out:
+            result.save(out)
+    finally:
+        print(json.dumps(result.to_dict(), allow_nan=False) if options.json else _text(result.table()), flush=True)
     if options.csv:
         frame = result.to_frame().map(_inert).rename(columns=_inert)
         with options.csv.open("w", encoding="utf-8", newline="") as file:

@@ -45,6 +45,11 @@ def build_source(
     return sl.Resampled(train.X, train.y, weights=train.weights, **held_out, **arguments), train
 
 
+def has_classes(options: SourceOptions) -> bool:
+    """Whether the source is a classification problem. A file does not say."""
+    return _PROBLEM_HAS_CLASSES.get(options.problem or "", False)
+
+
 def count_inputs(source: Any) -> int:
     import jax
 

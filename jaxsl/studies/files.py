@@ -16,12 +16,13 @@ from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine
 from jaxsl.models import adopt
 from jaxsl.solvers.status import Status
+from jaxsl.studies.cross_validation import CrossValidation
 from jaxsl.studies.fitted import Fit
 from jaxsl.studies.result import GridResult
 from jaxsl.studies.simulate import Simulation
 from jaxsl.studies.study import Study
 
-_RESULTS: dict[str, Any] = {"bias_variance": Study, "simulate": Simulation}
+_RESULTS: dict[str, Any] = {"bias_variance": Study, "cross_validate": CrossValidation, "simulate": Simulation}
 
 
 def load(path: storage.FilePath, model: Any = None) -> Any:

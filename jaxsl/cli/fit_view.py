@@ -1,0 +1,35 @@
+"""A fit in the forms that the commands write."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsl.report.table import Table, strict_json
+from jaxsl.studies.fitted import Fit
+
+
+class FitView(NamedTuple):
+    fit: Fit
+
+    def table(self) -> Table:
+        return self.fit.table()
+
+    def to_dict(self) -> dict[str, Any]:
+        fit = self.fit
+        facts = {"model": fit.model.name, "status": str(fit.status), "steps": fit.steps, "dtype": fit.dtype}
+        return strict_json(facts | ({} if fit.labels is None else {"classes": fit.labels}) | self._numbers())
+
+    def to_frame(self) -> Any:
+        """One row per number, named as in `coef[2]`."""
+        import pandas as pd
+
+        rows = [
+            (name + str(list(index) or ""), value)
+            for name, values in self._numbers().items()
+            for index, value in np.ndenumerate(values)
+        ]
+        return pd.DataFrame(rows, columns=["name", "value"])
+
+    def _numbers(self) -> dict[str, np.ndarray]:
+        values = {"train_error": self.fit.train_error} | self.fit.described
+        return {name: np.asarray(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,57 @@
+"""`jaxsl info`."""
+
+import platform
+import re
+from importlib import metadata
+
+from jaxsl.cli.nvidia import unused_gpu
+from jaxsl.version import __version__
+
+_LIBRARIES = (
+    *("jax", "jaxlib", "equinox", "optax", "chex", "jaxtyping", "numpy", "scipy"),
+    *("pandas", "matplotlib", "rich", "typer", "scikit-learn", "pyarrow"),
+)
+
+
+def info() -> None:
+    """Show versions, devices and the compilation cache.
+
+    If there is an NVIDIA GPU that JAX cannot use, this says so, and what to do.
+
+    \b
+    Will a study run on the GPU?
+      jaxsl info
+
+    \b
+    What to attach to a bug report:
+      jaxsl info > info.txt
+    """
+    import jax
+
+    from jaxsl.engine.chunks import cpu_cores, memory_of
+
+    installed = {re.sub(r"[-_.]+", "-", str(d.name)).lower(): d.version for d in metadata.distributions()}
+    plugins = {name: version for name, version in installed.items() if re.fullmatch(r"jax-cuda\d+-plugin", name)}
+    versions = {"Python": platform.python_version(), "jaxsl": __version__}
+    versions |= {name: installed.get(name, "not installed") for name in _LIBRARIES} | plugins
+    _section("Versions", versions | {"system": platform.platform()})
+
+    try:
+        devices, rows = jax.local_devices(), {}
+    except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS names only absent hardware
+        devices, rows = [], {"none": f"JAX could not start. {error} Check JAX_PLATFORMS."}
+    for device in devices:
+        kind = f"{cpu_cores()} cores" if device.platform == "cpu" else device.device_kind
+        rows[f"{device.platform}:{device.id}"] = f"{kind}, {memory_of(device) / 2**30:,.1f} GiB"
+    _section("Devices", rows)
+
+    settings = jax.config.values
+    folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    print(f"Compilation cache: {folder or 'off'}")
+    if all(device.platform != "gpu" for device in devices) and (advice := unused_gpu(plugins, versions["jaxlib"])):
+        print(f"\n{advice}")
+
+
+def _section(title: str, rows: dict[str, str]) -> None:
+    width = max(map(len, rows))
+    print(f"{title}:", *(f"  {name:<{width}}  {text}" for name, text in rows.items()), "", sep="\n")
