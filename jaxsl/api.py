@@ -17,6 +17,8 @@ from jaxsl.sources import problems
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
+from jaxsl.sources.split import train_test_split
+from jaxsl.studies import features, metrics, outliers, tuning
 from jaxsl.studies.bias_variance import bias_variance
 from jaxsl.studies.cross_validate import cross_validate
 from jaxsl.studies.decompose import decompose
@@ -27,6 +29,7 @@ from jaxsl.studies.fitted import Fit
 from jaxsl.studies.replay import replay
 from jaxsl.studies.simulate import simulate
 from jaxsl.studies.study import Study
+from jaxsl.studies.tuned import Tuned
 from jaxsl.studies.variance_sources import variance_sources
 
 __all__ = [
@@ -55,6 +58,7 @@ __all__ = [
     "Status",
     "Study",
     "TestSet",
+    "Tuned",
     "bayes_error",
     "bias_variance",
     "cross_validate",
@@ -62,12 +66,17 @@ __all__ = [
     "decision",
     "decompose",
     "exact_bias_variance",
+    "features",
     "fit",
     "load",
     "merge",
+    "metrics",
+    "outliers",
     "posterior",
     "problems",
     "replay",
     "simulate",
+    "train_test_split",
+    "tuning",
     "variance_sources",
 ]

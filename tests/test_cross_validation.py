@@ -305,6 +305,18 @@ def test_what_is_put_off_for_large_data(ridge, monkeypatch):
         cv.refit()
 
 
+@pytest.mark.parametrize("noise", [1, 1e-7])
+def test_a_refit_from_the_gram_matrices_equals_one_from_the_rows(noise, monkeypatch):
+    monkeypatch.setattr(validation, "_MOST_REFITTED", 0)
+    y = X.sum(axis=1) + noise * Y**2
+    cv = sl.cross_validate(RIDGE, X, y, folds=FOLDS, grid={"l2": L2}, weights=WEIGHTS)
+    assert (cv._live.scorers[0].stand_in() is None) == (noise < 1)
+    for l2 in 0.0, 30.0:
+        ours, plain = cv.refit({"l2": l2}), sl.fit(sl.LinearRegression(l2=l2), X, y, WEIGHTS)
+        for name in "coef", "intercept", "train_error", "total_weight", *["coef_stderr"] * (l2 == 0):
+            assert_allclose(getattr(ours, name), getattr(plain, name), rtol=1e-10)
+
+
 def test_new_values_compile_nothing(ridge, compilations):
     before = jax.config.jax_enable_x64
     sl.cross_validate(RIDGE, X + 1, -Y, folds=4, grid={"l2": np.arange(5.0)}, seed=3)

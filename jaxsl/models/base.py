@@ -65,7 +65,7 @@ class Model(eqx.Module):
 
     @property
     def trains_by_solver(self) -> bool:
-        """Whether `train` uses the field `solver` only by calling its `minimise`. One run then serves every step limit."""
+        """Whether `train` uses `solver` only by calling its `minimise`. One run then serves every step limit."""
         return type(self).train is Model.train
 
     def with_solver(self, solver: Any) -> Self:
@@ -90,6 +90,10 @@ class Model(eqx.Module):
     def describe(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """Named arrays that become attributes of a `Fit`, such as `coef`."""
         return {}
+
+    def settled(self, params: PyTree) -> tuple["Model", PyTree, dict[str, Any]] | None:
+        """For a model that chooses among others: the one chosen, its parameters, and more attributes of the `Fit`."""
+        return None
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         """This model with the static facts of a data set filled in. Drivers call it once, before any tracing.
@@ -121,9 +125,19 @@ class Model(eqx.Module):
         """A way to cross-validate `cells` that is faster than `shortcuts`, which get the folds that it declines."""
         return None
 
+    def subset_scorer(
+        self, subsets: Int[Any, "cells chosen"], setting: "Setting", splits: Splits, predict: bool
+    ) -> FoldScorer | None:
+        """The same for this model on each of several subsets of the input columns."""
+        return None
+
     def family(self) -> "Model":
         """A representative of the models that `shortcuts` can fit together, such as all degrees of a polynomial."""
         return self.with_limit(0) if self._has_snapshots else self
+
+    def shared_by_shortcuts(self) -> PyTree:
+        """Parts whose numbers must be equal in all the cells that `shortcuts` is given."""
+        return None
 
     def shortcuts(self, cells: Sequence[Self], setting: "Setting") -> list["Shortcut"]:
         """Faster ways to fit `cells`, which are of this model's family, best first.

@@ -42,3 +42,7 @@ class FoldScorer(eqx.Module):
 
     @abc.abstractmethod
     def __call__(self, keys: PRNGKeyArray, folds: Int[Array, " folds"]) -> Scores: ...
+
+    def stand_in(self) -> tuple[Any, Any, Any] | None:
+        """A few rows `(x, y, weights)` to which each cell has the same fit, and the same error, as to all rows."""
+        return None

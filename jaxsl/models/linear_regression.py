@@ -12,7 +12,7 @@ from jaxsl.models.base import Model, Setting, Shortcut, mean_loss, training_arra
 from jaxsl.models.bases import Basis
 from jaxsl.models.held_out import FoldScorer, Splits
 from jaxsl.models.linear import LinearModel, LinearParams
-from jaxsl.models.ridge_folds import from_blocks
+from jaxsl.models.ridge_folds import from_blocks, subsets_from_blocks
 from jaxsl.models.ridge_leverage import by_leverage
 from jaxsl.models.ridge_shortcuts import ridge_shortcuts
 from jaxsl.models.shared_frame import shares_a_frame
@@ -90,6 +90,11 @@ class LinearRegression(LinearModel):
         if self.solver is not None or not shares_a_frame(self):
             return None
         return by_leverage(cells, setting, splits) or from_blocks(cells, setting, splits, predict)
+
+    def subset_scorer(self, subsets: Any, setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
+        if self.solver is not None or self.basis is not None or not shares_a_frame(self):
+            return None
+        return subsets_from_blocks(self, subsets, setting, splits, predict)
 
     def shortcuts(self, cells: Sequence[Self], setting: Setting) -> list[Shortcut]:
         return ridge_shortcuts(cells, setting) if self.solver is None else super().shortcuts(cells, setting)

@@ -75,8 +75,8 @@ def cross_validate(
         progress=progress,
     )
     models = validation.bind(models)
-    record = validation.run(models, cells.labelled_axes(), cells.model_index)
-    return CrossValidation(record, Live(validation, models, cells.axes))
+    record, scorers = validation.run(models, cells.labelled_axes(), cells.model_index)
+    return CrossValidation(record, Live(validation, models, scorers, cells.axes))
 
 
 def classifies(models: Sequence[Model]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxsl.core.checks import check_whole
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
-from jaxsl.models.held_out import UNUSED
+from jaxsl.models.held_out import UNUSED, FoldScorer
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, show, strict_json
@@ -26,6 +26,7 @@ class Live(NamedTuple):
 
     validation: Validation
     models: list[Model]
+    scorers: list[FoldScorer]
     axes: list[Axis]
 
 
@@ -105,8 +106,8 @@ class CrossValidation(GridResult):
 
     def refit(self, cell: Mapping[str, Any] | None = None) -> Fit:
         """A cell such as `cv.simplest`, by default the best, trained on all rows."""
-        validation, models, _ = self._alive()
-        return announce(validation.refit(models[self._model_number(cell)]))
+        (validation, models, scorers, _), number = self._alive(), self._model_number(cell)
+        return announce(validation.refit(models[number], scorers[number]))
 
     @functools.cached_property
     def predictions(self) -> np.ndarray:
@@ -127,9 +128,9 @@ class CrossValidation(GridResult):
         check_whole("repeat", repeat, high=self._repeats - 1)
         record, number = self._record, self._model_number(cell)
         if "predictions" not in record.kept[0]:  # those of every cell would have been too many to keep
-            validation, models, _ = self._alive()
+            validation, models, *_ = self._alive()
             validation.check_unchanged()
-            record, number = validation.run([models[number]], [], np.array(0)), 0
+            record, number = validation.run([models[number]], [], np.array(0))[0], 0
         values, status = (
             np.concatenate([block[name] for block in record.kept], axis=1)[:, record.arrays["order"][number]]
             for name in ("predictions", "status")

@@ -99,11 +99,23 @@ def announce(result: Fit) -> Fit:
 
 
 def fit_checked(
-    model: Model, key: PRNGKeyArray, data: TrainingSet, schema: Schema, labels: tuple[Any, ...] | None, dtype: str
+    model: Model,
+    key: PRNGKeyArray,
+    data: TrainingSet,
+    schema: Schema,
+    labels: tuple[Any, ...] | None,
+    dtype: str,
+    stand_in: tuple[Any, ...] | None = None,
 ) -> Fit:
-    """Train a bound model on checked arrays, whatever status comes of it."""
-    params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *data))
+    """Train a bound model on checked arrays, or on a `stand_in` with the same fit, whatever status comes of it."""
+    params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *(stand_in or data)))
+    described, inner = {name: _plain(value) for name, value in described.items()}, (model, params)
+    while (settled := inner[0].settled(inner[1])) is not None:
+        inner = settled[:2]
+        found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
+        described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
     steps, x, used = int(info.steps), np.asarray(data.x), np.asarray(data.weights)[:, None] > 0
+    used = True if used.all() else used  # a mask makes the reductions far slower
     return _fit_class(model)(
         model,
         params,
@@ -114,7 +126,7 @@ def fit_checked(
         float(np.sum(data.weights)),
         schema,
         dtype,
-        {name: _plain(value) for name, value in described.items()},
+        described,
         labels,
         np.column_stack([x.min(axis=0, where=used, initial=np.inf), x.max(axis=0, where=used, initial=-np.inf)]),
     )

@@ -115,10 +115,10 @@ class _ByTraining(_OnRows):
         return self.judge(fold, *(array[0] for array in outcome))
 
 
-class _Lazy(Sequence[Job]):
+class _Lazy(Sequence[FoldJob]):
     """Preparing a fallback can cost more than the whole fast path, so it waits until a fold needs it."""
 
-    def __init__(self, first: Job, rest: Callable[[], list[Job]]) -> None:
+    def __init__(self, first: FoldJob, rest: Callable[[], list[FoldJob]]) -> None:
         self._first, self._rest = first, functools.cache(rest)
 
     def __getitem__(self, index: Any) -> Any:
@@ -130,16 +130,16 @@ class _Lazy(Sequence[Job]):
 
 def fold_tasks(
     models: Sequence[Model], data: TrainingSet, splits: Splits, loss: Loss, dtype: str, classes: Any, predict: bool
-) -> Iterator[tuple[list[int], Sequence[Job]]]:
+) -> Iterator[tuple[list[int], Sequence[FoldJob]]]:
     """The positions of each block of cells, and its jobs, fastest first."""
     sizes = np.unique((splits.owners != UNUSED).sum(axis=1)[splits.layout] - (splits.held != UNUSED).sum(axis=1))
     x, y, weights = map(np.asarray, data)
     setting = Setting(x, y, weights, True, int(sizes[-1]), x, loss, dtype, classes)
 
-    def job(scorer: FoldScorer) -> Job:
+    def job(scorer: FoldScorer) -> FoldJob:
         return FoldJob(scorer, len(splits.layout), predict)
 
-    def general(cells: list[Model], shortcuts: list[Shortcut] | None = None) -> list[Job]:
+    def general(cells: list[Model], shortcuts: list[Shortcut] | None = None) -> list[FoldJob]:
         ways = cells[0].shortcuts(cells, setting) if shortcuts is None else shortcuts
         padded_to = tuple(sizes[-1:].tolist() if cells[0].heeds_weights else sizes.tolist())
         fast = (_ByShortcut(data, splits, loss, way, setting.n_train) for way in ways)

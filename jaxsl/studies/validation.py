@@ -12,6 +12,7 @@ from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
+from jaxsl.models.held_out import FoldScorer
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.cells import alike
@@ -24,6 +25,7 @@ from jaxsl.studies.sampling import explain_tracing
 
 _MOST_PREDICTIONS = 2**21
 _MOST_COPIED = 2**22
+_MOST_REFITTED = 2**16
 
 
 class Validation:
@@ -73,10 +75,12 @@ class Validation:
                         bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
         return bound
 
-    def run(self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray) -> Record:
-        """Score bound models on every fold. `index` says which of them each cell of the grid is."""
+    def run(
+        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True
+    ) -> tuple[Record, list[FoldScorer]]:
+        """Score bound models on every fold, and give each one's first scorer too. `index` maps the grid to them."""
         held = self.splits.held
-        predict = len(models) == 1 or len(models) * held.size * (self.n_classes or 1) <= _MOST_PREDICTIONS
+        predict &= len(models) == 1 or len(models) * held.size * (self.n_classes or 1) <= _MOST_PREDICTIONS
         with full_precision(), explain_tracing():
             tasks = fold_tasks(models, self.data, self.splits, self.loss, self.dtype, self.labels, predict)
             positions, jobs = zip(*tasks, strict=True)
@@ -88,12 +92,14 @@ class Validation:
                 "complexity": _complexities(models, self.schema.width),
             }
             blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
-            return self.plan.execute(jobs, lambda _: {}, blank)
+            scorers = [ways[0].scorer for part, ways in zip(positions, jobs, strict=True) for _ in part]
+            return self.plan.execute(jobs, lambda _: {}, blank), [scorers[i] for i in arrays["order"]]
 
-    def refit(self, model: Model) -> Fit:
+    def refit(self, model: Model, scorer: FoldScorer | None = None) -> Fit:
         self.check_unchanged()
+        stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
         with full_precision(), explain_tracing():
-            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype)
+            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, stand_in)
 
     def check_unchanged(self) -> None:
         """A large X is not copied, so work that was put off must not meet other numbers in it."""

@@ -1,0 +1,99 @@
+"""Scores of predictions against the truth. Rows are matched by position, and weights are frequencies."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsl.core.data import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
+
+__all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", "mean_squared_error", "rmse"]
+
+
+def mean_squared_error(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The mean of `(y - predicted)^2`."""
+    return _mean(_residuals(y, predicted) ** 2, weights)
+
+
+def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The root of the mean squared error, in the units of `y`."""
+    return mean_squared_error(y, predicted, weights) ** 0.5
+
+
+def mean_absolute_error(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The mean of `|y - predicted|`. Where "MAE" means the share of wrong labels, use `error_rate`."""
+    return _mean(np.abs(_residuals(y, predicted)), weights)
+
+
+def error_rate(y: Any, predicted: Any, weights: Any = None) -> float:
+    """The share of labels that are wrong."""
+    y, predicted = _labels(y, predicted)
+    return _mean(y != predicted, weights)
+
+
+def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) -> float:
+    """The mean of `-log P(true class)`, in nats. Nothing is clipped, so a probability of 0 there gives infinity.
+
+    Args:
+        proba: `(n, K)` probabilities, or for two classes `(n,)` for the second.
+        classes: The labels of the columns, such as `fit.classes`. By default the sorted labels of `y`.
+    """
+    proba, schema = read_features(proba, "proba")
+    y = _nonempty(read_vector(y, "y", len(proba)))
+    proba = np.column_stack([1 - proba, proba]) if proba.shape[1] == 1 else proba
+    if any(schema.levels) or (proba < 0).any() or not np.allclose(proba.sum(axis=1), 1, rtol=0, atol=1e-5):
+        raise ValueError("proba must hold probabilities that are >= 0 and sum to 1 in every row.")
+    classes = _classes(classes, y)
+    if len(classes) != proba.shape[1]:
+        raise ValueError(
+            f"proba is for {proba.shape[1]} classes, but there are {len(classes)} labels. Give classes=fit.classes."
+        )
+    with np.errstate(divide="ignore"):
+        return _mean(-np.log(proba[np.arange(len(y)), encode(y, classes, "y")]), weights)
+
+
+def confusion_matrix(y: Any, predicted: Any, weights: Any = None, *, classes: Any = None) -> np.ndarray:
+    """Entry `[i, j]` counts the rows of class `i` that were called `j`. By default classes are in sorted order.
+
+    >>> confusion_matrix(["cat", "cat", "dog"], ["cat", "dog", "dog"]).tolist()
+    [[1, 1], [0, 1]]
+    """
+    y, predicted = _labels(y, predicted)
+    k = len(classes := _classes(classes, np.concatenate([y, predicted])))
+    pairs = encode(y, classes, "y") * k + encode(predicted, classes, "predicted")
+    return np.bincount(pairs, None if weights is None else read_weights(weights, len(y)), k * k).reshape(k, k)
+
+
+def _nonempty(y: np.ndarray) -> np.ndarray:
+    if not len(y):
+        raise ValueError("y must have at least one row, got none.")
+    return y
+
+
+def _residuals(y: Any, predicted: Any) -> np.ndarray:
+    y = _nonempty(read_numbers(y, "y"))
+    return y - read_numbers(predicted, "predicted", len(y))
+
+
+def _labels(y: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+    y = _nonempty(read_vector(y, "y"))
+    predicted = read_vector(predicted, "predicted", len(y))
+    if (y.dtype == object) != (predicted.dtype == object):
+        raise ValueError("y and predicted must both hold numbers, or both hold text labels.")
+    for name, labels in ("y", y), ("predicted", predicted):
+        if labels.dtype.kind == "f" and (labels % 1).any():
+            raise ValueError(f"{name} must hold class labels, but it is continuous. Give labels, not probabilities.")
+    return y, predicted
+
+
+def _classes(given: Any, labels: np.ndarray) -> list[Any]:
+    classes = (np.unique(labels) if given is None else read_vector(given, "classes")).tolist()
+    if len(set(classes)) < len(classes) or len(classes) > MAX_CLASSES:
+        raise ValueError(f"classes must be distinct, and at most {MAX_CLASSES}; got {len(classes)}: {classes[:5]}...")
+    if unknown := set(np.unique(labels).tolist()) - set(classes):
+        raise ValueError(f"The label {min(unknown)!r} is not among classes, which are {classes[:20]}.")
+    return classes
+
+
+def _mean(losses: np.ndarray, weights: Any) -> float:
+    weights = read_weights(weights, len(losses))
+    return float(np.average(losses[weights > 0], weights=weights[weights > 0]))
