@@ -7,21 +7,27 @@ import jaxsl as sl
 from tests.regression_oracles import decompose, powers, ridge_predictions, training_sets
 
 DESIGN = np.linspace(0, 1, 20)
-# On the design's own rows the bias is orthogonal to every fit, so the estimate of bias2 would not be Gaussian.
 POINTS = np.linspace(0, 0.6, 20)
 FIXED = sl.Simulated(lambda x: jnp.sin(2 * jnp.pi * x[:, 0]), DESIGN, 0.3, x_test=POINTS)
 MODEL = sl.LinearRegression(sl.Polynomial(2), l2=0.01)
 NO_INTERCEPT = sl.LinearRegression(intercept=False)
 
 
-def test_95_percent_intervals_cover_the_exact_values():
-    exact = sl.exact_bias_variance(MODEL, FIXED)
-    studies = [sl.bias_variance(MODEL, FIXED, replicates=500, seed=seed) for seed in range(300)]
+@pytest.mark.parametrize(("degree", "l2", "x_test"), [(2, 0.01, POINTS), (2, 0.01, DESIGN), (1, 0.0, DESIGN)])
+def test_95_percent_intervals_cover_the_exact_values(degree, l2, x_test):
+    # On the design's own rows the bias is orthogonal to the fits, so the estimate of bias2 is far from Gaussian.
+    model, source = (
+        sl.LinearRegression(sl.Polynomial(degree), l2),
+        sl.Simulated(FIXED.truth, DESIGN, 0.3, x_test=x_test),
+    )
+    exact = sl.exact_bias_variance(model, source)
+    studies = [sl.bias_variance(model, source, replicates=500, seed=seed) for seed in range(300)]
     for term in "bias2", "variance", "error", "train_error":
         z = np.array([(getattr(s, term) - getattr(exact, term)) / getattr(s.stderr, term) for s in studies])
         print(f"{term}: coverage {np.mean(np.abs(z) < 1.96):.3f}")
         assert 0.91 <= np.mean(np.abs(z) < 1.96) <= 0.99, term
-        assert abs(z.mean()) < 4 / np.sqrt(300), term
+        errors = np.array([getattr(s, term) - getattr(exact, term) for s in studies])
+        assert abs(errors.mean()) < 4 * errors.std() / np.sqrt(300), term
     assert not any(study.unreliable for study in studies)
 
 

@@ -93,6 +93,11 @@ def call_compiled(function: Any, *args: Any) -> Any:
     return _call(*split((function, args)))
 
 
+def shape_of(function: Any, *args: Any) -> Any:
+    """The shapes that `call_compiled` would return. The trace is cached, and nothing is compiled."""
+    return _call.eval_shape(*split((function, args)))
+
+
 def compiler_options() -> dict[str, Any]:
     """On jax 0.10, the older CPU code generator compiles in half the time, and its code is as fast."""
     return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}

@@ -54,3 +54,13 @@ def membership(y: Int[Array, "*rows"], n_classes: int) -> Array:
 def of_class(values: Float[Array, "*rows K"], y: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
     """Each row's value for its own class. The others may be infinite."""
     return jnp.where(membership(y.reshape(values.shape[:-1]), values.shape[-1]), values, 0).sum(axis=-1)
+
+
+def winner(scores: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:
+    """The first class of largest score. For a few classes, comparisons are several times faster than `argmax`."""
+    if scores.shape[-1] > 4:
+        return jnp.argmax(scores, axis=-1)
+    best, top = jnp.zeros(scores.shape[:-1], jnp.int32), scores[..., 0]
+    for k in range(1, scores.shape[-1]):
+        best, top = jnp.where(scores[..., k] > top, k, best), jnp.maximum(top, scores[..., k])
+    return best

@@ -70,8 +70,15 @@ class LinearModel(Model):
             raise ValueError(f"l2 must be one number, or one for each of the {p} columns, got {np.size(self.l2)}.")
         return super().bind(schema, x, n_classes, dtype)
 
+    def shared_by_shortcuts(self) -> PyTree:
+        return self.basis if self.solver is None else None
+
     def n_coefficients(self, n_inputs: int) -> int:
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept
+
+    @property
+    def trains_by_solver(self) -> bool:
+        return True
 
     @property
     def score_shape(self) -> tuple[int, ...]:

@@ -35,10 +35,13 @@ class _Design(Source):
     inputs: eqx.AbstractVar[Inputs]
     n_train: eqx.AbstractVar[int | None]
     x_test: eqx.AbstractVar[Any]
-    n_test: eqx.AbstractVar[int]
+    n_test: eqx.AbstractVar[int | None]
 
     def __check_init__(self) -> None:
-        check_whole("n_test", self.n_test, low=1)
+        if self.n_test is not None:
+            check_whole("n_test", self.n_test, low=1)
+            if self.x_test is not None or not callable(self.inputs):
+                raise ValueError("n_test would have no effect, because the test points are fixed. Leave it out.")
         if self.n_train is not None:
             check_whole("n_train", self.n_train, low=1)
             if not callable(self.inputs) and self.n_train != len(self.inputs):
@@ -55,7 +58,7 @@ class _Design(Source):
     def _test_inputs(self, key: PRNGKeyArray) -> tuple[Float[Array, "points d"], bool]:
         if self.x_test is not None:
             return floating(self.x_test).reshape(len(self.x_test), -1), False
-        return self._draw(key, self.n_test), callable(self.inputs)
+        return self._draw(key, self.n_test or 1000), callable(self.inputs)
 
     def _draw(self, key: PRNGKeyArray, n: Any) -> Float[Array, "n d"]:
         x = floating(self.inputs(key, n) if callable(self.inputs) else self.inputs)
@@ -72,7 +75,7 @@ class Simulated(_Design):
         inputs: `inputs(key, n)` draws an `(n, d)` array. An array itself is a fixed design.
         noise_sd: A number, or a function of the inputs like `truth`.
         n_train: Rows per training set.
-        x_test: The test points. By default `n_test` are drawn once from `inputs`; a fixed design uses its own rows.
+        x_test: The test points. By default `n_test` (1,000) are drawn once; a fixed design uses its own rows.
         errors: `errors(key, n)` draws noise of mean 0 and variance 1. Gaussian by default.
     """
 
@@ -82,7 +85,7 @@ class Simulated(_Design):
     n_train: int | None = eqx.field(default=None, converter=whole)
     x_test: Any = eqx.field(default=None, converter=_points("x_test"))
     errors: Callable[[PRNGKeyArray, int], Any] | None = None
-    n_test: int = eqx.field(default=1000, converter=whole)
+    n_test: int | None = eqx.field(default=None, converter=whole)
 
     def __check_init__(self) -> None:
         if not callable(self.truth):
@@ -117,7 +120,7 @@ class SimulatedClasses(_Design):
     inputs: Inputs = eqx.field(converter=_points("inputs"))
     n_train: int | None = eqx.field(default=None, converter=whole)
     x_test: Any = eqx.field(default=None, converter=_points("x_test"))
-    n_test: int = eqx.field(default=1000, converter=whole)
+    n_test: int | None = eqx.field(default=None, converter=whole)
 
     def __check_init__(self) -> None:
         if not callable(self.proba):

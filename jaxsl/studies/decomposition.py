@@ -13,9 +13,9 @@ from jaxsl.studies.uncertainty import (
     jackknife,
     over_points,
     resampled_means,
-    second_order,
     stderr_over_points,
     total,
+    widened_for_skew,
 )
 
 MOST_LEFT_OUT = 0.01
@@ -98,7 +98,17 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
             for name, values in split(moments).items()
         }
 
-    resamples = [variants(moments) for moments in resampled_means(groups)] if loss.jumps else []
+    def resample(moments: Moments) -> dict[str, np.ndarray]:
+        """A bootstrap adds its noise to that of the estimate, so it flips modes that are not close, and overstates
+        the error of the split up to 1.7 times. The flips are therefore taken from noise of half the variance. Their
+        number is in proportion to the noise's spread, which is what their effect is scaled back up by.
+        """
+        found, nearer = variants(moments), moments._replace(mean=whole.mean + (moments.mean - whole.mean) * 0.5**0.5)
+        shift = terms["bias2"] + (variants(nearer)["bias2"] - terms["bias2"]) * 2**0.25 - found["bias2"]
+        signs = {"bias2": 1, "bias2_plus_noise": 1, "variance": -1}
+        return {name: found[name] + signs.get(name, 0) * shift for name in loss.jumps}
+
+    resamples = [resample(moments) for moments in resampled_means(groups)] if loss.jumps else []
     draws = {name: np.concatenate([resample[name] for resample in resamples]) for name in loss.jumps}
     return Estimates(weights, pointwise, terms, variants(all_but_one(groups)), draws)
 
@@ -117,9 +127,8 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     found = estimate(tallies, test, loss)
     (weights, pointwise, terms, _, _), stderr = found, standard_errors(found, tallies["train_error"].n)
     if loss.squares_the_mean:
-        # The jackknife is too large as often as too small, so the whole term as a floor would over-cover.
-        floor = second_order(tallies["predictions"], whole, weights) / 2
-        stderr |= {name: np.maximum(stderr[name], floor) for name in ("bias2", "bias2_plus_noise")}
+        stderr["bias2"] = widened_for_skew(stderr["bias2"], tallies["predictions"], whole, weights)
+        stderr["bias2_plus_noise"] = stderr["bias2"]
     unknown = np.full(train.n.shape, np.nan)
     test_stderr = {name: stderr_over_points(v, weights) if test.random else unknown for name, v in pointwise.items()}
     terms["train_error"] = np.where(train.n > 0, train.mean, np.nan)

@@ -55,9 +55,9 @@ def blocks(models: Sequence[Model], setting: Setting, dtype: str) -> list[Block]
 
 
 def sharing(models: Sequence[Model], positions: list[int]) -> list[list[int]]:
-    """The positions of models whose bases hold equal values: a shortcut takes one cell's columns for all."""
+    """The positions of models that hold equal values in what a shortcut takes from one cell for all."""
     groups: dict[tuple[bytes, ...], list[int]] = {}
     for position in positions:
-        arrays = split(getattr(models[position], "basis", None))[0]
+        arrays = split(models[position].shared_by_shortcuts())[0]
         groups.setdefault(tuple(array.tobytes() for array in arrays), []).append(position)
     return list(groups.values())

@@ -14,12 +14,13 @@ from jaxtyping import Array
 
 from jaxsl.core.checks import check_choice
 from jaxsl.engine.tallies import Moments
-from jaxsl.models.classifier import membership, of_class
+from jaxsl.models.classifier import membership, of_class, winner
 
 
 class Loss(eqx.Module):
     name: ClassVar[str]
     classifies: ClassVar[bool]
+    squares_the_mean: ClassVar[bool] = False
     jumps: ClassVar[tuple[str, ...]] = ()
     """Terms that are not smooth in the moments, whose error a jackknife would miss."""
 
@@ -50,6 +51,7 @@ class Loss(eqx.Module):
 
 class Squared(Loss):
     name = "squared"
+    squares_the_mean = True
     classifies = False
 
     def __call__(self, output: Array, y: Array) -> Array:
@@ -140,13 +142,13 @@ class ZeroOne(Loss):
     jumps = ("bias2", "bias2_plus_noise", "variance", "disagreement")
 
     def __call__(self, output: Array, y: Array) -> Array:
-        return (jnp.argmax(output, axis=-1) != y).astype(output.dtype)
+        return (winner(output) != y).astype(output.dtype)
 
     def expected(self, output: Array, target: Array, noise: Array) -> Array:
         return 1 - (self.encode(output) * target).sum(axis=-1)
 
     def encode(self, output: Array) -> Array:
-        return membership(jnp.argmax(output, axis=-1), output.shape[-1])
+        return membership(winner(output), output.shape[-1])
 
     def central(self, moments: Moments) -> np.ndarray:
         """One-hot. Votes are rounded to whole numbers, so that a tie goes to the first class."""

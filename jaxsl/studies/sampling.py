@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.trees import call_compiled, shape_of
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.models.base import training_arrays
 from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
@@ -54,10 +54,14 @@ def sample(source: Source, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> 
 
 def training_shape(source: Source) -> tuple[int, int]:
     """Rows and columns of a training set."""
-    n, d = jax.eval_shape(lambda: draw(source, replicate_key(0, 0))).x.shape
+    n, d = shape_of(_first_draw, source).x.shape
     if n * d > _MOST_ENTRIES:
         raise ValueError(f"A training set has {n:,} x {d:,} entries, and the limit is {_MOST_ENTRIES:,}. Use fewer.")
     return n, d
+
+
+def _first_draw(source: Source) -> TrainingSet:
+    return draw(source, replicate_key(0, 0))
 
 
 def counts_of(rows: Int[Array, " n"], n_rows: int) -> Float[Array, " pool"]:

@@ -102,7 +102,7 @@ class Study(GridResult):
             columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
         marks = zip(self._mask(self._best if self.error.size > 1 else []).flat, self.unreliable.flat, strict=True)
         columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
-        return Table(self._title(), columns, [self.reading, *self.notes])
+        return Table(self._title(), columns, [note for note in (self.reading, *self.notes) if note])
 
     @property
     def notes(self) -> list[str]:
@@ -118,7 +118,7 @@ class Study(GridResult):
 
     @property
     def reading(self) -> str:
-        """The diagnosis in plain words."""
+        """The diagnosis in plain words. Empty if neither term is seen to dominate in any cell."""
         return reading(self.diagnosis, [self._describe(index) for index in np.ndindex(self.shape)])
 
     def compare(self, a: Any, b: Any) -> Comparison:

@@ -58,7 +58,7 @@ def reading(diagnosis: np.ndarray, names: list[str]) -> str:
         if found := [name for name, own in zip(names, diagnosis.flat, strict=True) if own == kind]:
             listed = "; ".join(found) if len(found) <= 4 else f"{len(found)} cells, from {found[0]} to {found[-1]}"
             sentences.append(sentence.format(f" at {listed}" if listed else ""))
-    return " ".join(sentences) or "Neither bias nor variance is seen to dominate."
+    return " ".join(sentences)
 
 
 def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, Any]) -> list[str]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
+import scipy.special
 
-from jaxsl.engine.tallies import AnyTally, Moments, merge, take
+from jaxsl.engine.tallies import AnyTally, Moments, aligned, merge, take
 
 
 def total(groups: AnyTally) -> AnyTally:
@@ -38,6 +39,28 @@ def jackknife(estimate: np.ndarray, without: np.ndarray, sizes: np.ndarray) -> n
     centred = np.where(present, shift - (sizes * shift).sum(axis=0) / n, 0)
     groups = present.sum(axis=0)
     return np.where(groups > 1, np.sqrt((centred**2 / ratio).sum(axis=0) / groups), np.nan)
+
+
+def widened_for_skew(stderr: np.ndarray, groups: Moments, whole: Moments, weights: np.ndarray) -> np.ndarray:
+    """The jackknife's standard error of bias2, raised where a 95% interval from it would not keep its coverage.
+
+    Within the span of the fits' scatter, the mean prediction's squared error is a scaled noncentral chi-square. When
+    little of the bias lies in that span, as for least squares scored on its own rows, it is skewed, and the jackknife
+    is smallest just when the estimate is too low. So the interval is made to reach the exact one-sided 95% limit.
+    """
+    scale = aligned(np.sqrt(weights / weights.sum(axis=-1, keepdims=True)), whole.mean)
+    parts = (groups.mean - whole.mean) * (groups.n * (scale / np.maximum(whole.n, 1)))
+    parts = np.moveaxis(parts.reshape(*parts.shape[:2], -1), 0, 1)
+    mean = (
+        np.where(scale > 0, scale**2 * whole.squares / (whole.n * (whole.n - 1)), 0).reshape(len(parts), -1).sum(axis=1)
+    )
+    half_variance = 2 * (np.triu(parts @ parts.mT, 1) ** 2).sum(axis=(1, 2))
+    freedom = np.fmax(np.fmin(mean**2 / half_variance, 1e6), 1)  # Satterthwaite's
+    unit = mean / freedom
+    seen = np.maximum((stderr / (2 * unit)) ** 2, scipy.special.chdtri(freedom, 0.9499))
+    skewed = seen < 100  # past that, the jackknife's own interval reaches further
+    limit = scipy.special.chndtrinc(np.where(skewed, seen, 1), np.where(skewed, freedom, 1), 0.05)
+    return np.where(skewed, np.maximum(stderr, unit * (limit - seen + freedom) / 1.96), stderr)
 
 
 def resampled_means(groups: Moments, draws: int = 256, at_once: int = 64) -> Iterator[Moments]:
