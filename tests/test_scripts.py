@@ -1,0 +1,59 @@
+"""The scripts of the gallery, at their smallest."""
+
+import runpy
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+import scipy.stats
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a script, checks that it drew something, and returns its variables."""
+
+    def script(name):
+        monkeypatch.syspath_prepend(SCRIPTS)
+        monkeypatch.setattr("sys.argv", [name, str(tmp_path / "new"), "--tiny"])
+        variables = runpy.run_path(str(SCRIPTS / f"{name}.py"))
+        assert matplotlib.image.imread(tmp_path / "new" / f"{name}.png").std() > 0.05
+        return variables
+
+    return script
+
+
+def test_ridge_on_bumps_matches_an_independent_simulation(run):
+    """Its figures are rounded, so half of their last digit is allowed besides four standard errors."""
+    ridge = run("overfitting")["ridge"]
+    np.testing.assert_allclose(np.log(ridge.axes["l2"]), [-2.4, -0.31, 2.6])
+    assert np.all(abs(ridge.bias2 - [0.0008, 0.0085, 0.208]) < 4 * ridge.stderr.bias2 + [5e-5, 5e-5, 5e-4])
+    assert np.all(abs(ridge.variance - [0.067, 0.035, 0.012]) < 4 * ridge.stderr.variance + 5e-4)
+
+
+def test_least_squares_follows_the_exact_double_descent(run):
+    found = run("double_descent")
+    study, (_, variance) = found["study"], found["exact"](np.array(found["sizes"]))
+    assert np.all(abs(study.variance - variance) < 4 * np.hypot(study.stderr.variance, study.test_stderr.variance))
+    assert np.isinf(found["exact"](np.arange(18, 23))[1]).tolist() == [False, True, True, True, False]
+
+
+def test_learning_curves_lie_above_the_bayes_error(run):
+    found = run("generative_discriminative")
+    step = found["means"][1]
+    distance = np.sqrt(step @ np.linalg.solve(found["covariance"], step))
+    assert found["floor"] == pytest.approx(scipy.stats.norm.sf(distance / 2))
+    assert np.all((found["study"].noise < found["study"].error) & (found["study"].error < 0.4))
+
+
+def test_heeding_costs_sells_fewer_sea_bass_as_salmon(run):
+    found = run("sorting_fish")
+    missed = {name: np.mean(decided[found["test"].y == 1] == 0) for name, decided in found["rules"].items()}
+    assert missed["both, heeding costs"] < missed["both"] < missed["width alone"]
+
+
+def test_a_network_that_trains_longer_fits_better(run):
+    short, long = run("network_width")["study"].train_error
+    assert np.all(long < short)
