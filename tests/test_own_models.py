@@ -139,6 +139,11 @@ def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
     np.testing.assert_allclose(model.apply(end, X), peer.predict_log_proba(X) if classify else peer.predict(X), 1e-9)
 
 
+def test_a_network_starts_from_the_same_values_in_either_precision():
+    single, double = (sl.fit(sl.MLP(3).with_limit(5), X, Y, dtype=dtype) for dtype in ("float32", "float64"))
+    assert single.train_error == pytest.approx(double.train_error, rel=1e-5)
+
+
 def test_a_network_gives_probability_zero_to_a_class_it_never_saw():
     with pytest.warns(sl.FitWarning, match="missing_class"):
         fit = sl.fit(sl.MLP(3, task="classification"), X, np.array(list("abc"))[LABELS], weights=LABELS != 1)

@@ -93,7 +93,8 @@ class MLP(Model):
 
         def layer(key: PRNGKeyArray, inputs: int, outputs: int) -> Layer:
             bound = (6 / (inputs + outputs)) ** 0.5
-            values = jax.random.uniform(key, (inputs + 1, outputs), x.dtype, -bound, bound)
+            # Draws in different dtypes are unrelated, and a float32 study must start where a float64 one does.
+            values = jax.random.uniform(key, (inputs + 1, outputs), float, -bound, bound).astype(x.dtype)
             return Layer(values[1:], values[0])
 
         return [layer(key, *shape) for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)]

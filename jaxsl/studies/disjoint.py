@@ -79,6 +79,8 @@ class Partitions(Predictions):
 class WithinPartitions:
     """A loss's split, from the tallies of `Partitions`."""
 
+    squares_the_mean = False  # its bias is the difference of two plain means over partitions
+
     def __init__(self, loss: Loss, sets: int) -> None:
         self.loss, self.sets, self.jumps = loss, sets, loss.jumps
 
