@@ -23,6 +23,13 @@ class _Adopted(Model):
         return getattr(self.inner, "solver", None)
 
     @property
+    def trains_by_solver(self) -> bool:
+        return not hasattr(self.inner, "train")
+
+    def with_solver(self, solver: Any) -> "_Adopted":
+        return _Adopted(replace(self.inner, solver=solver))
+
+    @property
     def is_classifier(self) -> bool:
         return hasattr(self.inner, "n_classes")
 
