@@ -98,9 +98,15 @@ def shape_of(function: Any, *args: Any) -> Any:
     return _call.eval_shape(*split((function, args)))
 
 
-def compiler_options() -> dict[str, Any]:
-    """On jax 0.10, the older CPU code generator compiles in half the time, and its code is as fast."""
-    return {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+def compiler_options(platform: str | None = None) -> dict[str, Any]:
+    """For jax 0.10 on a CPU. Its older code generator compiles in half the time, and the code is as fast.
+
+    It also drops optimisation barriers before it fuses, unless told not to. Later versions keep them.
+    """
+    if jax.__version_info__ >= (0, 11):
+        return {}
+    barriers = {"xla_disable_hlo_passes": "cse_barrier_expander"} if platform == "cpu" else {}
+    return {"xla_cpu_use_fusion_emitters": False} | barriers
 
 
 @jax.jit(static_argnums=1, compiler_options=compiler_options())

@@ -80,4 +80,4 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 @functools.lru_cache(maxsize=256)
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
-    return Program(traced.lower().compile(compiler_options()), empty, most_chunks)
+    return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)

@@ -106,7 +106,7 @@ class Task:
             if tier == len(self._current):
                 # On a CPU, one replicate per group wastes least on the few that are declined.
                 expected = GROUPS if self._devices[0].platform == "cpu" else max(GROUPS, self._replicates // 64)
-                self._current.append(self._add_stage(tier, expected, self._limit))
+                self._current.append(self._add_stage(tier, min(expected, self._replicates), self._limit))
             try:
                 numbers = self._current[tier].advance(numbers, seed, pool)
                 tier += 1

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.precision import floating
+from jaxsl.core.trees import shape_of
 from jaxsl.models.base import input_matrix, weighted_mean
 
 MAX_COLUMNS = 20_000
@@ -46,8 +47,7 @@ class Basis(eqx.Module):
 
     def n_columns(self, n_inputs: int) -> int:
         """The number of columns."""
-        x = jax.ShapeDtypeStruct((2, n_inputs), jnp.result_type(float))
-        return jax.eval_shape(lambda x: self.columns(self.draw(jax.random.key(0), x), x), x).shape[1]
+        return shape_of(_columns_of, self, np.ones((2, n_inputs))).shape[1]
 
     def family(self) -> "Basis":
         """Bases of one family are nested: a narrower one gives the leading columns of a wider one."""
@@ -55,6 +55,10 @@ class Basis(eqx.Module):
 
     def __call__(self, x: Any) -> Float[Array, "n p"]:
         return self.columns(None, input_matrix(x))
+
+
+def _columns_of(basis: Basis, x: Array) -> Array:
+    return basis.columns(basis.draw(jax.random.key(0), x), x)
 
 
 class Polynomial(Basis):
@@ -84,11 +88,12 @@ class Polynomial(Basis):
     def columns(self, state: tuple[Array, Array] | None, x: Array) -> Array:
         if state is not None:
             x = (x - state[0][None]) / state[1][None]
-        blocks = [x[:, :0], x][: self.degree + 1]
+        x = x.T  # joining along the first axis copies whole rows, and is several times faster
+        blocks = [x[:0], x][: self.degree + 1]
         for degree in range(2, self.degree + 1):
-            parent, factor = _recipe(x.shape[1], degree)
-            blocks.append(blocks[-1] * x if x.shape[1] == 1 else blocks[-1][:, parent] * x[:, factor])
-        return jnp.concatenate(blocks, axis=1)
+            parent, factor = _recipe(len(x), degree)
+            blocks.append(blocks[-1] * x if len(x) == 1 else blocks[-1][parent] * x[factor])
+        return jnp.concatenate(blocks).T
 
     def conversion(self, state: tuple[Array, Array] | None) -> tuple[Array, Array] | None:
         if state is None:
@@ -152,6 +157,9 @@ class GaussianBumps(Basis):
         check_real("low", self.low)
         check_real("high", self.high)
 
+    def n_columns(self, n_inputs: int) -> int:
+        return n_inputs * self.count
+
     def columns(self, state: None, x: Array) -> Array:
         centres = jnp.linspace(self.low, self.high, self.count, dtype=x.dtype)
         distance = (x[:, :, None] - centres[None, None]) / jnp.asarray(self.width, x.dtype)
@@ -160,6 +168,9 @@ class GaussianBumps(Basis):
 
 class _Function(Basis):
     function: Callable[[Array], Any] | None
+
+    def n_columns(self, n_inputs: int) -> int:
+        return n_inputs if self.function is None else super().n_columns(n_inputs)
 
     def columns(self, state: None, x: Array) -> Array:
         columns = x if self.function is None else floating(self.function(x)).astype(x.dtype)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.core.trees import cast
 from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
@@ -19,7 +19,7 @@ from jaxsl.models.categories import log_or_never
 from jaxsl.models.gaussian import nearness_to_singular, nonzero
 from jaxsl.models.gram import MAX_TABLE, GramTable
 from jaxsl.solvers.status import Status
-from jaxsl.solvers.whitening import whitener
+from jaxsl.solvers.whitening import solve_checked, whitener
 
 
 class _Metric(NamedTuple):
@@ -34,17 +34,18 @@ class _Metric(NamedTuple):
     limit: Any
     """The largest condition number to accept."""
 
-    def whiten(self, covariance: Array, removed: Array, shrinkage: Array | None) -> tuple[Array, Bool[Array, ""]]:
-        """Each cell's whitener, and whether all are accurate. Centring has `removed` this much from the diagonals."""
+    def shrink(self, covariance: Array, removed: Array, shrinkage: Array | None) -> tuple[Array, Array]:
+        """Each cell's covariance, and the sizes that its rounding is relative to.
+
+        Centring has `removed` this much from the diagonals.
+        """
         if shrinkage is not None:
             share, size = shrinkage[:, None, None], (covariance * self.trace[None]).sum(axis=(1, 2), keepdims=True)
             covariance, removed = (
                 (1 - share) * covariance + share * size * self.sphere[None],
                 (1 - share[:, 0]) * removed,
             )
-        v = whitener(covariance)
-        sizes = jnp.maximum(jnp.diagonal(covariance, axis1=1, axis2=2) + removed, self.typical)
-        return v, ((sizes * (v**2).sum(axis=2)).sum(axis=1) <= self.limit).all()
+        return covariance, jnp.maximum(jnp.diagonal(covariance, axis1=1, axis2=2) + removed, self.typical)
 
 
 class _Pooled(Shortcut):
@@ -115,8 +116,10 @@ class _Linear(_Shared):
             # A few outer products fuse into one pass over the matrix, where a batched product would not.
             between = sum(row[:, None] * row[None] for row in scaled) if len(scaled) <= 4 else scaled.T @ scaled
             covariance = (gram - between)[None] * (1 / divisors)[:, None, None]
-            v, done = self.metric.whiten(covariance, (scaled**2).sum(axis=0)[None] / divisors[:, None], self.shrinkage)
-            return steps[None] @ v @ v.mT, done & (divisors > 0).all()
+            removed = (scaled**2).sum(axis=0)[None] / divisors[:, None]
+            covariance, sizes = self.metric.shrink(covariance, removed, self.shrinkage)
+            slopes, condition = jax.vmap(solve_checked, (0, None, 0))(covariance, steps, sizes)
+            return slopes, ((condition <= self.metric.limit) & (divisors > 0)).all()
 
         return jax.vmap(one_set)(self.table(weights), counts, offsets, steps)
 
@@ -157,9 +160,11 @@ class _Quadratic(_Pooled):
         offset, divisors = gram[0, 1:] / nonzero(count), count - self.ddof
         between, scale = count * jnp.outer(offset, offset), 1 / nonzero(divisors)
         covariance = jnp.where(count > 0, gram[1:, 1:] - between, jnp.eye(d, dtype=gram.dtype))
-        v, done = metric.whiten(
+        covariance, sizes = metric.shrink(
             covariance[None] * scale[:, None, None], jnp.outer(scale, jnp.diagonal(between)), self.shrinkage
         )
+        v = whitener(covariance)
+        done = ((sizes * (v**2).sum(axis=2)).sum(axis=1) <= metric.limit).all()
         affine = jnp.concatenate([-(offset[None, None] @ v), v], axis=1)
         first, second = np.triu_indices(d + 1)
         form = (affine @ affine.mT)[:, first, second] * np.where(first == second, -0.5, -1).astype(gram.dtype)[None]

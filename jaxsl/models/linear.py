@@ -88,7 +88,8 @@ class LinearModel(Model):
     def init(self, key: PRNGKeyArray, x: Array) -> LinearParams:
         x = input_matrix(x)
         basis, (basis_key, start_key) = as_basis(self.basis), jax.random.split(key)
-        start = 0.01 * jax.random.normal(start_key, (basis.n_columns(x.shape[1]) + 1, *self.score_shape), x.dtype)
+        start = 0.01 * jax.random.normal(start_key, (basis.n_columns(x.shape[1]) + 1, *self.score_shape), jnp.float32)
+        start = start.astype(x.dtype)  # the same values in either precision
         return LinearParams(start[1:], start[0] if self.intercept else None, Frame(basis.draw(basis_key, x)))
 
     def scores(self, params: LinearParams, x: Array) -> Float[Array, "n *K"]:

@@ -106,4 +106,4 @@ class LogisticRegression(LinearModel, Classifier):
         return weights * jnp.exp(self.apply(params, x).sum(axis=1))
 
     def shortcuts(self, cells: Sequence[Self], setting: Setting) -> list[Shortcut]:
-        return logistic_shortcuts(cells, self.classes_count, setting) if self.solver is None else []
+        return logistic_shortcuts(cells, self.classes_count, setting) if self.solver is None else super().shortcuts(cells, setting)

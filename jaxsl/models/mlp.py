@@ -25,10 +25,9 @@ class Layer(NamedTuple):
     biases: Float[Array, " outputs"]
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-        if min(self.weights.shape) > 2:
-            return x @ self.weights + self.biases[None]
-        # Under `vmap` a thin product is a loop of tiny library calls, whereas this fuses with its neighbours.
-        return (x[:, :, None] * self.weights[None]).sum(axis=1) + self.biases[None]
+        # Under `vmap`, a last axis of length 1 makes XLA's loops several times slower.
+        product = (x @ self.weights[:, 0])[:, None] if len(self.biases) == 1 else x @ self.weights
+        return product + self.biases[None]
 
 
 def _widths(hidden: Any) -> Any:

@@ -49,15 +49,20 @@ class _RidgeShortcut(Shortcut):
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
         raise NotImplementedError
 
-    def rows(self, x: Array, y: Array, weights: Array) -> Float[Array, "sets n q+1"]:
-        columns = jnp.concatenate([jax.vmap(self.design)(x), y[..., None] - self.y_centre], axis=-1)
-        return columns.astype(weights.dtype) * jnp.sqrt(weights)[..., None]
+    def columns(self, x: Array, y: Array, weights: Array) -> Float[Array, "q+1 *rows"]:
+        """The weighted columns of `[design | y]`, for rows along any two axes."""
+        model, frame, mix = self.design.model, self.design.frame, self.design.mix
+        own = model.columns(frame, x.reshape(y.size, -1)).T
+        parts = jnp.ones((int(model.intercept), y.size)), own, y.reshape(1, -1) - self.y_centre
+        stacked = jnp.concatenate(jax.lax.optimization_barrier(parts))  # fused, it would go an entry at a time
+        mixed = jnp.pad(mix, ((0, 1), (0, 1))).at[-1, -1].set(1).T @ stacked
+        return mixed.reshape(-1, *y.shape).astype(weights.dtype) * jnp.sqrt(weights)[None]
 
     def gram(self, x: Any, y: Any, weights: Array) -> Float[Array, "sets q+1 q+1"]:
         if self.table is not None:
             return self.table(weights)
-        rows = self.rows(x, y, weights)
-        return rows.mT @ rows
+        columns = self.columns(x, y, weights).swapaxes(0, 1)
+        return columns @ columns.mT
 
 
 class _Cholesky(_RidgeShortcut):
@@ -76,7 +81,8 @@ class _Cholesky(_RidgeShortcut):
 
 class _Orthogonalised(_Cholesky):
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
-        return solve_by_orthogonalising(self.rows(x, y, weights), self.penalty, self.l2, self.widths, self.typical)
+        columns = self.columns(x.swapaxes(0, 1), y.T, weights.T)
+        return solve_by_orthogonalising(columns, self.penalty, self.l2, self.widths, self.typical)
 
 
 class _Path(_RidgeShortcut):
@@ -148,7 +154,7 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
             _Path(*shared(reference.from_user, 0.0 if model.penalize_intercept else mean, use_table, gram_limit))
         )
     can_orthogonalise = q <= UNROLLED and not (model.standardize and l2[-1] > 0)
-    if not can_orthogonalise or use_table or len(l2) > 2 or n >= 16 * q:
+    if not can_orthogonalise or use_table or len(l2) > 2 or n >= 8 * q:
         tiers.append(_Cholesky(*shared(mix, mean, use_table, min(gram_limit, direct_limit**2)), *whitened))
     if can_orthogonalise:
         tiers.append(_Orthogonalised(*shared(mix, mean, False, direct_limit), *whitened))

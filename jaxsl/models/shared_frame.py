@@ -34,8 +34,9 @@ class Design(eqx.Module):
 
     def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n q"]:
         columns = self.model.columns(self.frame, x)
-        columns = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1) if self.model.intercept else columns
-        return columns if self.mix is None else columns @ self.mix
+        if self.mix is None:
+            return jnp.pad(columns, ((0, 0), (int(self.model.intercept), 0)), constant_values=1)
+        return columns @ self.mix[1:] + self.mix[:1] if self.model.intercept else columns @ self.mix
 
 
 class Reference(eqx.Module):

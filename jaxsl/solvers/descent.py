@@ -8,9 +8,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.checks import check_real, check_whole, real, whole
+from jaxsl.core.draws import shuffle_by_sorting, shuffle_by_swaps
+from jaxsl.core.gather import take_rows
 from jaxsl.core.trees import cast
 from jaxsl.solvers.status import Info, Status, all_finite
 
@@ -106,9 +108,11 @@ class Descent(eqx.Module):
 
     def _start(self, objective: Objective, key: PRNGKeyArray) -> tuple[_State, Callable, Callable]:
         init_key, order_key = jax.random.split(key)
-        # A row of weight 0 must not count even if its loss overflows, so it takes the place of one that counts.
-        rows = jnp.where(objective.weights > 0, jnp.arange(len(objective.y)), jnp.argmax(objective.weights))
-        objective = objective._replace(x=objective.x[rows], y=objective.y[rows])
+        # Rows that count come first. One of weight 0 must not count even if its loss overflows, so it becomes a copy.
+        _, x, y, weights = objective
+        counts = jnp.arange(len(y)) < (weights > 0).sum()
+        rows = jnp.nonzero(weights > 0, size=len(y), fill_value=jnp.argmax(weights))[0]
+        objective = Objective(objective.model, x[rows], y[rows], jnp.where(counts, weights[rows], 0))
         params = cast(objective.model.init(init_key, objective.x), objective.x.dtype)
         ceiling = _BLOW_UP * jnp.abs(objective(params))
 
@@ -226,23 +230,20 @@ class SGD(Descent):
 
     def _step(self, objective: Objective, key: PRNGKeyArray, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
         _, x, y, weights = objective
-        size = min(self.batch_size, len(y))
-        n_used = (weights > 0).sum()
-        order = jnp.pad(_shuffle(key, weights > 0), (0, -len(y) % size)).reshape(-1, size)
-        relative: Float[Array, " n"] = weights * (n_used / weights.sum()).astype(weights.dtype)
+        n, size, n_used = len(y), min(self.batch_size, len(y)), (weights > 0).sum(dtype=jnp.int32)
+        shuffle = shuffle_by_swaps if size == 1 else shuffle_by_sorting
+        order = jnp.pad(shuffle(key, n, n_used), (0, -n % size)).reshape(-1, size)
+        # One array, so that fetching a row is one gather and one cache miss.
+        table = jnp.column_stack([x, y.astype(x.dtype), weights * (n_used / weights.sum()).astype(x.dtype)])
 
         def step(state: tuple[PyTree, Any], batch: tuple[Array, Array]) -> tuple[tuple[PyTree, Any], None]:
-            rows, first = batch
+            places, first = batch
+            rows = take_rows(table, places)
             present = first + jnp.arange(size) < n_used
-            shares = jnp.where(present, relative[rows], 0) / jnp.maximum(present.sum(), 1).astype(weights.dtype)
-            new = self._update(lambda params: objective.on_rows(params, x[rows], y[rows], shares), *state)[:2]
+            shares = jnp.where(present, rows[:, -1], 0) / jnp.maximum(present.sum(), 1).astype(x.dtype)
+            data = rows[:, :-2], rows[:, -2].astype(y.dtype), shares
+            new = self._update(lambda params: objective.on_rows(params, *data), *state)[:2]
             return optax.tree.where(present[0], new, state), None
 
         new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]
         return *new, objective(params)
-
-
-def _shuffle(key: PRNGKeyArray, used: Array) -> Array:
-    """The row numbers in random order, unused rows last."""
-    words = jax.random.bits(key, used.shape, jnp.uint32) >> 1
-    return jnp.argsort(jnp.where(used, words, jnp.uint32(2**31)))

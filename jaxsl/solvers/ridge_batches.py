@@ -9,6 +9,7 @@ column for y too, and stands for `||P @ [theta, -1]||^2`.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -46,21 +47,20 @@ def solve_by_cholesky(
 
 
 def solve_by_orthogonalising(
-    columns: Float[Array, "sets n q+1"],
+    columns: Float[Array, "q+1 n sets"],
     penalty: Float[Array, "1 q q+1"] | None,
     l2: Float[Array, " penalties"],
     widths: Float[Array, "widths q"],
     typical: Array,
 ) -> Solutions:
     """The same answers with about the square root of the condition number."""
-    sets, q = len(columns), widths.shape[1]
-    rows = jnp.broadcast_to(columns[:, None], (sets, len(l2), *columns.shape[1:]))
-    sizes = typical
+    sets, q = columns.shape[-1], widths.shape[1]
+    stacked, sizes = jnp.broadcast_to(columns[..., None], (*columns.shape, len(l2))), typical
     if penalty is not None:
-        extra = jnp.sqrt(l2)[None, :, None, None] * penalty[:, None]
-        rows = jnp.concatenate([rows, jnp.broadcast_to(extra, (sets, *extra.shape[1:]))], axis=2)
-        sizes = (extra[..., :-1] ** 2).sum(axis=-2)
-    v, along, residual = orthogonalise(rows.reshape(-1, *rows.shape[2:]).T)
+        extra = penalty.T[..., None] * jnp.sqrt(l2)[None, None, None]
+        stacked = jnp.concatenate([stacked, jnp.broadcast_to(extra, (q + 1, q, sets, len(l2)))], axis=1)
+        sizes = l2[None, :, None] * (penalty[:, None, :, :-1] ** 2).sum(axis=2)
+    v, along, residual = orthogonalise(stacked.reshape(q + 1, -1, sets * len(l2)))
     v, along = v.reshape(sets, -1, q, q), along.reshape(sets, -1, q)
     objective = residual.reshape(sets, -1, 1) + along**2 @ (1 - widths).T
     theta, rss = _nested(v, along, objective, penalty, l2, widths)
@@ -68,14 +68,46 @@ def solve_by_orthogonalising(
 
 
 def solve_path(gram: Float[Array, "sets q+1 q+1"], l2: Float[Array, " penalties"], scale: Array) -> Solutions:
-    """For the penalty `||theta||^2`, one factorisation serves every `l2`. `scale` bounds the rounded entries of `gram`."""
+    """For the penalty `||theta||^2`, one factorisation serves every `l2`. `scale` bounds the entries of `gram`."""
+    theta, explained, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
+    size = gram[:, -1:, -1:]
+    rss = size - explained[..., None]
+    return Solutions(theta[:, :, None], rss, jnp.maximum(scale / jnp.maximum(lowest, 0), _cancellation(size, rss)))
+
+
+def _by_eigenvectors(gram: Array, l2: Array) -> tuple[Array, Array, Array]:
+    """The solutions, the sums of squares that they explain, and the least eigenvalue of any penalised matrix."""
     values, vectors = jnp.linalg.eigh(gram[:, :-1, :-1], symmetrize_input=False)
     along = (vectors * gram[:, :-1, -1:]).sum(axis=1)[:, None]
     shrunk = along / (values[:, None] + l2[None, :, None])
-    size = gram[:, -1:, -1:]
-    rss = size - (shrunk * (along + l2[None, :, None] * shrunk)).sum(axis=-1, keepdims=True)
-    condition = scale / jnp.maximum(values[:, 0] + l2.min(), 0)
-    return Solutions((shrunk @ vectors.mT)[:, :, None], rss, jnp.maximum(condition, _cancellation(size, rss)))
+    return shrunk @ vectors.mT, (shrunk * (along + l2[None, :, None] * shrunk)).sum(axis=-1), values[:, 0] + l2.min()
+
+
+def _by_tridiagonal(gram: Array, l2: Array) -> tuple[Array, Array, Array]:
+    """The same, with a lower bound on the eigenvalue, from only the first and cheapest stage of `eigh`.
+
+    With y first, the reflections also turn the right-hand side into a multiple of the first unit vector.
+    """
+    reflected, diagonal, beside, taus = jax.lax.linalg.tridiagonal(jnp.roll(gram, 1, axis=(1, 2)))
+    basis = jax.lax.linalg.householder_product(reflected[:, 1:, :-1], taus)
+    diagonal, beside = diagonal.T[1:, :, None], beside.T[..., None]
+
+    def eliminate(below: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+        inverse = 1 / (line[0] + l2[None] - below)
+        return line[1] ** 2 * inverse, inverse
+
+    def substitute(state: tuple[Array, ...], line: tuple[Array, Array]) -> tuple[tuple[Array, ...], Array]:
+        (above, squares, corner, trace), (link, inverse) = state, line
+        value, least = -link * inverse * above, inverse[:, jnp.argmin(l2)]
+        corner = least + (link[:, 0] * least) ** 2 * corner  # the inverse's next diagonal entry, at the least l2
+        return (value, squares + value**2, corner, trace + jnp.where(least > 0, corner, jnp.inf)), value
+
+    zeros = jnp.zeros((len(gram), len(l2)), gram.dtype)
+    inverses = jax.lax.scan(eliminate, zeros, (diagonal, beside), reverse=True)[1]
+    start = zeros - 1, zeros, zeros[:, 0], zeros[:, 0]
+    (_, squares, _, trace), solution = jax.lax.scan(substitute, start, (beside, inverses))
+    explained, lowest = solution[0] * beside[0] + l2[None] * squares, 1 / trace
+    return jnp.moveaxis(solution, 0, -1) @ basis.mT, explained, lowest
 
 
 def _nested(

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
@@ -33,6 +34,23 @@ def solve_positive(matrix: Float[Array, "p p"], right: Float[Array, " p"]) -> Fl
     return (v * (v * right[:, None]).sum(axis=0)[None]).sum(axis=1)
 
 
+def solve_checked(
+    matrix: Float[Array, "p p"], right: Float[Array, "m p"], sizes: Float[Array, " p"]
+) -> tuple[Float[Array, "m p"], Float[Array, ""]]:
+    """`right @ inverse(matrix)`, and the condition number `sizes @ diagonal(inverse(matrix))`.
+
+    For a large matrix the inverse would cost more than the solution, so the condition number is estimated from
+    three fixed Gaussian probes. The chance that it is 10^6 times too small is about 10^-9.
+    """
+    if len(matrix) <= UNROLLED:
+        v = whitener(matrix)
+        return right @ v @ v.T, sizes @ (v**2).sum(axis=1)
+    probes = np.random.default_rng(0).standard_normal((3, len(matrix))).astype(matrix.dtype) * jnp.sqrt(sizes)[None]
+    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    half = jax.lax.linalg.triangular_solve(lower, jnp.concatenate([probes, right]), lower=True, transpose_a=True)
+    return jax.lax.linalg.triangular_solve(lower, half[3:], lower=True), (half[:3] ** 2).sum() / 3
+
+
 @custom_vmap
 def _whitener(gram: Array) -> Array:
     if gram.ndim == 2 or not 0 < gram.shape[-1] <= UNROLLED:
@@ -53,14 +71,29 @@ def _by_library(gram: Array) -> Array:
 
 def _by_elimination(gram: Array) -> Array:
     p = gram.shape[-1]
-    lanes = jnp.moveaxis(gram.reshape(-1, p, p), 0, -1)
-    rest = jnp.concatenate([lanes, _identity(p, lanes)], axis=1)
-    columns = []
-    for left in range(p, 0, -1):
-        first = rest[0]
-        columns.append(first[left:] * jax.lax.rsqrt(first[:1]))
-        rest = rest[1:, 1:] - (first[1:left] / first[:1])[:, None] * first[None, 1:]
-    return jnp.stack(columns).T.reshape(gram.shape)
+    rest, rows = jnp.moveaxis(gram.reshape(-1, p, p), 0, -1), []
+    for _ in range(p):
+        rows.append(first := rest[0])
+        rest = rest[1:, 1:] - (first[1:] / first[:1])[:, None] * first[None, 1:]
+    return _from_rows(rows).reshape(gram.shape)
+
+
+def _from_rows(rows: list[Array]) -> Float[Array, "batch p p"]:
+    """The whitener from the rows that elimination leaves, each starting at its pivot, with the batch last."""
+    p = len(rows)
+    factor = jnp.stack([jnp.pad(row[: p - k], ((k, 0), (0, 0))) for k, row in enumerate(rows)])
+    pivots = jnp.stack([row[0] for row in rows])
+    ratios, identity = factor / pivots[:, None], jnp.eye(p, dtype=factor.dtype)
+
+    def substitute(step: Array, inverse: Array) -> Array:
+        k = p - 1 - step
+        # Written out, the sum fuses into one loop. As a reduction over so short an axis it is five times slower.
+        known = sum(ratios[k, j][None] * inverse[j] for j in range(1, p))
+        row = jnp.broadcast_to(identity[k][:, None], inverse.shape[1:]) - known
+        return jax.lax.dynamic_update_index_in_dim(inverse, jax.lax.optimization_barrier(row), k, 0)
+
+    inverse = jax.lax.fori_loop(0, p, substitute, jnp.zeros_like(factor))
+    return jnp.moveaxis(inverse * jax.lax.rsqrt(pivots)[None], -1, 0)
 
 
 def orthogonalise(
@@ -70,18 +103,9 @@ def orthogonalise(
 
     Returns the whitener of the design's Gram matrix, y along each whitened column, and the residual sum of squares.
     """
-    p, n = len(columns) - 1, columns.shape[1]
-    rest = jnp.concatenate([columns, _identity(p + 1, columns)[:, :p]], axis=1)
-    whitened, along = [], []
-    for _ in range(p):
-        first = rest[0]
-        products = (rest[:, :n] * first[None, :n]).sum(axis=1)
-        scale = jax.lax.rsqrt(products[0])
-        whitened.append(first[n:] * scale[None])
-        along.append(products[-1] * scale)
-        rest = rest[1:] - (products[1:] / products[:1])[:, None] * first[None]
-    return jnp.stack(whitened).T, jnp.stack(along).T, (rest[0, :n] ** 2).sum(axis=0)
-
-
-def _identity(p: int, lanes: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(p, dtype=lanes.dtype)[:, :, None], (p, p, lanes.shape[-1]))
+    rest, rows = columns, []
+    for _ in range(len(columns) - 1):
+        rows.append(products := (rest * rest[:1]).sum(axis=1))
+        rest = rest[1:] - (products[1:] / products[:1])[:, None] * rest[:1]
+    along = jnp.stack([row[-1] * jax.lax.rsqrt(row[0]) for row in rows])
+    return _from_rows(rows), along.T, (rest[0] ** 2).sum(axis=0)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxsl.core.checks import check_choice, check_whole, whole
 from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
+from jaxsl.core.draws import uniform_below
 from jaxsl.core.trees import replace
 from jaxsl.sources.base import RowSource, TestSet, TrainingSet
 
@@ -138,7 +139,7 @@ class Resampled(RowSource):
         quota = _quota(sizes, self.size)
         starts = np.repeat(np.cumsum(sizes) - sizes, quota).astype(np.int32)
         if self.scheme == "bootstrap":
-            places = _uniform_below(key, np.repeat(sizes, quota)) + starts
+            places = uniform_below(key, np.repeat(sizes, quota), int(sizes.max())) + starts
         else:
             within = np.concatenate([np.arange(count, dtype=np.int32) for count in quota])
             places = _shuffle_within(key, sizes)[starts + within]
@@ -175,17 +176,6 @@ def _quota(sizes: np.ndarray, total: int) -> np.ndarray:
     while quota.sum() > total:
         quota[np.argmax(np.where(quota > 1, quota - ideal, -np.inf))] -= 1
     return quota
-
-
-def _uniform_below(key: PRNGKeyArray, limits: np.ndarray) -> Int[Array, " n"]:
-    """One integer in `0..limit-1` for each limit."""
-    if limits.max() > 2**16:
-        return jax.random.randint(key, limits.shape, 0, limits, jnp.int32)
-    # A split key is 64 random bits, which serve two draws at a quarter of the cost of `randint`. Each is the top
-    # half of word * limit, so chances are equal to within limit / 2^32.
-    words = jax.random.key_data(jax.random.split(key, (len(limits) + 1) // 2)).T.reshape(-1)[: len(limits)]
-    limit = np.uint32(limits[0]) if (limits == limits[0]).all() else limits.astype(np.uint32)
-    return (((words >> 16) * limit + (((words & 0xFFFF) * limit) >> 16)) >> 16).astype(jnp.int32)
 
 
 def _shuffle_within(key: PRNGKeyArray, sizes: np.ndarray) -> Int[Array, " n"]:

@@ -97,7 +97,8 @@ class Simulated(_Design):
         x = self._training_inputs(input_key)
         n = len(x)
         errors = jax.random.normal(label_key, (n,), x.dtype) if self.errors is None else self.errors(label_key, n)
-        y = _per_row("truth", self.truth(x), x) + self._spread(x) * _per_row("errors", errors, x)
+        # A truth that calls the C library, as `sin` does, would keep the noise from being vectorised if they fused.
+        y = jax.lax.optimization_barrier(_per_row("truth", self.truth(x), x)) + self._spread(x) * _per_row("errors", errors, x)
         return TrainingSet(x, y, jnp.ones(n, x.dtype))
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:

@@ -21,8 +21,9 @@ from jaxsl.studies.fitted import Fit
 from jaxsl.studies.result import GridResult
 from jaxsl.studies.simulate import Simulation
 from jaxsl.studies.study import Study
+from jaxsl.studies.variance_split import VarianceSplit
 
-_RESULTS: dict[str, Any] = {"bias_variance": Study, "cross_validate": CrossValidation, "simulate": Simulation}
+_RESULTS: dict[str, Any] = {"bias_variance": Study, "cross_validate": CrossValidation, "simulate": Simulation, "variance_sources": VarianceSplit}
 
 
 def load(path: storage.FilePath, model: Any = None) -> Any:

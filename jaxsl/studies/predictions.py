@@ -31,7 +31,7 @@ def fit_chunk(way: Shortcut, source: Source, keys: PRNGKeyArray) -> tuple[Outcom
     if not isinstance(source, RowSource):
         return way(learner_keys, *jax.vmap(lambda key: draw(source, key))(keys)), None
     rows, (x, y, weights) = jax.vmap(source.rows)(input_keys), source.pool
-    counts = jax.vmap(lambda rows: counts_of(rows, len(x)))(rows)
+    counts = counts_of(rows, len(x))
     if way.pooled:
         return way(learner_keys, None, None, counts * weights[None]), counts
     return way(learner_keys, x[rows], y[rows], weights[rows]), counts

@@ -47,9 +47,11 @@ def sample(source: Source, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> 
     if not isinstance(result, tuple) or len(result) != 3:
         raise ValueError(f"{type(source).__name__}.sample must return (x, y, weights). weights may be None.")
     try:
-        return TrainingSet(*training_arrays(*result))
+        x, y, weights = training_arrays(*result)
     except ValueError as error:
         raise ValueError(f"In what {type(source).__name__}.sample returns, {error}") from None
+    # Without the barrier, XLA computes the truth again within each of its uses.
+    return TrainingSet(*jax.lax.optimization_barrier((x, y)), weights)
 
 
 def training_shape(source: Source) -> tuple[int, int]:
@@ -64,9 +66,12 @@ def _first_draw(source: Source) -> TrainingSet:
     return draw(source, replicate_key(0, 0))
 
 
-def counts_of(rows: Int[Array, " n"], n_rows: int) -> Float[Array, " pool"]:
-    """How often each row was drawn."""
-    return jnp.zeros(n_rows, jnp.int32).at[rows].add(1, mode="promise_in_bounds")
+def counts_of(rows: Int[Array, "sets n"], n_rows: int) -> Int[Array, "sets pool"]:
+    """How often each row was drawn. One flat scatter is twice as fast as a batched one."""
+    size = len(rows) * n_rows
+    places = rows + jnp.arange(0, size, n_rows, dtype=jnp.int32 if size < 2**31 else jnp.int64)[:, None]
+    counts = jnp.zeros(size, jnp.int32).at[jax.lax.optimization_barrier(places).reshape(-1)]
+    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(rows), -1)
 
 
 def survey(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:

@@ -1,0 +1,39 @@
+"""Random integers and permutations, cheaper than `jax.random`'s."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+
+def uniform_below(key: PRNGKeyArray, limits: Int[Any, " n"], most: int) -> Int[Array, " n"]:
+    """One integer in `0..limit-1` for each limit, none of which exceeds `most`."""
+    if most > 2**16:
+        return jax.random.randint(key, limits.shape, 0, limits, jnp.int32)
+    # A split key is 64 random bits, which serve two draws at a quarter of the cost of `randint`. Each is the top
+    # half of word * limit, so chances are equal to within limit / 2^32. The barriers keep the join a plain copy.
+    halves = jax.random.key_data(jax.random.split(key, (len(limits) + 1) // 2))
+    words = jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier((*halves.T,))))[: len(limits)]
+    limits = limits.astype(jnp.uint32)
+    return (((words >> 16) * limits + (((words & 0xFFFF) * limits) >> 16)) >> 16).astype(jnp.int32)
+
+
+def shuffle_by_swaps(key: PRNGKeyArray, n: int, count: Int[Array, ""]) -> Int[Array, " n"]:
+    """`0..count-1` in random order, and then the rest up to `n`. Fisher and Yates's method: n steps, and no sort."""
+    places = jnp.arange(n, dtype=jnp.int32)
+    partners = places + uniform_below(key, jnp.maximum(count - places, 1), n)
+
+    def swap(rest: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
+        place, partner = line
+        options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        drawn, spare = jax.lax.optimization_barrier((rest.at[partner].get(**options), rest[place]))
+        return rest.at[partner].set(spare, **options), drawn
+
+    return jax.lax.scan(swap, places, (places, partners))[1]
+
+
+def shuffle_by_sorting(key: PRNGKeyArray, n: int, count: Int[Array, ""]) -> Int[Array, " n"]:
+    """The same in a few large steps. What follows the first `count` is arbitrary."""
+    order = jax.random.permutation(key, jnp.arange(n, dtype=jnp.int32))
+    return order[jnp.nonzero(order < count, size=n)[0]]
