@@ -1,4 +1,6 @@
+import argparse
 import errno
+import functools
 import json
 import os
 import signal
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
+from jaxsl.core.identity import behaviour
 from jaxsl.engine import runner
 
 MODEL = sl.LinearRegression(l2=0.1)
@@ -102,6 +105,28 @@ def test_a_function_sees_the_new_value_of_what_it_closes_over():
     for scale in 1.0, 4.0:  # noqa: B007
         slopes.append(sl.fit(sl.LinearRegression(basis), [0, 1, 2], [0, 8, 16]).coef[0])
     np.testing.assert_allclose(slopes, [8, 2])
+
+
+def test_a_functions_settings_are_part_of_its_identity_but_its_logs_are_not():
+    def times(factor):
+        return lambda function: functools.wraps(function)(lambda x: factor * function(x))
+
+    def uses_settings(x):
+        out = {}
+        out["a"] = options.k * table["k"] * x
+        log.append(x)
+        calls["n"] += 1
+        return out
+
+    options, table, log, calls = argparse.Namespace(k=1), {"k": 1}, [], {"n": 0}
+    seen = [behaviour(uses_settings)]
+    uses_settings(1)
+    assert behaviour(uses_settings) == seen[0]
+    for settings in vars(options), table:
+        settings["k"] = 2
+        seen.append(behaviour(uses_settings))
+    seen += [behaviour(times(factor)(jnp.sin)) for factor in (1, 2)]
+    assert len(set(seen)) == 5
 
 
 def test_unreadable_files_are_explained(whole, tmp_path):

@@ -3,11 +3,14 @@
 A function is identified by its code and by the values that it reads from enclosing scopes and globals.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import dis
 import functools
 import hashlib
+import numbers
+import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -18,7 +21,7 @@ import jax
 import numpy as np
 
 _LIBRARIES = {"jaxsl", "jax", "jaxlib", "optax", "equinox", "chex", "numpy", "scipy", "pandas", "sklearn"}
-_MUTATORS = {"append", "add", "extend", "update", "insert", "setdefault", "STORE_SUBSCR"}
+_MUTATORS = {"append", "add", "extend", "update", "insert", "setdefault"}
 _DEEPEST = 12
 
 
@@ -43,6 +46,8 @@ def behaviour(code: Any) -> str:
 
 def is_library(thing: Any) -> bool:
     module = thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", None) or ""
+    if isinstance(thing, types.FunctionType):  # `functools.wraps` copies `__module__` from what it wraps
+        module = thing.__globals__.get("__name__", "")
     return module.partition(".")[0] in _LIBRARIES | sys.stdlib_module_names
 
 
@@ -97,10 +102,16 @@ def _ingredients(thing: Any) -> Iterator[Any]:
                 for key, value in vars(cls).items()
                 if key == "__call__" or not key.startswith(("__", "_abc"))
             }
+    elif isinstance(thing, types.FunctionType) and not is_library(thing):
+        yield from _reads(thing)  # a decorator's closure holds what it wraps
     elif hasattr(thing, "__wrapped__"):
         yield thing.__wrapped__
     elif isinstance(thing, types.FunctionType):
         yield from _reads(thing)
+    elif isinstance(thing, argparse.Namespace | types.SimpleNamespace):
+        yield vars(thing)
+    elif isinstance(thing, os.PathLike | numbers.Number):
+        yield str(thing)
     elif hasattr(thing, "get_params"):
         yield from (type(thing), thing.get_params(deep=False))
     elif not isinstance(thing, types.ModuleType) and (dataclasses.is_dataclass(thing) or not is_library(thing)):
@@ -118,15 +129,26 @@ def _reads(function: types.FunctionType) -> Iterator[Any]:
         return
     yield from (code, function.__defaults__, function.__kwdefaults__)
     steps = list(_instructions(code))
-    words = {step.opname for step in steps} | {step.argval for step in steps if isinstance(step.argval, str)}
+    words = {step.argval for step in steps if isinstance(step.argval, str)}
     read = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
-    written = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    changed = set(_changed_in_place(steps))
     scope |= {name: function.__globals__[name] for name in read if name in function.__globals__}
     for name, value in scope.items():
         # What a function writes to, such as a log or a counter, is not one of its settings.
-        if name not in written and not (isinstance(value, list | set | dict) and words & _MUTATORS):
+        if name not in assigned and not (name in changed and isinstance(value, list | set | dict)):
             own_module = isinstance(value, types.ModuleType) and not is_library(value)
             yield {word: vars(value)[word] for word in sorted(words) if word in vars(value)} if own_module else value
+
+
+def _changed_in_place(steps: list[dis.Instruction]) -> Iterator[str]:
+    """The names that code changes as in `log.append(...)` and `calls["n"] += 1`."""
+    for i, step in enumerate(steps):
+        following = [(later.opname, later.argval) for later in steps[i + 1 : i + 3]]
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and len(following) == 2:
+            (first, method), (second, _) = following
+            if (first in ("LOAD_ATTR", "LOAD_METHOD") and method in _MUTATORS) or second in ("STORE_SUBSCR", "COPY"):
+                yield step.argval
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

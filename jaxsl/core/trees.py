@@ -93,6 +93,11 @@ def call_compiled(function: Any, *args: Any) -> Any:
     return _call(*split((function, args)))
 
 
+def call_small(function: Any, *args: Any) -> Any:
+    """`call_compiled` for work so small that optimising its code would take longer than running it."""
+    return _call_unoptimised(*split((function, args)))
+
+
 def shape_of(function: Any, *args: Any) -> Any:
     """The shapes that `call_compiled` would return. The trace is cached, and nothing is compiled."""
     return _call.eval_shape(*split((function, args)))
@@ -109,10 +114,15 @@ def compiler_options(platform: str | None = None) -> dict[str, Any]:
     return {"xla_cpu_use_fusion_emitters": False} | barriers
 
 
-@jax.jit(static_argnums=1, compiler_options=compiler_options())
-def _call(arrays: list[Any], skeleton: Hashable) -> Any:
+def _rebuild_and_call(arrays: list[Any], skeleton: Hashable) -> Any:
     def call(arrays: list[Any]) -> Any:
         function, args = join(arrays, skeleton)
         return function(*args)
 
     return without_deadlock(call, jax.default_backend())(arrays)
+
+
+_call = jax.jit(_rebuild_and_call, static_argnums=1, compiler_options=compiler_options())
+_call_unoptimised = jax.jit(
+    _rebuild_and_call, static_argnums=1, compiler_options=compiler_options() | {"xla_backend_optimization_level": 0}
+)

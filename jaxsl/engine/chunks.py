@@ -16,6 +16,7 @@ from jaxsl.engine.tallies import GROUPS
 
 _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be told from those that do not
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
+_FREE = {"reshape", "scatter", "optimization_barrier", "jit"}  # these do not compute their whole output
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
 _GPU_CHUNK = 2**18  # batched solvers on CUDA are reported to fail not far above this
@@ -80,7 +81,7 @@ def _arrays(jaxpr: Any, turns: int) -> Iterator[tuple[int, int, int]]:
         for variable in equation.outvars:
             size = math.prod(getattr(variable.aval, "shape", ()))
             if size % _PROBE == 0:
-                yield size // _PROBE, variable.aval.dtype.itemsize, turns
+                yield size // _PROBE, variable.aval.dtype.itemsize, turns * (equation.primitive.name not in _FREE)
         repeats = {"scan": equation.params.get("length"), "while": 20}.get(equation.primitive.name) or 1
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _arrays(inner, turns * repeats)

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.trees import call_small
 from jaxsl.engine.tallies import Tallies
 
 NO_REPLICATE = 2**32 - 1
@@ -49,7 +49,7 @@ def replicate_key(seed: Any, number: Any) -> PRNGKeyArray:
 
 @functools.cache
 def stream_probe() -> str:
-    draws = call_compiled(lambda: jax.random.uniform(streams(replicate_key(0, 0))[0], (3,), "float32"))
+    draws = call_small(lambda: jax.random.uniform(streams(replicate_key(0, 0))[0], (3,), "float32"))
     return " ".join(f"{draw:.5f}" for draw in draws.tolist())
 
 

@@ -17,14 +17,15 @@ from jaxsl.models.linear import LinearModel
 from jaxsl.models.shared_frame import Design, Reference, shares_a_frame
 from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, newton
 from jaxsl.solvers.status import Status
-from jaxsl.solvers.whitening import whitener
+from jaxsl.solvers.whitening import solve_positive, whitener
 
 
 def log_probabilities(scores: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
     if scores.shape[-1] > 2:
         return jax.nn.log_softmax(scores, axis=-1)
     odds = scores[..., 1] - scores[..., 0]
-    return -jnp.logaddexp(jnp.stack([odds, -odds], axis=-1), 0)  # exact for probabilities near 1 too
+    total = jax.lax.optimization_barrier(jnp.log1p(jnp.exp(-jnp.where(odds > 0, odds, -odds))))
+    return jnp.stack([jnp.where(odds > 0, -odds, 0) - total, jnp.where(odds > 0, 0, odds) - total], axis=-1)
 
 
 class _Newton(Shortcut):
@@ -107,7 +108,7 @@ class _NearTheWholeFit(_Newton):
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
         direction = by_conjugate_gradients(self.inverse[cell], self.iterations)
-        theta, info = newton(problem, self.start[cell], direction, can_separate=False, max_steps=16, tol=1e-13)
+        theta, info = newton(problem, self.start[cell], direction, can_separate=None, max_steps=16, tol=1e-14)
         return theta, jnp.asarray(info.status), jnp.asarray(info.status == Status.CONVERGED.code)
 
 
@@ -115,14 +116,25 @@ def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[
     """For each penalty, from the largest down: the fit to all rows, its inverse Hessian, and its status."""
     unit = way.problem(columns, y, shares)
 
-    def fit(start: Array, l2: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        problem = unit._replace(strength=l2 * unit.strength)
-        theta, info = newton(problem, start, by_cholesky(), l2 == 0, tol=1e-4)
-        v = whitener(problem.hessian(problem.evaluate(theta, problem.scores(theta))[2]))
-        return theta, (theta, v @ v.T, jnp.asarray(info.status))
+    def fit(state: tuple[Array, ...], l2: Array) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
+        (theta, at, bare), problem = state, unit._replace(strength=l2 * unit.strength)
 
-    order = jnp.argsort(-way.l2)
-    fits = jax.lax.scan(fit, jnp.zeros((way.n_classes - 1, columns.shape[1]), columns.dtype), way.l2[order])[1]
+        def solve() -> tuple[Array, Array, Array, Array]:
+            found, info = newton(problem, start, by_cholesky(), l2 == 0, tol=1e-2)
+            curvature = problem.evaluate(found, problem.scores(found))[2]
+            return found, found, problem.hessian(curvature) - problem.penalty_hessian(), jnp.asarray(info.status)
+
+        # While the fit stays near where the Hessian was last taken, one step with that Hessian will do.
+        gradient = problem.evaluate(theta, problem.scores(theta))[1]
+        near = theta - solve_positive(bare + problem.penalty_hessian(), gradient.reshape(-1)).reshape(theta.shape)
+        start = jnp.where(jnp.linalg.norm(near - at) < 1, near, theta)
+        close = (jnp.linalg.norm(near - at) < 0.1) & (l2 > 0)
+        theta, at, bare, status = jax.lax.cond(close, lambda: (near, at, bare, jnp.int32(0)), solve)
+        v = whitener(bare + problem.penalty_hessian())
+        return (theta, at, bare), (theta, v @ v.T, status)
+
+    order, zeros = jnp.argsort(-way.l2), jnp.zeros((way.n_classes - 1, columns.shape[1]), columns.dtype)
+    fits = jax.lax.scan(fit, (zeros, zeros + jnp.inf, jnp.eye(zeros.size, dtype=zeros.dtype)), way.l2[order])[1]
     return jax.tree.map(lambda array: array[jnp.argsort(order)], fits)
 
 

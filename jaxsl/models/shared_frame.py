@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from jaxsl.core.trees import call_compiled, replace
+from jaxsl.core.trees import call_compiled, call_small, replace
 from jaxsl.models.base import Setting
 from jaxsl.models.bases import as_basis
 from jaxsl.models.linear import Frame, LinearModel
@@ -54,7 +54,8 @@ class Reference(eqx.Module):
 
     def __init__(self, model: LinearModel, setting: Setting) -> None:
         model = replace(model, standardize=False, l2=0.0)
-        frame, *arrays = jax.device_get(call_compiled(_measure, model, setting.x, setting.weights, setting.x_test))
+        call = call_small if setting.x.size * model.n_coefficients(setting.x.shape[1]) < 2**17 else call_compiled
+        frame, *arrays = jax.device_get(call(_measure, model, setting.x, setting.weights, setting.x_test))
         self.design = Design(model, frame, None)
         self.columns, self.test_columns, to_user, from_user = arrays
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)

@@ -12,7 +12,6 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.draws import shuffle_by_sorting, shuffle_by_swaps
-from jaxsl.core.gather import take_rows
 from jaxsl.core.trees import cast
 from jaxsl.solvers.status import Info, Status, all_finite
 
@@ -238,7 +237,8 @@ class SGD(Descent):
 
         def step(state: tuple[PyTree, Any], batch: tuple[Array, Array]) -> tuple[tuple[PyTree, Any], None]:
             places, first = batch
-            rows = take_rows(table, places)
+            rows = table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            rows = jax.lax.optimization_barrier(rows)
             present = first + jnp.arange(size) < n_used
             shares = jnp.where(present, rows[:, -1], 0) / jnp.maximum(present.sum(), 1).astype(x.dtype)
             data = rows[:, :-2], rows[:, -2].astype(y.dtype), shares

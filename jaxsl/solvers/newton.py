@@ -83,8 +83,11 @@ class Likelihood(NamedTuple):
         units = jnp.broadcast_to(jnp.eye(free, dtype=curvature.dtype)[:, :, None], (free, free, n))
         row_weights = jax.vmap(lambda unit: self.bend(curvature, unit))(units)
         blocks = jax.vmap(jax.vmap(gram or (lambda w: (self.design.T * w[None]) @ self.design)))(row_weights)
-        penalty = jax.vmap(self.pull)(jnp.eye(free * q, dtype=curvature.dtype).reshape(-1, free, q))
-        return blocks.transpose(0, 2, 1, 3).reshape(free * q, -1) + penalty.reshape(free * q, -1)
+        return blocks.transpose(0, 2, 1, 3).reshape(free * q, -1) + self.penalty_hessian()
+
+    def penalty_hessian(self) -> Array:
+        free, q = len(self.labels) - 1, self.design.shape[1]
+        return jax.vmap(self.pull)(jnp.eye(free * q, dtype=self.design.dtype).reshape(-1, free, q)).reshape(free * q, -1)
 
     def margins(self, scores: Array) -> tuple[Array, Array]:
         """By how much each row's own class beats each other one, and which of those comparisons count."""
@@ -155,7 +158,7 @@ def newton(
     problem: Likelihood,
     start: Array,
     direction: Direction,
-    can_separate: Array | bool,
+    can_separate: Array | bool | None,
     max_steps: int = 100,
     tol: float = 1e-10,
 ) -> tuple[Array, Info]:
@@ -163,6 +166,7 @@ def newton(
 
     It stops when a step promises a gain below `tol` rows' worth of log-likelihood and moves no score by 0.001, and
     then takes that step too. Where the gain vanishes but the scores run on, the classes are separated.
+    With `can_separate=None`, the design must be whitened; the steps' effect on each row is then not looked at.
     """
     eps, weights = jnp.finfo(start.dtype).eps, problem.weights
     negligible = weights.sum() * jnp.maximum(tol / (weights > 0).sum().astype(start.dtype), eps**1.25)
@@ -174,14 +178,16 @@ def newton(
         scores = problem.scores(theta)
         value, gradient, curvature = problem.evaluate(theta, scores)
         step = direction(problem, curvature, gradient)
-        decrement, change = (gradient * step).sum(), -problem.scores(step)
-        small = jnp.abs(decrement) <= negligible
-        still = jnp.where(weights[None] > 0, jnp.abs(change) / (1 + jnp.abs(scores) / 30), 0).max() < max(
-            1e-3, 10 * eps**0.5
-        )
-        status = jnp.where(small & still, Status.CONVERGED.code, Status.MAX_STEPS.code)
-        if can_separate is not False:
-            status = Status.SEPARATED.where(small & can_separate & problem.separated(scores, change), status)
+        promised = jnp.abs(decrement := (gradient * step).sum())
+        if can_separate is None:  # judge what will be left after this step by how fast the last one gained
+            left = promised * jnp.where(promised < state.decrement, promised / state.decrement, 1)
+            status = Status.MAX_STEPS.where(~((left <= negligible) & (jnp.abs(step).max() < 1e-3)))
+        else:
+            change = -problem.scores(step)
+            moves = jnp.where(weights[None] > 0, jnp.abs(change) / (1 + jnp.abs(scores) / 30), 0).max()
+            status = Status.MAX_STEPS.where(~((promised <= negligible) & (moves < max(1e-3, 10 * eps**0.5))))
+            separated = (promised <= negligible) & can_separate & problem.separated(scores, change)
+            status = Status.SEPARATED.where(separated, status)
         status = Status.DIVERGED.where(~jnp.isfinite(decrement), status)
         accepted = _State(theta, step, value, decrement, state.steps + 1, status)
         halved = state._replace(step=state.step / 2, decrement=state.decrement / 2, steps=state.steps + 1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxsl.core.trees import call_compiled, shape_of
+from jaxsl.core.trees import call_small, shape_of
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.models.base import training_arrays
 from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
@@ -76,11 +76,11 @@ def counts_of(rows: Int[Array, "sets n"], n_rows: int) -> Int[Array, "sets pool"
 
 def survey(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
     """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
-    key = replicate_key(seed, NO_REPLICATE)
+    key = call_small(replicate_key, np.int64(seed), NO_REPLICATE)
     if isinstance(source, RowSource):
         return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
-    test, rows = jax.device_get(call_compiled(_survey, source, key, -(-_REFERENCE_ROWS // n)))
+    test, rows = jax.device_get(call_small(_survey, source, key, -(-_REFERENCE_ROWS // n)))
     if not all(np.isfinite(column).all() for column in rows):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
     return _checked(source, test), rows, n
