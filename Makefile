@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxsl bias-variance --problem sine --n-train 100 --model linear --grid degree=0..9 \
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/python docs/make_api.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -71,8 +71,6 @@ def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform:
 
 def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
     """For an array that every device has whole, and for one whose first axis is divided among them."""
-    if len(devices) == 1:
-        return (jax.sharding.SingleDeviceSharding(devices[0]),) * 2
     mesh = jax.sharding.Mesh(devices, ("lanes",), axis_types=(jax.sharding.AxisType.Auto,))
     return jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("lanes"))
 

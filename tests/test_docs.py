@@ -1,0 +1,66 @@
+"""Every Python example of the README and the manual runs. Those in docstrings run as doctests."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from jaxsl.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    variables = runpy.run_path("page.py")
+    if page == "README.md":
+        assert f"# {variables['study'].best}" in blocks(page, "python")[0]
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [
+        shlex.split(line.removeprefix("exec "), comments=True)[1:]
+        for line in lines
+        if re.match(r"(exec )?jaxsl ", line)
+    ]
+
+
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    power = np.linspace(50, 230, 80)
+    pd.DataFrame({"horsepower": power, "mpg": 2000 / power + np.cos(power)}).to_csv("cars.csv", index=False)
+    results = [CliRunner().invoke(app, command) for command in commands("README.md")]
+    assert [result.exit_code for result in results] == [0, 0]
+    assert all("best" in result.stdout for result in results)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands_use_flags_that_exist(page):
+    for name, *words in commands(page):
+        known = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "200"})
+        assert known.exit_code == 0
+        assert {word for word in words if word.startswith("--")} <= set(re.findall(r"--[\w-]+", known.stdout))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[page].read_text(encoding="utf-8"))
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_api_page_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+    assert page == PAGES["api.md"].read_text(encoding="utf-8"), "run `make docs`"
