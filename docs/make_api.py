@@ -28,7 +28,8 @@ def call(name: str, thing: Any) -> str:
     if isinstance(thing, property) or thing in (*MADE_BY_DRIVERS, sl.Model, sl.Source, sl.Status, sl.FitWarning):
         return name
     parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
-    return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    signature = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    return name + re.sub(r"<function (\w+) at \w+>", r"\1", signature)
 
 
 def prose(thing: Any) -> str:

@@ -199,6 +199,8 @@ def test_a_classifier_refuses_continuous_labels():
     with pytest.raises(ValueError, match=r"continuous.*regressor"):
         sl.fit(sl.LogisticRegression(), X, X[:, 0])
     with pytest.raises(ValueError, match=r"continuous.*regressor"):
+        sl.fit(sl.LogisticRegression(), *datasets.load_diabetes(return_X_y=True))
+    with pytest.raises(ValueError, match=r"continuous.*regressor"):
         sl.bias_variance(sl.LogisticRegression(), sl.Resampled(X, X[:, 0]))
 
 

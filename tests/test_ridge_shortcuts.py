@@ -145,3 +145,16 @@ def test_cells_whose_bases_differ_in_value_keep_their_own_columns(basis, key, va
     study = sl.bias_variance(sl.LinearRegression(basis), POOLED, grid=grid, replicates=REPLICATES)
     for i, value in enumerate(values):
         assert_matches_numpy(study, (i, 1), POOLED, lambda x, value=value: columns(x, value), l2=PENALTIES[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"standardize": True}, {"intercept": False}], ids=str)
+def test_the_dual_form_when_columns_outnumber_rows(options):
+    source, penalties = sl.problems.linear(n_train=8, n_features=20, n_test=10), [2.0, 0.0]
+    study = sl.bias_variance(Only(way="_Dual", **options), source, grid={"l2": penalties}, replicates=REPLICATES)
+    assert study.counts["rank_deficient"].tolist() == [0, REPLICATES]
+    assert_matches_numpy(study, 0, source, lambda x: x, l2=2.0, **options)
+    predictions = [
+        ridge_predictions(x, y, study.x_test, w, **options)
+        for x, y, w in zip(*training_sets(source, REPLICATES), strict=True)
+    ]
+    assert_allclose(study.pointwise.variance[1], np.var(predictions, axis=0, ddof=1), rtol=1e-8)

@@ -86,7 +86,8 @@ def read_classes(labels: np.ndarray, name: str) -> tuple[Any, ...]:
             f"{name} must hold class labels, but it is continuous, with values such as "
             f"{classes[np.argmax(classes % 1 != 0)]:g}. Use a regressor, or give the labels as integers or text."
         )
-    if not 2 <= len(classes) <= MAX_CLASSES or len(classes) > max(20, len(labels) / 2):
+    rows_each = 4 if classes.dtype.kind == "f" else 2  # floats that happen to be whole are more often measurements
+    if not 2 <= len(classes) <= MAX_CLASSES or len(classes) > max(20, len(labels) / rows_each):
         raise ValueError(
             f"{name} must hold 2 to {MAX_CLASSES} classes that recur, but it has {len(classes)} distinct value(s) in "
             f"{len(labels)} rows. If it is continuous, use a regressor."

@@ -13,6 +13,7 @@ from jaxsl.core.trees import cast, replace
 from jaxsl.models.base import Outcome, Setting, Shortcut
 from jaxsl.models.gram import GramTable
 from jaxsl.models.linear import LinearModel
+from jaxsl.models.ridge_dual import dual_shortcuts
 from jaxsl.models.shared_frame import Design, Reference, shares_a_frame
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_orthogonalising, solve_path
 from jaxsl.solvers.whitening import UNROLLED
@@ -117,6 +118,10 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
     if not shares_a_frame(model) or q == 0:
         return []
     l2, l2_of = np.unique([float(cell.l2) for cell in cells], return_inverse=True)
+    dtype = model.dtype or "float64"
+    gram_limit, direct_limit = np.finfo(dtype).eps.item() ** -0.4, np.finfo(dtype).eps.item() ** -0.5
+    if q > n and len(sizes) == 1 and (dual := dual_shortcuts(model, l2[l2_of], setting, gram_limit)):
+        return dual
     if q > (n if l2[0] == 0 else max(4 * n, 64)):  # never of full rank, or much cheaper in the span of the rows
         return []
     reference = Reference(model, setting)
@@ -124,8 +129,6 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
     if not condition < 1e9:
         return []
 
-    dtype = model.dtype or "float64"
-    gram_limit, direct_limit = np.finfo(dtype).eps.item() ** -0.4, np.finfo(dtype).eps.item() ** -0.5
     direct_limit = min(direct_limit, 1e12 / condition)  # whitening has magnified the columns' rounding
     use_table = setting.pooled and len(setting.x) <= 16 * n and GramTable.fits(len(setting.x), q + 1)
     mean = float(np.average(setting.y, weights=setting.weights)) if model.intercept else 0.0

@@ -75,6 +75,21 @@ def solve_path(gram: Float[Array, "sets q+1 q+1"], l2: Float[Array, " penalties"
     return Solutions(theta[:, :, None], rss, jnp.maximum(scale / jnp.maximum(lowest, 0), _cancellation(size, rss)))
 
 
+def solve_dual(
+    rows: Float[Array, "sets n p"],
+    y: Float[Array, "sets n"],
+    null: Float[Array, "sets n"],
+    l2: Float[Array, " penalties"],
+) -> tuple[Float[Array, "sets penalties p"], Float[Array, "sets penalties"], Float[Array, " sets"]]:
+    """The path when `p > n`, as a combination of the rows. `null` is a unit vector that centring removed, or 0."""
+    kernel = rows @ rows.mT
+    scale = jnp.trace(kernel, axis1=1, axis2=2)
+    kernel = kernel + (scale / y.shape[1])[:, None, None] * null[:, :, None] * null[:, None]
+    gram = jnp.block([[kernel, y[:, :, None]], [y[:, None], jnp.zeros_like(y[:, :1, None])]])
+    mix, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
+    return mix @ rows, l2[None] ** 2 * (mix**2).sum(axis=-1), scale / jnp.maximum(lowest, 0)
+
+
 def _by_eigenvectors(gram: Array, l2: Array) -> tuple[Array, Array, Array]:
     """The solutions, the sums of squares that they explain, and the least eigenvalue of any penalised matrix."""
     values, vectors = jnp.linalg.eigh(gram[:, :-1, :-1], symmetrize_input=False)
