@@ -3,6 +3,7 @@
 The model's fields are parameters, so `GridSearchCV` can sweep `model__l2` or `model__basis__degree`.
 """
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,21 @@ from jaxsl.studies.fit import fit
 from jaxsl.studies.grid import Grid, fields_of
 
 __all__ = ["Classifier", "Regressor"]
+
+
+@dataclass
+class _Named:
+    """The array that scikit-learn has checked, with the column names that it dropped."""
+
+    values: np.ndarray
+    columns: Any
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+
+def _named_like(given: Any, checked: Any) -> Any:
+    return _Named(checked, given.columns) if hasattr(given, "columns") else checked
 
 
 class _Wrapper(BaseEstimator):
@@ -53,7 +69,7 @@ class _Wrapper(BaseEstimator):
 
     def _inputs(self, X: Any) -> Any:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False)
+        return _named_like(X, validate_data(self, X, reset=False))
 
 
 class Regressor(RegressorMixin, _Wrapper):
@@ -65,8 +81,8 @@ class Regressor(RegressorMixin, _Wrapper):
     _default = LinearRegression()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y, y_numeric=True)
-        return self._fit(X, y, sample_weight)
+        checked, y = validate_data(self, X, y, y_numeric=True)
+        return self._fit(_named_like(X, checked), y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._inputs(X)
@@ -79,12 +95,12 @@ class Classifier(ClassifierMixin, _Wrapper):
     _default = LogisticRegression(l2=0.5)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y = validate_data(self, X, y)
+        checked, y = validate_data(self, X, y)
         check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class, and a classifier needs at least two.")
-        return self._fit(X, codes, sample_weight)
+        return self._fit(_named_like(X, checked), y, sample_weight)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         X = self._inputs(X)

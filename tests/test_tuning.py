@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import linear_model, model_selection
+from sklearn import linear_model, model_selection, neighbors
 
 import jaxsl as sl
 from jaxsl.sources.base import TrainingSet
@@ -22,6 +22,7 @@ class Shrunk(eqx.Module):
     """A share of the mean, which is cheap to compile."""
 
     share: float = 1.0
+    heeds_weights = True
 
     def train(self, key, x, y, weights):
         return self.share * (weights @ y) / weights.sum(), None
@@ -31,12 +32,11 @@ class Shrunk(eqx.Module):
 
 
 class Neighbours(eqx.Module):
-    """Ignores its weights."""
-
     k: int = 1
+    heeds_weights = True
 
     def train(self, key, x, y, weights):
-        return (x, y), None
+        return (jnp.where(weights[:, None] > 0, x, jnp.inf), y), None
 
     def apply(self, params, x):
         distances = ((x[:, None] - params[0][None]) ** 2).sum(axis=-1)
@@ -173,3 +173,34 @@ def test_one_penalty_per_column_beats_any_single_penalty():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_model_that_might_count_padding_is_refused():
+    class Careless(eqx.Module):
+        k: int = 1
+        apply = Neighbours.apply
+
+        def train(self, key, x, y, weights):
+            return (x, y), None
+
+    with pytest.raises(ValueError, match="heeds_weights = True"):
+        sl.fit(sl.Tuned(Careless(), {"k": [3]}), X, Y)
+    with pytest.raises(ValueError, match="heeds_weights = True"):
+        sl.tuning.cv_loss(Careless(3), jax.random.key(0), X, Y, folds=FOLDS)
+    ours = jax.jit(lambda: sl.tuning.cv_loss(Neighbours(3), jax.random.key(0), X, Y, folds=FOLDS))()
+    theirs = model_selection.cross_val_predict(neighbors.KNeighborsRegressor(3), X, Y, cv=SPLITTER)
+    assert_allclose(ours, np.mean((theirs - Y) ** 2), rtol=1e-5)
+
+
+def test_a_tuned_fit_is_guarded_and_loaded_as_its_choice_is(tmp_path):
+    x = np.array([2.0, 5.0, 7.0])[FOLDS, None]
+    model = sl.Tuned(sl.NaiveBayes(categorical=0), {"smoothing": [1.0, 2.0]}, folds=2, keep_copies=False)
+    (fit := sl.fit(model, x, CLASSES)).save(path := tmp_path / "fit.npz")
+    loaded = sl.load(path, model)
+    assert_array_equal(loaded.predict_proba(x), fit.predict_proba(x))
+    for one in fit, loaded:
+        with pytest.raises(ValueError, match=r"holds 1\.0 in row 0, which the training data lack"):
+            one.predict([1.0])
+    curved = sl.Tuned(sl.LogisticRegression(lambda x: x**2), {"l2": [1.0]}, folds=2)
+    with pytest.raises(ValueError, match="linear in the inputs"):
+        _ = sl.fit(curved, X[:, :1], CLASSES).hyperplane

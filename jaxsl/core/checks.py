@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 
 def is_traced(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
 
 
 def real(value: Any) -> Any:
@@ -50,6 +51,10 @@ def check_whole(name: str, value: Any, *, low: int = 0, high: int | None = None)
         limit = "" if high is None else f" and <= {high:,}"
         raise ValueError(f"{name} must be a whole number >= {low:,}{limit}, got {value!r}.")
     return value
+
+
+def check_seed(seed: Any) -> int:
+    return check_whole("seed", seed, high=2**63 - 1)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

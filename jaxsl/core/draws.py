@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
 def uniform_below(key: PRNGKeyArray, limits: Int[Any, " n"], most: int) -> Int[Array, " n"]:
@@ -17,6 +17,12 @@ def uniform_below(key: PRNGKeyArray, limits: Int[Any, " n"], most: int) -> Int[A
     words = jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier((*halves.T,))))[: len(limits)]
     limits = limits.astype(jnp.uint32)
     return (((words >> 16) * limits + (((words & 0xFFFF) * limits) >> 16)) >> 16).astype(jnp.int32)
+
+
+def draw_labels(key: PRNGKeyArray, proba: Float[Array, "#n K"], n: int) -> Int[Array, " n"]:
+    """`n` class numbers, from one row of probabilities for each or for all."""
+    ends = jnp.cumsum(proba, axis=1)
+    return (jax.random.uniform(key, (n, 1), proba.dtype) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1, dtype=jnp.int32)
 
 
 def shuffle_by_swaps(key: PRNGKeyArray, n: int, count: Int[Array, ""]) -> Int[Array, " n"]:

@@ -71,7 +71,7 @@ def _text(thing: Any, within: tuple[int, ...]) -> str:
     if id(thing) in within or len(within) > _DEEPEST:
         return "..."
     inner = functools.partial(_text, within=(*within, id(thing)))
-    if isinstance(thing, jax.Array) and jax.dtypes.issubdtype(thing.dtype, jax.dtypes.prng_key):
+    if isinstance(thing, jax.Array) and jax.numpy.issubdtype(thing.dtype, jax.dtypes.prng_key):
         thing = jax.random.key_data(thing)
     if hasattr(thing, "__array__") and not isinstance(thing, type):
         array = np.asarray(thing, order="C")
@@ -104,8 +104,8 @@ def _ingredients(thing: Any) -> Iterator[Any]:
             }
     elif isinstance(thing, types.FunctionType) and not is_library(thing):
         yield from _reads(thing)  # a decorator's closure holds what it wraps
-    elif hasattr(thing, "__wrapped__"):
-        yield thing.__wrapped__
+    elif (wrapped := getattr(thing, "__wrapped__", None)) is not None:
+        yield wrapped
     elif isinstance(thing, types.FunctionType):
         yield from _reads(thing)
     elif isinstance(thing, argparse.Namespace | types.SimpleNamespace):

@@ -39,6 +39,11 @@ def check_dtype(dtype: Any) -> str:
     raise ValueError(f"dtype must be 'float64' or 'float32', got {dtype!r}.")
 
 
+def condition_limit(dtype: Any) -> float:
+    """The largest condition number at which a fast path still keeps 60% of its digits."""
+    return np.finfo(dtype).eps.item() ** -0.4
+
+
 def floating(x: Any) -> jax.Array:
     """`x` as floats, keeping the caller's precision. Powers of integers would overflow."""
     x = jnp.asarray(x)

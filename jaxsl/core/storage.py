@@ -39,6 +39,10 @@ _FUNCTIONS = {"jax.nn": jax.nn, "jax.numpy": jax.numpy}
 FilePath = str | os.PathLike[str]
 
 
+class _NotStored(ValueError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` works on a `Foreign`."""
+
+
 class Foreign(eqx.Module):
     """Stands for a user's function or class, which a file cannot hold."""
 
@@ -46,7 +50,14 @@ class Foreign(eqx.Module):
     leaves: list[Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError(f"This needs {self.name}, which a file cannot hold. Use jaxsl.load(path, model=the_model).")
+        raise self._advice()
+
+    def __getattr__(self, attribute: str) -> Any:
+        raise self._advice()
+
+    def _advice(self) -> _NotStored:
+        name = vars(self).get("name")
+        return _NotStored(f"This needs {name}, which a file cannot hold. Use jaxsl.load(path, model=the_model).")
 
 
 def libraries() -> dict[str, str]:
@@ -145,7 +156,7 @@ def _encode(node: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(node, Foreign):
         return {"foreign": node.name, "leaves": inner(node.leaves)}
     if type(node).__module__.startswith("jaxsl."):
-        fields = node._asdict() if isinstance(node, tuple) else vars(node)
+        fields = node._asdict() if hasattr(node, "_asdict") else vars(node)
         return {"class": type(node).__name__, "fields": {name: inner(value) for name, value in fields.items()}}
     name = getattr(node, "__name__", type(node).__name__)
     for module, namespace in _FUNCTIONS.items():
@@ -193,6 +204,11 @@ def _build(cls: Any, fields: dict[str, Any]) -> Any:
 
 def _classes() -> dict[str, Any]:
     """jaxsl's own records by name. A file can name nothing else."""
+    return {cls.__name__: cls for cls in record_classes()}
+
+
+def record_classes() -> list[type]:
+    """The classes that a file can hold. Their names must be distinct."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jaxsl.") and ".cli" not in name]
     found = [
         cls
@@ -200,4 +216,4 @@ def _classes() -> dict[str, Any]:
         for cls in vars(module).values()
         if isinstance(cls, type) and cls.__module__ == module.__name__
     ]
-    return {cls.__name__: cls for cls in found if dataclasses.is_dataclass(cls) or issubclass(cls, tuple)}
+    return [cls for cls in found if dataclasses.is_dataclass(cls) or issubclass(cls, tuple)]

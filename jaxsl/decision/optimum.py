@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.special
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.core.checks import check_whole
+from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled
 from jaxsl.decision.rule import action_costs, conditional_risk
@@ -98,7 +98,7 @@ def _roots(a: float, b: float, c: float) -> list[float]:
 
 def expectations(problem: Source, terms: Callable[[TestSet], list[Any]], draws: int, seed: int) -> list[Estimate]:
     """The means of `terms`, each with one value per point, over at least `draws` of the problem's test points."""
-    draws, seed = check_whole("draws", draws, low=2), check_whole("seed", seed, high=2**63 - 1)
+    draws, seed = check_whole("draws", draws, low=2), check_seed(seed)
     with full_precision():
         root = jax.random.key(seed, impl="threefry2x32")
         flags = eqx.filter_eval_shape(lambda: _checked(problem).test_set(root))

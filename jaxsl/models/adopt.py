@@ -1,6 +1,6 @@
 """Holds any model, a user's included, to the contract, with errors that name the method at fault."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -25,6 +25,10 @@ class _Adopted(Model):
     @property
     def trains_by_solver(self) -> bool:
         return not hasattr(self.inner, "train")
+
+    @property
+    def heeds_weights(self) -> bool:
+        return getattr(self.inner, "heeds_weights", self.trains_by_solver)
 
     def with_solver(self, solver: Any) -> "_Adopted":
         return _Adopted(replace(self.inner, solver=solver))
@@ -75,6 +79,12 @@ def as_model(model: Any) -> Model:
         "model must be an equinox.Module with apply and train methods, or with apply, init and loss; "
         f"got {type(model).__name__}."
     )
+
+
+def classifies(models: Sequence[Model]) -> bool:
+    if len({model.is_classifier for model in models}) > 1:
+        raise ValueError("model mixes classifiers and regressors, whose errors cannot be compared. Keep one kind.")
+    return models[0].is_classifier
 
 
 def train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[PyTree, Info]:

@@ -1,6 +1,8 @@
 """The model contract, and the optional capabilities through which a model makes studies faster."""
 
 import abc
+import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,7 +12,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.core.data import Schema
+from jaxsl.core.data import Schema, encode
 from jaxsl.core.precision import floating
 from jaxsl.core.trees import replace
 from jaxsl.models.held_out import FoldScorer, Splits
@@ -18,6 +20,17 @@ from jaxsl.solvers.descent import Descent, GradientDescent, Objective
 from jaxsl.solvers.status import Info
 
 _DEFAULT_SOLVER = GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
+_FAST_PATHS = "shortcuts", "fold_scorer", "subset_scorer"
+_PROMISES_OF_TRAIN = "heeds_weights", "trains_by_solver"
+_CAPABILITIES = {*_FAST_PATHS, *_PROMISES_OF_TRAIN, "family", "shared_by_shortcuts"}
+
+
+def changes(cls: type, parent: type) -> set[str]:
+    """The fields and methods, capabilities aside, that users' classes define between `parent` and `cls`."""
+    between = itertools.takewhile(lambda base: base is not parent, cls.__mro__)
+    own = [base for base in between if not base.__module__.startswith("jaxsl.")]
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
+    return {name for name in names if not name.startswith(("__", "_abc"))} - _CAPABILITIES
 
 
 class Model(eqx.Module):
@@ -31,6 +44,15 @@ class Model(eqx.Module):
 
     narrows_inputs: ClassVar[bool] = False
     """True for a model with a `dtype` field, which wants float64 data so as to centre them before rounding."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A capability vouches only for the class that declares it, so a subclass that computes otherwise loses it."""
+        super().__init_subclass__(**options)
+        for name in (*_FAST_PATHS, *_PROMISES_OF_TRAIN):
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            changed = changes(cls, owner)
+            if owner is not Model and (changed if name in _FAST_PATHS else "train" in changed):
+                setattr(cls, name, vars(Model)[name])
 
     def train(
         self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
@@ -108,6 +130,18 @@ class Model(eqx.Module):
         """The input columns that may hold text."""
         return ()
 
+    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+        """For each categorical column of a bound model, the numbers that stand for its categories."""
+        return {}
+
+    def check_categories(self, x: np.ndarray, name: str, schema: Schema) -> None:
+        """A category outside the levels is an error in a driver, and gives NaN in the pure layer."""
+        for column, levels in self.levels_by_column().items():
+            encode(x[:, column], levels, f"{name} ({schema.label(column)})")
+
+    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
+        """Raise if the model was declared for other classes than these."""
+
     def n_coefficients(self, n_inputs: int) -> int | None:
         """How many rows the model can interpolate, if that is known."""
         return None
@@ -139,7 +173,7 @@ class Model(eqx.Module):
         """Parts whose numbers must be equal in all the cells that `shortcuts` is given."""
         return None
 
-    def shortcuts(self, cells: Sequence[Self], setting: "Setting") -> list["Shortcut"]:
+    def shortcuts(self, cells: Sequence[Any], setting: "Setting") -> list["Shortcut"]:
         """Faster ways to fit `cells`, which are of this model's family, best first.
 
         A training set that one declines goes to the next, and in the end to `train`.

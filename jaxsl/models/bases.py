@@ -77,7 +77,7 @@ class Polynomial(Basis):
         return math.comb(n_inputs + self.degree, n_inputs) - 1
 
     def family(self) -> "Polynomial":
-        return Polynomial(1)
+        return Polynomial(1) if type(self) is Polynomial else self  # a subclass's columns need not be nested
 
     def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
         # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.
@@ -114,7 +114,7 @@ class Polynomial(Basis):
 
         exponents = _exponents(len(slope), self.degree)
         ones = jnp.ones((exponents.shape[1],) * 2, slope.dtype)
-        return jax.lax.scan(times_input, ones, (slope, offset, exponents))[0]
+        return jax.lax.scan(times_input, ones, (slope, offset, jnp.asarray(exponents)))[0]
 
 
 def _powers(value: Array, degree: int) -> Array:

@@ -12,7 +12,8 @@ from jaxsl.core.checks import check_real, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import input_matrix, training_arrays
-from jaxsl.models.categories import ReadsCategories, count, levels_of, locate, log_frequencies, log_or_never
+from jaxsl.models.categories import count, levels_of, locate, log_frequencies, log_or_never
+from jaxsl.models.classifier import Classifier
 from jaxsl.models.network import Network, check_size, parents_first
 from jaxsl.models.probabilities import check_probabilities, log_posterior
 from jaxsl.solvers.status import Info, Status
@@ -64,7 +65,7 @@ class Queries:
         return self.network().sample(n, seed)
 
 
-class BeliefNetwork(ReadsCategories, Queries):
+class BeliefNetwork(Classifier, Queries):
     """A belief network. Training counts its tables, unless they are given.
 
     Args:
@@ -154,6 +155,13 @@ class BeliefNetwork(ReadsCategories, Queries):
 
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return {node.column: node.levels for node in self._nodes if node.column is not None}
+
+    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
+        if (states := self._target_node.states) is not None and set(states) != set(labels or ()):
+            raise ValueError(
+                f"The target has the states {list(states)}, but y holds {list(labels or ())}. "
+                "Give y's labels as the target's states."
+            )
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         inputs = [node.name for node in self._nodes if node is not self._target_node]

@@ -1,6 +1,5 @@
 """What models of categorical inputs share. A column's `levels` are the numbers that stand for its categories."""
 
-import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.core.data import Schema, encode
-from jaxsl.models.base import Setting, Shortcut
-from jaxsl.models.classifier import Classifier
-
-
-class ReadsCategories(Classifier):
-    """A category outside the levels is an error in a driver, and gives NaN in the pure layer."""
-
-    @abc.abstractmethod
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]: ...
-
-    def check_categories(self, x: np.ndarray, name: str, schema: Schema | None = None) -> None:
-        for column, levels in self.levels_by_column().items():
-            encode(x[:, column], levels, f"{name} ({schema.label(column) if schema else f'column {column}'})")
-
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        self.check_categories(np.asarray(setting.x_test), "The test set")  # `bind` sees only the training rows
-        return []
+from jaxsl.core.data import Schema
 
 
 def levels_of(schema: Schema, x: np.ndarray, column: int) -> tuple[float, ...]:

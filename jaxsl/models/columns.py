@@ -53,7 +53,7 @@ class OnColumns(Model):
     def apply(self, params: PyTree, x: Array) -> Array:
         return adopt.apply(self.model, self.dtype, params, jnp.asarray(x)[:, self.columns])
 
-    def shared_part(self) -> PyTree:
+    def shared_by_shortcuts(self) -> PyTree:
         return self.model
 
     def fold_scorer(self, cells: Sequence[Any], setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:

@@ -13,6 +13,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast
 from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.categories import log_or_never
@@ -184,7 +185,7 @@ class _Pool:
         shares = self.members * self.weights[:, None]
         self.anchors = shares.T @ self.rows[: len(x)] / np.maximum(shares.sum(axis=0), 1e-300)[:, None]
         self.residuals = self.rows[: len(x)] - self.anchors[y]
-        self.limit = np.finfo(self.dtype).eps.item() ** -0.4
+        self.limit = condition_limit(self.dtype)
         self.shrinkage = np.array([getattr(cell, "shrinkage", 0.0) for cell in cells], dtype=float)
         priors = [cell.fixed_priors(n_classes) for cell in cells]
         self.fields: tuple[Any, ...] = (

@@ -1,5 +1,7 @@
 """Weighted Gram matrices of shared rows, for many weightings at once."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,7 @@ class GramTable(eqx.Module):
     products: Float[Array, "n pairs"]
     side: int = eqx.field(static=True)
 
-    def __init__(self, rows: Float[Array, "n side"], dtype: str) -> None:
+    def __init__(self, rows: Float[Any, "n side"], dtype: str) -> None:
         self.side = rows.shape[1]
         first, second = np.triu_indices(self.side)
         self.products = (rows[:, first] * rows[:, second]).astype(dtype)

@@ -1,7 +1,7 @@
 """Least squares and ridge regression."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,5 +96,5 @@ class LinearRegression(LinearModel):
             return None
         return subsets_from_blocks(self, subsets, setting, splits, predict)
 
-    def shortcuts(self, cells: Sequence[Self], setting: Setting) -> list[Shortcut]:
+    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
         return ridge_shortcuts(cells, setting) if self.solver is None else super().shortcuts(cells, setting)

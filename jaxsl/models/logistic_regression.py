@@ -1,7 +1,7 @@
 """Logistic regression, for two classes or many."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -105,5 +105,7 @@ class LogisticRegression(LinearModel, Classifier):
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         return weights * jnp.exp(self.apply(params, x).sum(axis=1))
 
-    def shortcuts(self, cells: Sequence[Self], setting: Setting) -> list[Shortcut]:
-        return logistic_shortcuts(cells, self.classes_count, setting) if self.solver is None else super().shortcuts(cells, setting)
+    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
+        if self.solver is not None:
+            return super().shortcuts(cells, setting)
+        return logistic_shortcuts(cells, self.classes_count, setting)

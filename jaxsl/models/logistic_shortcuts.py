@@ -9,12 +9,13 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import call_compiled, cast, replace
 from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.classifier import membership
 from jaxsl.models.gram import GramTable
 from jaxsl.models.linear import LinearModel
-from jaxsl.models.shared_frame import Design, Reference, shares_a_frame
+from jaxsl.models.shared_frame import Reference, SharedColumns, shares_a_frame
 from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, newton
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
@@ -31,7 +32,7 @@ def log_probabilities(scores: Float[Array, "*rows K"]) -> Float[Array, "*rows K"
 class _Newton(Shortcut):
     """The steps of `train`, in a frame that all training sets share."""
 
-    design: Design
+    design: SharedColumns
     pool: tuple[Float[Array, "n q"], Array] | None
     """The design and the labels, if every training set weights the same rows."""
     table: GramTable | None
@@ -78,7 +79,7 @@ class _Newton(Shortcut):
                     if len(theta) == 1
                     else problem.contrasts.T @ scores
                 )
-                return log_probabilities(by_class.T + mask[None])
+                return log_probabilities(jnp.asarray(by_class).T + mask[None])
 
             return Outcome(output(self.test_columns), mean_loss(self.loss(output(columns), y), weights), status, done)
 
@@ -152,7 +153,7 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
 
     columns, y, root = reference.columns @ mix, setting.y, reference.to_user @ mix
     pooled = setting.pooled and len(columns) <= 2 * n
-    limit = np.finfo(dtype).eps.item() ** -0.4
+    limit = condition_limit(dtype)
     # A penalty that is felt in every direction keeps each training set well conditioned, whatever rows it lacks.
     felt = np.linalg.svd(root, compute_uv=False)[: q - (model.intercept and not model.penalize_intercept)]
     checks_rank = model.standardize or not np.all(l2.min() * felt**2 * limit > q * reference.shares.sum())
@@ -175,4 +176,5 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     start, inverse, status = jax.device_get(whole)
     if status.any() or not np.isfinite(inverse).all():
         return [careful]
-    return [_NearTheWholeFit(*fields, start, inverse, iterations=2 if n >= 100 * q else 6), careful]
+    near: list[Any] = [*fields, start, inverse]
+    return [_NearTheWholeFit(*near, iterations=2 if n >= 100 * q else 6), careful]

@@ -14,7 +14,7 @@ from jaxsl.core.checks import check_real, is_traced, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import input_matrix, training_arrays
-from jaxsl.models.categories import ReadsCategories, count, levels_of, locate, log_frequencies
+from jaxsl.models.categories import count, levels_of, locate, log_frequencies
 from jaxsl.models.gaussian import POINT_MASS, ClassMoments, GaussianClassifier, GaussianParams, nonzero
 from jaxsl.models.probabilities import check_priors, log_posterior
 from jaxsl.solvers.status import Info, Status
@@ -29,7 +29,7 @@ def _levels(value: Any) -> Any:
     return None if value is None else tuple(tuple(map(float, levels)) for levels in value)
 
 
-class NaiveBayes(GaussianClassifier, ReadsCategories):
+class NaiveBayes(GaussianClassifier):
     """Columns that are independent within each class: Gaussian, or categorical where listed.
 
     A constant column is ignored. One that is constant within a class gets 1e-9 of its overall variance there.

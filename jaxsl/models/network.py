@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.core.checks import check_real, check_whole
+from jaxsl.core.checks import check_real, check_seed, check_whole
 
 MAX_ENTRIES = 2**24
 """The most entries in one table (128 MiB)."""
@@ -56,7 +56,7 @@ class Network(NamedTuple):
     def sample(self, n: int, seed: int) -> Any:
         import pandas as pd
 
-        n, rng, drawn = check_whole("n", n, low=1), np.random.default_rng(check_whole("seed", seed)), {}
+        n, rng, drawn = check_whole("n", n, low=1), np.random.default_rng(check_seed(seed)), {}
         for variable in parents_first(self.parents):
             ends = np.cumsum(self.tables[variable], axis=-1)[tuple(drawn[p] for p in self.parents[variable])]
             drawn[variable] = (rng.random((n, 1)) * ends[..., -1:] >= ends[..., :-1]).sum(axis=1)

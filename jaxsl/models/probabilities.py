@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 from jaxsl.core.checks import check_real, is_traced
 
 
-def check_probabilities(name: str, value: Any) -> None:
+def check_probabilities(name: str, value: Any, tolerance: float = 1e-5) -> None:
     """Require numbers >= 0 that sum to 1 along the last axis."""
     if is_traced(value):
         return
     array = np.asarray(value, dtype=float)
     if array.ndim == 0:
         raise ValueError(f"{name} must hold one probability per class or state, got {value!r}.")
-    good = (array >= 0).all(axis=-1) & (np.abs(np.maximum(array, 0).sum(axis=-1) - 1) <= 1e-5)
+    good = (array >= 0).all(axis=-1) & (np.abs(np.maximum(array, 0).sum(axis=-1) - 1) <= tolerance)
     if not good.all():
         place = tuple(np.argwhere(~good)[0].tolist()) if good.ndim else ()
         where = f" at {list(place)}" if place else ""

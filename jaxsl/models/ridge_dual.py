@@ -17,9 +17,9 @@ from jaxsl.solvers.status import Status
 
 class _Dual(Shortcut):
     basis: Basis
-    centre: Float[Array, " p"]
-    test_columns: Float[Array, "points p+1"]
-    l2: Float[Array, " cells"]
+    centre: Float[Any, " p"]
+    test_columns: Float[Any, "points p+1"]
+    l2: Float[Any, " cells"]
     limit: float
     intercept: bool
     standardize: bool
@@ -35,10 +35,10 @@ class _Dual(Shortcut):
         rows, scale = (columns - means) * root[..., None], jnp.ones_like(means)
         if self.standardize:
             scale = jax.lax.rsqrt((rows**2).sum(axis=1, keepdims=True) / weights.sum(axis=1)[:, None, None])
-        problem = (
+        rows, targets, direction = (
             part.astype(self.l2.dtype) for part in (rows * scale, (y - level) * root, jnp.sqrt(shares) * self.intercept)
         )
-        theta, rss, condition = solve_dual(*problem, self.l2)
+        theta, rss, condition = solve_dual(rows, targets, direction, self.l2)
         slope = theta * scale
         theta = jnp.concatenate([level[..., None] - slope @ means.mT, slope], axis=-1)
         status = jnp.broadcast_to(Status.RANK_DEFICIENT.where(self.l2 == 0)[None], rss.shape)
@@ -66,9 +66,7 @@ def dual_shortcuts(model: LinearModel, l2: np.ndarray, setting: Setting, limit: 
     may_repeat_rows = setting.pooled and l2.min() == 0
     if may_repeat_rows or not values.sum() < limit / 10 * (values[-1] + l2.min()):
         return []
-    fields: tuple[Any, ...] = (
-        centre,
-        np.column_stack([np.ones(len(test)), test - centre]),
-        l2.astype(model.dtype or float),
-    )
-    return [_Dual(basis, *fields, limit, model.intercept, model.standardize)]
+    test_columns = np.column_stack([np.ones(len(test)), test - centre])
+    return [
+        _Dual(basis, centre, test_columns, l2.astype(model.dtype or float), limit, model.intercept, model.standardize)
+    ]

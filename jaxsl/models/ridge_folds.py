@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import call_compiled, signature
 from jaxsl.models.base import Setting
 from jaxsl.models.bases import as_basis
@@ -17,7 +18,7 @@ from jaxsl.models.linear import LinearModel
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path
 from jaxsl.solvers.scatter import Scatter, scatter_of
 
-_LIMIT = np.finfo(float).eps.item() ** -0.4
+_LIMIT = condition_limit(float)
 _MOST_BLOCKS = 1024
 _MOST_ENTRIES = 2**25
 _WIDTH_STEP = 8

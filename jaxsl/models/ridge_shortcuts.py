@@ -9,18 +9,19 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast, replace
 from jaxsl.models.base import Outcome, Setting, Shortcut
 from jaxsl.models.gram import GramTable
 from jaxsl.models.linear import LinearModel
 from jaxsl.models.ridge_dual import dual_shortcuts
-from jaxsl.models.shared_frame import Design, Reference, shares_a_frame
+from jaxsl.models.shared_frame import Reference, SharedColumns, shares_a_frame
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_orthogonalising, solve_path
 from jaxsl.solvers.whitening import UNROLLED
 
 
 class _RidgeShortcut(Shortcut):
-    design: Design
+    design: SharedColumns
     test_columns: Float[Array, "points q"]
     y_centre: float
     table: GramTable | None
@@ -114,12 +115,12 @@ def _centred(gram: Array) -> Array:
 def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shortcut]:
     """The applicable solvers, fastest first."""
     sizes, size_of = np.unique([cell.n_coefficients(setting.x.shape[1]) for cell in cells], return_inverse=True)
-    model, q, n = cells[np.argmax(size_of)], int(sizes[-1]), setting.n_train
+    model, q, n = cells[int(np.argmax(size_of))], int(sizes[-1]), setting.n_train
     if not shares_a_frame(model) or q == 0:
         return []
     l2, l2_of = np.unique([float(cell.l2) for cell in cells], return_inverse=True)
     dtype = model.dtype or "float64"
-    gram_limit, direct_limit = np.finfo(dtype).eps.item() ** -0.4, np.finfo(dtype).eps.item() ** -0.5
+    gram_limit, direct_limit = condition_limit(dtype), np.finfo(dtype).eps.item() ** -0.5
     if q > n and len(sizes) == 1 and (dual := dual_shortcuts(model, l2[l2_of], setting, gram_limit)):
         return dual
     if q > (n if l2[0] == 0 else max(4 * n, 64)):  # never of full rank, or much cheaper in the span of the rows
@@ -133,16 +134,17 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
     use_table = setting.pooled and len(setting.x) <= 16 * n and GramTable.fits(len(setting.x), q + 1)
     mean = float(np.average(setting.y, weights=setting.weights)) if model.intercept else 0.0
 
-    def shared(mix: np.ndarray, y_centre: float, use_table: bool, limit: float) -> tuple[Any, ...]:
+    def shared(mix: np.ndarray, y_centre: float, use_table: bool, limit: float) -> list[Any]:
         table = (
             GramTable(np.column_stack([reference.columns @ mix, setting.y - y_centre]), dtype) if use_table else None
         )
         design = replace(reference.design, mix=mix)
         places = (l2_of * len(sizes) + size_of).astype(np.int32)
-        return design, reference.test_columns @ mix, y_centre, table, l2.astype(dtype), places, limit, model.standardize
+        test_columns = reference.test_columns @ mix
+        return [design, test_columns, y_centre, table, l2.astype(dtype), places, limit, model.standardize]
 
     offset = -mean * np.eye(q, 1) * model.penalize_intercept
-    whitened = cast(
+    whitened: Any = cast(
         (
             (np.arange(q) < sizes[:, None]).astype(float),
             np.column_stack([reference.to_user @ mix, offset])[None] if l2[-1] > 0 else None,

@@ -24,7 +24,7 @@ def shares_a_frame(model: LinearModel) -> bool:
     return np.ndim(model.l2) == 0 and not as_basis(model.basis).is_random and (level_is_free or not model.standardize)
 
 
-class Design(eqx.Module):
+class SharedColumns(eqx.Module):
     """A linear model's columns, the constant first if it has one, in coordinates shared by all training sets."""
 
     model: LinearModel
@@ -42,7 +42,7 @@ class Design(eqx.Module):
 class Reference(eqx.Module):
     """A linear model's design on the rows of a setting, and its penalty in the same coordinates. All NumPy."""
 
-    design: Design
+    design: SharedColumns
     columns: np.ndarray
     test_columns: np.ndarray
     to_user: np.ndarray
@@ -56,7 +56,7 @@ class Reference(eqx.Module):
         model = replace(model, standardize=False, l2=0.0)
         call = call_small if setting.x.size * model.n_coefficients(setting.x.shape[1]) < 2**17 else call_compiled
         frame, *arrays = jax.device_get(call(_measure, model, setting.x, setting.weights, setting.x_test))
-        self.design = Design(model, frame, None)
+        self.design = SharedColumns(model, frame, None)
         self.columns, self.test_columns, to_user, from_user = arrays
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)
         if model.intercept and not model.penalize_intercept:
@@ -81,7 +81,7 @@ class Reference(eqx.Module):
 
 def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tuple[Any, ...]:
     frame = model.frame(jax.random.key(0), x, weights)
-    design = Design(model, frame, None)
+    design = SharedColumns(model, frame, None)
     first = 0 if model.intercept else 1
     coordinates = model.coordinates_with_level(frame, model.n_coefficients(x.shape[1]) - model.intercept, x.dtype)
     return frame, design(x), design(x_test), *(matrix[first:, first:] for matrix in coordinates)

@@ -1,5 +1,6 @@
 """What all plots share. matplotlib is imported on use, and its global settings are never changed."""
 
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ Target = str | os.PathLike[str] | None
 
 
 def panels(
-    count: int = 1, size: tuple[float, float] = (6.4, 4.4), ax: Any = None, **share: bool
+    count: int = 1, size: tuple[float, float] = (6.4, 4.4), ax: Any = None, **share: Any
 ) -> tuple[Any, list[Any]]:
     """A figure and its axes. It belongs to pyplot only if the caller already uses pyplot, or is in a notebook."""
     if ax is not None:
@@ -68,7 +69,7 @@ def plain(text: Any) -> str:
 
 
 def is_numeric(values: Sequence[Any]) -> bool:
-    return all(isinstance(value, Real) and not isinstance(value, bool) for value in values)
+    return all(isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) for value in values)
 
 
 def x_positions(ax: Any, name: str, values: Sequence[Any]) -> np.ndarray:

@@ -140,7 +140,7 @@ def _heat_maps(plot: GridPlot) -> Any:
             axis.set_ticks(places, [plain(float(f"{ticks[i]:.3g}") if ticks[i] % 1 else ticks[i]) for i in places])
             axis.set_label_text(plain(key))
         panel.set_title(plain(name), fontsize=10)
-    y, x = np.indices(plot.best.shape)
+    y, x = map(np.asarray, np.indices(plot.best.shape))
     _mark(axes[0], x, y, plot.best, plot.unreliable)
     if plot.best.any() or plot.unreliable.any():
         figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower left", ncols=2)

@@ -39,7 +39,7 @@ def plot_fits(
             max(low, min(target.min(), np.nanmedian(mean)) - reach / 2),
             min(high, max(target.max(), np.nanmedian(mean)) + reach / 2),
         )
-    panel.set(xlabel=plain(x_label), ylabel="y")
+    panel.set(xlabel=plain(x_label), ylabel="response")
     panel.set_title(plain(title), fontsize=10)
     panel.legend(frameon=False, fontsize=9)
     return finish(figure, path)

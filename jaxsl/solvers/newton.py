@@ -1,7 +1,7 @@
 """Newton's method with a line search, for penalised logistic and softmax likelihoods."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class Likelihood(NamedTuple):
         return self.labels.astype(self.weights.dtype) @ self.weights > 0
 
     @property
-    def contrasts(self) -> np.ndarray:
+    def contrasts(self) -> Float[Any, "K-1 K"]:
         return contrasts(len(self.labels)).astype(self.design.dtype)
 
     def scores(self, theta: Array) -> Array:
@@ -87,7 +87,8 @@ class Likelihood(NamedTuple):
 
     def penalty_hessian(self) -> Array:
         free, q = len(self.labels) - 1, self.design.shape[1]
-        return jax.vmap(self.pull)(jnp.eye(free * q, dtype=self.design.dtype).reshape(-1, free, q)).reshape(free * q, -1)
+        units = jnp.eye(free * q, dtype=self.design.dtype).reshape(-1, free, q)
+        return jax.vmap(self.pull)(units).reshape(free * q, -1)
 
     def margins(self, scores: Array) -> tuple[Array, Array]:
         """By how much each row's own class beats each other one, and which of those comparisons count."""
@@ -144,7 +145,7 @@ def by_conjugate_gradients(inverse: Array, iterations: int) -> Direction:
     return direction
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     theta: Array
     step: Array
     """The next point to try is `theta - step`."""
@@ -171,7 +172,7 @@ def newton(
     eps, weights = jnp.finfo(start.dtype).eps, problem.weights
     negligible = weights.sum() * jnp.maximum(tol / (weights > 0).sum().astype(start.dtype), eps**1.25)
 
-    def iterate(state: _State) -> _State:
+    def iterate(state: _Iterate) -> _Iterate:
         # Halving a failed step is a turn of this loop, not a loop within it: under vmap, an inner loop would
         # run to its slowest member at every step.
         theta = state.theta - state.step
@@ -189,19 +190,19 @@ def newton(
             separated = (promised <= negligible) & can_separate & problem.separated(scores, change)
             status = Status.SEPARATED.where(separated, status)
         status = Status.DIVERGED.where(~jnp.isfinite(decrement), status)
-        accepted = _State(theta, step, value, decrement, state.steps + 1, status)
+        accepted = _Iterate(theta, step, value, decrement, state.steps + 1, status)
         halved = state._replace(step=state.step / 2, decrement=state.decrement / 2, steps=state.steps + 1)
         enough = value <= state.value - 1e-4 * state.decrement + 64 * eps * (
             jnp.abs(state.value) + weights.sum() * eps**0.25
         )
         return jax.tree.map(lambda a, b: jnp.where(enough | (state.steps == 0), a, b), accepted, halved)
 
-    def running(state: _State) -> Array:
+    def running(state: _Iterate) -> Array:
         return (state.status == Status.MAX_STEPS.code) & (state.steps < max_steps)
 
     zero = jnp.zeros((), start.dtype)
     end = jax.lax.while_loop(
-        running, iterate, _State(start, jnp.zeros_like(start), zero, zero, jnp.int32(0), Status.MAX_STEPS.where(True))
+        running, iterate, _Iterate(start, jnp.zeros_like(start), zero, zero, jnp.int32(0), Status.MAX_STEPS.where(True))
     )
     theta = jnp.where(end.status == Status.CONVERGED.code, end.theta - end.step, end.theta)
     return theta, Info(Status.MISSING_CLASS.where(~problem.present.all(), end.status), end.steps)

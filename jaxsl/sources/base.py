@@ -10,9 +10,9 @@ from jaxsl.core.data import Schema
 
 
 class TrainingSet(NamedTuple):
-    x: Float[Array, "n d"]
-    y: Array
-    weights: Float[Array, " n"]
+    x: Float[Any, "n d"]
+    y: Any
+    weights: Float[Any, " n"]
 
 
 class TestSet(NamedTuple):
@@ -21,13 +21,13 @@ class TestSet(NamedTuple):
     x: Float[Any, "points d"]
     target: Float[Any, "points *K"]
     """The true mean or the true class probabilities; on real data, the label, one-hot for a class."""
-    noise: Float[Any, " points"] | float | None = None
+    noise: Any = None
     """The variance of a regression's noise, where it is known."""
     random: bool = False
     """Whether the points are a random sample, so that `test_stderr` means something."""
     observed: bool = False
     """Whether `target` is a label, and not the truth."""
-    weights: Float[Any, " points"] | None = None
+    weights: Any = None
     out_of_bag: bool = False
     """Whether the points are the rows being resampled, each scored only by the fits that left it out."""
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.core.checks import check_choice, check_covariance, check_real, check_whole, real, whole
 from jaxsl.core.data import Schema
+from jaxsl.core.draws import draw_labels
 from jaxsl.core.precision import floating
 from jaxsl.models.base import input_matrix
 from jaxsl.models.gaussian import draw_normal, log_normal
@@ -49,7 +50,7 @@ class ClassConditional(Source):
     def draw(self, key: PRNGKeyArray, n: int) -> tuple[Float[Array, "n d"], Int[Array, " n"]]:
         """Independent labelled rows."""
         class_key, row_key = jax.random.split(key)
-        y = _choose(class_key, self.class_priors()[None], n)
+        y = draw_labels(class_key, self.class_priors()[None], n)
         return self.draw_inputs(row_key, y), y
 
     def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
@@ -58,17 +59,12 @@ class ClassConditional(Source):
             x = self.draw_inputs(input_key, y)
         else:  # labels drawn afresh from the posterior have the same joint law, and a key of their own
             x = self.draw(input_key, self.n_train)[0]
-            y = _choose(label_key, self.posterior(x), len(x))
+            y = draw_labels(label_key, self.posterior(x), len(x))
         return TrainingSet(x, y, jnp.ones(len(x), x.dtype))
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:
         x = self.draw(key, self.n_test)[0]
         return TestSet(x, self.posterior(x), random=True)
-
-
-def _choose(key: PRNGKeyArray, proba: Float[Array, "#n K"], n: int) -> Int[Array, " n"]:
-    ends = jnp.cumsum(proba, axis=1)
-    return (jax.random.uniform(key, (n, 1), proba.dtype) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1, dtype=jnp.int32)
 
 
 def _in_proportion(priors: Float[Array, " K"], n: int) -> Int[Array, " n"]:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
 from jaxsl.core.data import read_features
+from jaxsl.core.draws import draw_labels
 from jaxsl.core.precision import floating
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 
@@ -98,7 +99,8 @@ class Simulated(_Design):
         n = len(x)
         errors = jax.random.normal(label_key, (n,), x.dtype) if self.errors is None else self.errors(label_key, n)
         # A truth that calls the C library, as `sin` does, would keep the noise from being vectorised if they fused.
-        y = jax.lax.optimization_barrier(_per_row("truth", self.truth(x), x)) + self._spread(x) * _per_row("errors", errors, x)
+        truth = jax.lax.optimization_barrier(_per_row("truth", self.truth(x), x))
+        y = truth + self._spread(x) * _per_row("errors", errors, x)
         return TrainingSet(x, y, jnp.ones(n, x.dtype))
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:
@@ -140,8 +142,7 @@ class SimulatedClasses(_Design):
 
     def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
         x = self._training_inputs(input_key)
-        thresholds = jnp.cumsum(self.posterior(x)[:, :-1], axis=1)
-        y = (jax.random.uniform(label_key, (len(x), 1), x.dtype) >= thresholds).sum(axis=1, dtype=jnp.int32)
+        y = draw_labels(label_key, self.posterior(x), len(x))
         return TrainingSet(x, y, jnp.ones(len(x), x.dtype))
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:

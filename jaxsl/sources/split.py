@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_real, check_whole
+from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.core.data import encode, read_classes, read_vector
 from jaxsl.core.precision import refuse_tracers
 
@@ -32,7 +32,7 @@ def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None
         check_real("test_size, as a share,", test_size, low=0, high=1, strict=True)
         test_size = math.ceil(round(test_size * n, 9))
     n_test = check_whole("test_size, in rows,", test_size, low=1, high=n - 1)
-    order = np.random.default_rng(check_whole("seed", seed, high=2**63 - 1)).permutation(n)
+    order = np.random.default_rng(check_seed(seed)).permutation(n)
     is_test = np.arange(n) < n_test
     if stratify is not None:
         labels = read_vector(stratify, "stratify", n)

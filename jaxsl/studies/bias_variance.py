@@ -4,13 +4,11 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.storage import FilePath
 from jaxsl.engine.record import Record
-from jaxsl.engine.tallies import Tallies, take
 from jaxsl.models.base import Model
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource
@@ -80,19 +78,7 @@ def bias_variance(
 
 
 def _work(design: Design) -> tuple[Jobs, Collect, Record]:
-    blocks = [(case, block) for case in design.cases for block in design.blocks(case)]
-    jobs = [
-        [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
-        for case, block in blocks
-    ]
-
-    def collect(parts: list[Tallies]) -> list[Tallies]:
-        owned = list(zip(blocks, parts, strict=True))
-        return [
-            in_cell_order([(block.positions, part) for (owner, block), part in owned if owner is case])
-            for case in design.cases
-        ]
-
+    jobs, collect = design.work(lambda way, case: study_job(way, case.source, case.test, design.loss, design.excluded))
     return jobs, collect, Record("bias_variance", design.settings(), design.arrays())
 
 
@@ -125,13 +111,6 @@ def excluded_statuses(exclude: Any) -> np.ndarray:
     return np.array([status in names for status in Status])
 
 
-def in_cell_order(blocks: list[tuple[list[int], Tallies]]) -> Tallies:
-    if len(blocks) == 1:
-        return blocks[0][1]
-    joined = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(tallies for _, tallies in blocks))
-    return take(joined, (slice(None), np.argsort([cell for cells, _ in blocks for cell in cells])))
-
-
 def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None:
     if not isinstance(source, RowSource) or (distinct := source.distinct_rows) is None:
         return
@@ -139,8 +118,9 @@ def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None
         if p is not None and 0.75 * distinct <= p <= 1.1 * source.size:
             message = (
                 f"A bootstrap of {source.size} rows holds only about {distinct:.0f} distinct ones, near this model's "
-                f"{p} coefficients. The variance peak has moved from {source.size} coefficients to about {distinct:.0f}, so "
-                "the variance here is not that of fresh data. Use scheme='subsample' or 'disjoint', or a simulation."
+                f"{p} coefficients. The variance peak has moved from {source.size} coefficients to about "
+                f"{distinct:.0f}, so the variance here is not that of fresh data. Use scheme='subsample' or "
+                "'disjoint', or a simulation."
             )
             warnings.warn(message, stacklevel=3)
             return

@@ -9,7 +9,6 @@ from jaxsl.core.data import encode, read_features, read_vector
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import call_compiled
 from jaxsl.decision.rule import conditional_risk
-from jaxsl.models.categories import ReadsCategories
 from jaxsl.report.canvas import Target
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
 from jaxsl.studies.generalization import check_matches
@@ -46,7 +45,7 @@ def densities(fit: Any, limits: Any, path: Target, ax: Any) -> Any:
 
 
 def _axes(fit: Any, width: int, limits: Any, x: np.ndarray | None = None) -> list[np.ndarray]:
-    categorical = len(fit.model.levels_by_column()) if isinstance(fit.model, ReadsCategories) else 0
+    categorical = len(fit.chosen_model().levels_by_column())
     if fit.schema.width != width or categorical:
         raise ValueError(
             f"This plot needs a fit on {width} continuous input(s), and this one has {fit.schema.width}, of which "

@@ -19,6 +19,7 @@ from jaxsl.sources.base import TestSet
 from jaxsl.studies.decomposition import HEADINGS, Estimates, Terms, estimate, standard_errors
 from jaxsl.studies.design import Design
 from jaxsl.studies.disjoint import study_job
+from jaxsl.studies.fitting import blocks
 from jaxsl.studies.predictions import Fits, Predictions
 from jaxsl.studies.uncertainty import all_but_one, jackknife, stderr_over_points, total
 
@@ -125,7 +126,7 @@ def _on_common_replicates(a: Cell, b: Cell, record: Record, design: Design | Non
 
     def tiers(cell: Cell) -> list[Predictions]:
         case = design.cases[cell.case]
-        (block,) = design.blocks(case._replace(models=[case.models[cell.model]]))
+        (block,) = blocks([case.models[cell.model]], case.setting, design.dtype)
         return [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
 
     with full_precision(), ThreadPoolExecutor(cpu_cores()) as pool:

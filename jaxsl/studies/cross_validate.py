@@ -1,11 +1,10 @@
 """Cross-validation of a whole grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from jaxsl.core.precision import refuse_tracers
-from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model
+from jaxsl.models.adopt import as_model, classifies
 from jaxsl.studies.cross_validation import CrossValidation, Live
 from jaxsl.studies.grid import Grid
 from jaxsl.studies.validation import Validation
@@ -77,9 +76,3 @@ def cross_validate(
     models = validation.bind(models)
     record, scorers = validation.run(models, cells.labelled_axes(), cells.model_index)
     return CrossValidation(record, Live(validation, models, scorers, cells.axes))
-
-
-def classifies(models: Sequence[Model]) -> bool:
-    if len({model.is_classifier for model in models}) > 1:
-        raise ValueError("model mixes classifiers and regressors, whose errors cannot be compared. Keep one kind.")
-    return models[0].is_classifier

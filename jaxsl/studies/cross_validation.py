@@ -151,12 +151,12 @@ class CrossValidation(GridResult):
         return self._mask(cells if self.error.size > 1 else [])
 
     def table(self) -> Table:
-        columns = self._cell_text() | {"error": estimates(self.error, self.stderr)}
+        columns = {"error": estimates(self.error, self.stderr)}
         columns["training error"] = [show(value) for value in self.train_error.flat]
         marks = {"best": self._marked(self._best), "simplest": self._marked(self._simplest)}
         marks["unreliable"] = self.unreliable
         columns[""] = [", ".join(name for name in marks if marks[name].flat[i]) for i in range(self.error.size)]
-        return Table(self._title(), columns, self.notes)
+        return Table(self._title(), self._with_cells(columns), self.notes)
 
     @property
     def notes(self) -> list[str]:

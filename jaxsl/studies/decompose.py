@@ -12,6 +12,7 @@ from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, rea
 from jaxsl.core.identity import identity
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
+from jaxsl.models.probabilities import check_probabilities
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.grid import label
@@ -115,9 +116,8 @@ def _finite(name: str, values: np.ndarray) -> np.ndarray:
 
 def _probabilities(name: str, values: np.ndarray) -> np.ndarray:
     values = _finite(name, values)
-    if (values < 0).any() or not np.allclose(sums := values.sum(axis=-1, keepdims=True), 1, atol=1e-4):
-        raise ValueError(f"{name} must hold probabilities, which are >= 0 and sum to 1 over the last axis.")
-    return values / sums
+    check_probabilities(name, values, tolerance=1e-4)
+    return values / values.sum(axis=-1, keepdims=True)
 
 
 def _classes(given: np.ndarray, y_test: Any, truth: Any, classes: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -1,20 +1,24 @@
 """What a study of models on sources compares: its grid, with every model bound to every source's data."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsl.engine.chunks import host_memory
-from jaxsl.engine.tallies import GROUPS
-from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model, Setting
+from jaxsl.engine.job import Job
+from jaxsl.engine.tallies import GROUPS, Tallies, take
+from jaxsl.models.adopt import as_model, classifies
+from jaxsl.models.base import Model, Setting, Shortcut
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source, TestSet
 from jaxsl.studies.disjoint import sets_of
 from jaxsl.studies.estimators import adopt_estimators
-from jaxsl.studies.fitting import Block, blocks
+from jaxsl.studies.fitting import blocks
 from jaxsl.studies.grid import Grid
 from jaxsl.studies.losses import choose_loss
+from jaxsl.studies.run import Collect, Jobs
 from jaxsl.studies.sampling import check_source, survey
 
 _COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
@@ -38,11 +42,7 @@ class Design:
         self.grid = Grid(adopt_estimators(model), source, grid)
         self.dtype, self.seed, self.excluded = dtype, seed, excluded
         models = [as_model(model) for model in self.grid.models]
-        classify = models[0].is_classifier
-        if any(model.is_classifier != classify for model in models):
-            raise ValueError(
-                "model mixes classifiers and regressors, whose errors cannot be compared. Run two studies."
-            )
+        classify = classifies(models)
         self.loss = choose_loss(loss, classify)
         self.cases = [self._case(source.for_task(classify), models) for source in self.grid.sources]
 
@@ -56,13 +56,25 @@ class Design:
                 f"Cells times test points (times classes) come to {entries:,}, and this machine's memory holds "
                 f"{most:,}. Use a smaller grid or fewer test points."
             )
-        schema, n_classes = source.schema(rows.x.shape[1]), source.classes and len(source.classes)
+        schema, n_classes = source.schema(rows.x.shape[1]), len(source.classes or ())
         bound = [model.bind(schema, np.asarray(rows.x), n_classes or None, self.dtype) for model in models]
+        for model in bound:
+            model.check_labels(source.classes)
+            model.check_categories(test.x, "The test set", schema)  # `bind` sees only the training rows
         pooled = isinstance(source, RowSource) and sets_of(source) == 1
         return Case(source, test, Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes), bound)
 
-    def blocks(self, case: Case) -> list[Block]:
-        return blocks(case.models, case.setting, self.dtype)
+    def work(self, job: Callable[[Shortcut, Case], Job], pooled: bool = True) -> tuple[Jobs, Collect]:
+        """Each block's jobs, one for each way of fitting it, and what arranges their tallies by case and cell."""
+        settings = [case.setting._replace(pooled=pooled and case.setting.pooled) for case in self.cases]
+        found = [blocks(case.models, setting, self.dtype) for case, setting in zip(self.cases, settings, strict=True)]
+
+        def collect(parts: list[Tallies]) -> list[Tallies]:
+            supply = iter(parts)
+            return [_in_cell_order([(block.positions, next(supply)) for block in own]) for own in found]
+
+        owned = [(case, block) for case, own in zip(self.cases, found, strict=True) for block in own]
+        return [[job(way, case) for way in block.ways] for case, block in owned], collect
 
     def settings(self) -> dict[str, Any]:
         """What the results need to be read, as JSON."""
@@ -83,3 +95,10 @@ class Design:
             "source_index": self.grid.source_index,
             "model_index": self.grid.model_index,
         }
+
+
+def _in_cell_order(parts: list[tuple[list[int], Tallies]]) -> Tallies:
+    if len(parts) == 1:
+        return parts[0][1]
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *(tallies for _, tallies in parts))
+    return take(joined, (slice(None), np.argsort([cell for cells, _ in parts for cell in cells])))

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled, replace
+from jaxsl.models.base import changes
 from jaxsl.models.bases import as_basis
 from jaxsl.models.linear_regression import LinearRegression
 from jaxsl.report.table import Table, show
@@ -42,7 +43,7 @@ class ExactStudy(GridResult):
     def table(self) -> Table:
         names = [name for name in Terms._fields if name != "bias2_plus_noise"]
         columns = {HEADINGS[name]: [show(float(value)) for value in getattr(self, name).flat] for name in names}
-        return Table("Exact bias and variance under squared loss", self._cell_text() | columns)
+        return Table("Exact bias and variance under squared loss", self._with_cells(columns))
 
 
 def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | None = None) -> ExactStudy:
@@ -70,6 +71,8 @@ def _exact(model: Any, case: Case) -> Terms:
         raise ValueError(
             "model must be a LinearRegression with a fixed basis and solver=None. Use bias_variance for others."
         )
+    if changed := changes(type(model), LinearRegression):
+        raise ValueError(f"{model.name} defines {min(changed)}, so the formulas may not hold. Use bias_variance.")
     if not isinstance(case.source, Simulated) or callable(case.source.inputs):
         raise ValueError(
             "source must be Simulated with an array as inputs, a fixed design. Use bias_variance for others."
@@ -80,6 +83,7 @@ def _exact(model: Any, case: Case) -> Terms:
 def _terms(model: LinearRegression, source: Simulated) -> Terms:
     key = jax.random.key(0)
     test, train = source.test_set(key), replace(source, x_test=None).test_set(key)
+    noise, train_noise = jnp.asarray(test.noise), jnp.asarray(train.noise)
 
     def fitted(y: Array) -> Any:
         return model.train(key, train.x, y)[0]
@@ -91,15 +95,15 @@ def _terms(model: LinearRegression, source: Simulated) -> Terms:
     train_columns, test_columns = (
         jnp.pad(model.columns(frame, x), ((0, 0), (1, 0)), constant_values=1) for x in (train.x, test.x)
     )
-    root = jnp.linalg.qr((to_params * jnp.sqrt(train.noise)[None]).T, mode="r")
+    root = jnp.linalg.qr((to_params * jnp.sqrt(train_noise)[None]).T, mode="r")
 
     def bias2_and_variance(columns: Array, target: Array) -> tuple[Array, Array]:
         return (columns @ params - target) ** 2, ((columns @ root.T) ** 2).sum(axis=1)
 
     bias2, variance = bias2_and_variance(test_columns, test.target)
     leverage = (train_columns * to_params.T).sum(axis=1)
-    train_error = sum(bias2_and_variance(train_columns, train.target)) + train.noise * (1 - 2 * leverage)
-    return Terms(bias2, variance, test.noise, bias2 + test.noise, bias2 + variance + test.noise, train_error)
+    train_error = sum(bias2_and_variance(train_columns, train.target)) + train_noise * (1 - 2 * leverage)
+    return Terms(bias2, variance, noise, bias2 + noise, bias2 + variance + noise, train_error)
 
 
 def _flat(params: Any) -> Array:

@@ -23,7 +23,12 @@ from jaxsl.studies.simulate import Simulation
 from jaxsl.studies.study import Study
 from jaxsl.studies.variance_split import VarianceSplit
 
-_RESULTS: dict[str, Any] = {"bias_variance": Study, "cross_validate": CrossValidation, "simulate": Simulation, "variance_sources": VarianceSplit}
+_RESULTS: dict[str, Any] = {
+    "bias_variance": Study,
+    "cross_validate": CrossValidation,
+    "simulate": Simulation,
+    "variance_sources": VarianceSplit,
+}
 
 
 def load(path: storage.FilePath, model: Any = None) -> Any:
@@ -58,8 +63,19 @@ def merge(parts: Iterable[Any]) -> Any:
     return _RESULTS[record.kind](record)
 
 
+def _stand_in(fit: Fit) -> np.ndarray:
+    """Rows to bind a model to, with the range and the categories of the training inputs."""
+    categories = {column: np.array(levels) for column, levels in (fit.categories or {}).items()}
+    n = 2 * max([32, *map(len, categories.values())])
+    x = np.ones((n, fit.schema.width)) if fit.extent is None else np.linspace(fit.extent[:, 0], fit.extent[:, 1], n)
+    for column, levels in categories.items():
+        x[:, column] = np.resize(levels[np.isfinite(levels)], n)
+    return x
+
+
 def _with_model(fit: Fit, model: Any, saved_identity: dict[str, str]) -> Fit:
-    x, y = np.ones((64, fit.schema.width)), np.zeros(64, float if fit.labels is None else np.int32)
+    x = _stand_in(fit)
+    y = np.zeros(len(x), float if fit.labels is None else np.int32)
     with full_precision():
         model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
         shapes = jax.eval_shape(lambda *data: adopt.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.checks import check_whole
+from jaxsl.core.checks import check_seed
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled, notice_edits
@@ -59,7 +59,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     (array([2.]), 1.0, array([21.]))
     """
     refuse_tracers(model, seed)
-    model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_whole("seed", seed, high=2**63 - 1)
+    model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_seed(seed)
     notice_edits(model)
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)
@@ -108,6 +108,7 @@ def fit_checked(
     stand_in: tuple[Any, ...] | None = None,
 ) -> Fit:
     """Train a bound model on checked arrays, or on a `stand_in` with the same fit, whatever status comes of it."""
+    model.check_labels(labels)
     params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *(stand_in or data)))
     described, inner = {name: _plain(value) for name, value in described.items()}, (model, params)
     while (settled := inner[0].settled(inner[1])) is not None:
@@ -129,6 +130,7 @@ def fit_checked(
         described,
         labels,
         np.column_stack([x.min(axis=0, where=used, initial=np.inf), x.max(axis=0, where=used, initial=-np.inf)]),
+        model.levels_by_column(),
     )
 
 

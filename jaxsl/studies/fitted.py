@@ -18,7 +18,6 @@ from jaxsl.decision.optimum import DRAWS
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.bases import Polynomial
-from jaxsl.models.categories import ReadsCategories
 from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, show
 from jaxsl.solvers.status import Status
@@ -47,6 +46,8 @@ class Fit(Tabular):
     labels: tuple[Any, ...] | None
     extent: np.ndarray | None = None
     """`(d, 2)`: the least and greatest training value of each input."""
+    categories: dict[int, tuple[float, ...]] | None = None
+    """For each categorical input, by position, the numbers that stand for its categories."""
 
     def __getattr__(self, name: str) -> Any:
         if name in (described := vars(self).get("described", {})):
@@ -55,6 +56,13 @@ class Fit(Tabular):
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.described]
+
+    def chosen_model(self) -> Model:
+        """The model that makes the predictions: for a `Tuned` one, its choice."""
+        model, params = self.model, self.params
+        while (settled := model.settled(params)) is not None:
+            model, params, _ = settled
+        return model
 
     def predict(self, X: Any) -> np.ndarray:
         """One prediction per row. A frame's columns are matched by name."""
@@ -69,8 +77,7 @@ class Fit(Tabular):
 
     def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
-        if isinstance(self.model, ReadsCategories):
-            self.model.check_categories(x, "X", self.schema)
+        self.chosen_model().check_categories(x, "X", self.schema)
         with full_precision():
             return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
 
@@ -132,12 +139,13 @@ class ClassifierFit(Fit):
     @property
     def hyperplane(self) -> Hyperplane:
         """The boundary of a two-class fit that is linear in its inputs. Its normal points to the second class."""
-        basis = getattr(self.model, "basis", None)
+        model = self.chosen_model()
+        basis = getattr(model, "basis", None)
         raw = basis is None or (isinstance(basis, Polynomial) and basis.degree == 1)
         if len(self.classes) != 2 or "coef" not in self.described or not raw:
             raise ValueError(
                 "A hyperplane needs two classes and a score that is linear in the inputs, as in LDA, NearestMean, or "
-                f"LogisticRegression without a basis. This is {self.model.name} on {len(self.classes)} classes."
+                f"LogisticRegression without a basis. This is {model.name} on {len(self.classes)} classes."
             )
         if self.status is Status.MISSING_CLASS:
             raise ValueError(f"This fit has no boundary. {self.status.advice}")

@@ -17,13 +17,13 @@ class Plain(Shortcut):
     """`train` and `apply` under `vmap`. It works for any model, and declines nothing."""
 
     cells: Cells
-    x_test: Float[Array, "points d"]
+    x_test: Float[Any, "points d"]
     loss: Callable[[Array, Array], Array]
     dtype: str
 
     def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
         def one_set(key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
-            def one_cell(model: Model) -> tuple[Array, Array, Array]:
+            def one_cell(model: Model) -> tuple[Array, Array, Any]:
                 params, info = adopt.train(model, self.dtype, key, x, y, weights)
                 losses = self.loss(adopt.apply(model, self.dtype, params, x), y)
                 return adopt.apply(model, self.dtype, params, self.x_test), mean_loss(losses, weights), info.status

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.checks import check_whole
+from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.data import Schema
 from jaxsl.core.precision import floating, full_precision
 from jaxsl.core.trees import call_compiled, cast
@@ -103,7 +103,7 @@ class GaussianFit(ClassifierFit):
 
     def sample(self, n: int, seed: int = 0) -> tuple[Any, np.ndarray]:
         """New cases `(X, y)`. `X` is a pandas frame if the training data had named columns."""
-        n, seed = check_whole("n", n, low=1), check_whole("seed", seed, high=2**63 - 1)
+        n, seed = check_whole("n", n, low=1), check_seed(seed)
         with full_precision():
             x, y = map(np.array, call_compiled(FittedClasses.draw, self.as_source(1), root_key(seed), n))
         columns = [
@@ -130,10 +130,6 @@ class NetworkFit(ClassifierFit, Queries):
     """A belief network with its tables, which answers any query as well as classifying."""
 
     model: BeliefNetwork
-
-    def __post_init__(self) -> None:
-        if set(states := self.states[self.model.target]) != set(self.classes.tolist()):
-            raise ValueError(f"The target has the states {list(states)}, but y holds {self.classes.tolist()}.")
 
     def network(self) -> Network:
         return self.model.network(self.params, self.labels)

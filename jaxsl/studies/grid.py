@@ -167,7 +167,7 @@ def label(value: Any) -> Any:
 
 
 def least(error: np.ndarray, avoid: np.ndarray, axes: Sequence[Axis]) -> list[tuple[int, ...]]:
-    """For each setting of the source, the first cell of least error, passing over `avoid` unless nothing else is left."""
+    """For each setting of the source, the first cell of least error, outside `avoid` unless nothing else is left."""
     best = []
     for fixed in itertools.product(*(range(len(a.values)) if a.varies_source else [slice(None)] for a in axes)):
         candidates = np.zeros(error.shape, dtype=bool)

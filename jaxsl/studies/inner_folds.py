@@ -47,6 +47,12 @@ def fit_folds(
     held: Bool[Array, "folds n"],
 ) -> tuple[Float[Array, ""], PyTree, Info]:
     """The mean error of the folds that hold rows out, NaN if a fit failed; and every fold's parameters and `Info`."""
+    if not model.heeds_weights:  # copies and weights make the folds' sizes traced, so padding cannot be avoided
+        raise ValueError(
+            f"Inner folds are padded with copies of rows at weight 0, which {model.name} might count twice. Make sure "
+            "that such rows have no effect on it, and put `heeds_weights = True` in its class. Or use cross_validate, "
+            "which needs no padding."
+        )
     x, y, weights = data
     trains, held = trains & (weights > 0)[None], held & (weights > 0)[None]
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.data import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
+from jaxsl.models.probabilities import check_probabilities
 
 __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", "mean_squared_error", "rmse"]
 
@@ -40,8 +41,9 @@ def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) ->
     proba, schema = read_features(proba, "proba")
     y = _nonempty(read_vector(y, "y", len(proba)))
     proba = np.column_stack([1 - proba, proba]) if proba.shape[1] == 1 else proba
-    if any(schema.levels) or (proba < 0).any() or not np.allclose(proba.sum(axis=1), 1, rtol=0, atol=1e-5):
-        raise ValueError("proba must hold probabilities that are >= 0 and sum to 1 in every row.")
+    if any(schema.levels):
+        raise ValueError("proba must hold probabilities, not text.")
+    check_probabilities("proba", proba)
     classes = _classes(classes, y)
     if len(classes) != proba.shape[1]:
         raise ValueError(

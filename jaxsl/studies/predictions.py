@@ -47,7 +47,7 @@ class Predictions(Job):
     source: Source
     test: TestSet
     loss: Loss
-    excluded: Bool[Array, " statuses"]
+    excluded: Bool[Any, " statuses"]
 
     def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
         outcome, counts = fit_chunk(self.way, self.source, keys)
@@ -95,8 +95,8 @@ class Coefficients(Predictions):
     there. Distances are kept, so nothing is lost to cancellation.
     """
 
-    span: Float[Array, "points k"]
-    to_span: Float[Array, "k k"]
+    span: Float[Any, "points k"]
+    to_span: Float[Any, "k k"]
     target: Float[Array, " k"]
     floor: float
     """The test error of the best function in the span."""
@@ -124,7 +124,7 @@ class Coefficients(Predictions):
 
 
 def prediction_job(way: Shortcut, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
-    common: tuple[Any, ...] = way, source, test, loss, excluded
+    common = way, source, test, loss, excluded
     if way.readout is None or test.out_of_bag or np.ptp(test.weights) or not np.isfinite(way.readout).all():
         return Predictions(*common)
     points, k = way.readout.shape

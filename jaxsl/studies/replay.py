@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.checks import check_whole
+from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
@@ -57,7 +57,7 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
     """
     refuse_tracers(source, model, seed)
     number = check_whole("replicate", replicate, high=NO_REPLICATE - 1)
-    seed, dtype, source = check_whole("seed", seed, high=2**63 - 1), check_dtype(dtype), check_source(source)
+    seed, dtype, source = check_seed(seed), check_dtype(dtype), check_source(source)
     with full_precision(), explain_tracing():
         if model is not None:
             (case,) = Design(model, source, None, None, dtype, seed, np.zeros(len(Status), dtype=bool)).cases
@@ -67,4 +67,4 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
         rows = np.array(source.rows(input_key)) if isinstance(source, RowSource) else None
         schema = source.schema(data.x.shape[1])
         fit = None if model is None else fit_checked(model, learner_key, data, schema, source.classes, dtype)
-    return Replicate(*data, rows, learner_key, fit)
+    return Replicate(data.x, data.y, data.weights, rows, learner_key, fit)

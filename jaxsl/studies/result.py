@@ -42,8 +42,9 @@ class GridResult(Tabular):
             name: [values[i] for i in row] for (name, values), row in zip(self._labels().items(), places, strict=True)
         }
 
-    def _cell_text(self) -> dict[str, list[str]]:
-        return {name: [show(value) for value in values] for name, values in self._cell_columns().items()}
+    def _with_cells(self, columns: dict[str, list[str]]) -> dict[str, list[str]]:
+        """A table's columns, after those that name the cells."""
+        return beside({name: list(map(show, values)) for name, values in self._cell_columns().items()}, columns)
 
     def _setting(self, index: Sequence[int], labelled: bool = False) -> dict[str, Any]:
         axes = self._labels() if labelled else self.axes
@@ -60,13 +61,19 @@ class GridResult(Tabular):
     def _frame(self, columns: Mapping[str, Any]) -> Any:
         import pandas as pd
 
-        return pd.DataFrame(self._cell_columns() | {name: np.ravel(v) for name, v in columns.items() if v is not None})
+        values = {name: np.ravel(v) for name, v in columns.items() if v is not None}
+        return pd.DataFrame(beside(self._cell_columns(), values))
 
     def _mask(self, cells: Sequence[tuple[int, ...]]) -> np.ndarray:
         mask = np.zeros(self.shape, dtype=bool)
         for cell in cells:
             mask[cell] = True
         return mask
+
+
+def beside(cells: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+    """The grid's columns and then the results'. A key that is named like a result becomes `grid.<key>`."""
+    return {f"grid.{name}" if name in results else name: values for name, values in cells.items()} | results
 
 
 def pad_and_stack(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxsl.core import storage
-from jaxsl.core.checks import check_real, check_whole
+from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
 from jaxsl.engine.chunks import cpu_cores
 from jaxsl.engine.job import NO_REPLICATE, Job, stream_probe
@@ -45,7 +45,7 @@ class Plan:
         shard: tuple[int, int] | None = None,
     ) -> None:
         self.replicates = check_whole("replicates", replicates, low=2, high=NO_REPLICATE)
-        self.seed = check_whole("seed", seed, high=2**63 - 1)
+        self.seed = check_seed(seed)
         self.chunk_size = None if chunk_size is None else check_whole("chunk_size", chunk_size, low=1)
         for name, value in ("rtol", rtol), ("max_seconds", max_seconds):
             if value is not None:

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxsl.core.trees import call_small, shape_of
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.models.base import training_arrays
+from jaxsl.models.probabilities import check_probabilities
 from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
 
 _REFERENCE_ROWS = 2048
@@ -51,7 +52,8 @@ def sample(source: Source, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> 
     except ValueError as error:
         raise ValueError(f"In what {type(source).__name__}.sample returns, {error}") from None
     # Without the barrier, XLA computes the truth again within each of its uses.
-    return TrainingSet(*jax.lax.optimization_barrier((x, y)), weights)
+    x, y = jax.lax.optimization_barrier((x, y))
+    return TrainingSet(x, y, weights)
 
 
 def training_shape(source: Source) -> tuple[int, int]:
@@ -97,20 +99,21 @@ def _survey(source: Source, key: PRNGKeyArray, n_sets: int) -> tuple[TestSet, Tr
 
 def _checked(source: Source, test: TestSet) -> TestSet:
     x, target = np.asarray(test.x, float).reshape(len(test.x), -1), np.asarray(test.target, float)
+    noise = np.asarray(0.0 if test.noise is None else test.noise, float)
     shape = (len(x),) if source.classes is None else (len(x), len(source.classes))
-    if target.shape != shape or np.shape(test.noise) not in ((), (len(x),)):
+    if target.shape != shape or noise.shape not in ((), (len(x),)):
         raise ValueError(
             f"{type(source).__name__}.test_set must give a target of shape {shape} and one noise variance per point, "
-            f"got {target.shape} and {np.shape(test.noise)}."
+            f"got {target.shape} and {noise.shape}."
         )
     unknown_noise = test.noise is None and source.classes is None and not test.observed
     if unknown_noise:
         raise ValueError(f"{type(source).__name__}.test_set must give the noise variance, or set observed=True.")
-    noise = np.broadcast_to(np.asarray(0.0 if test.noise is None else test.noise, float), len(x))
+    noise = np.broadcast_to(noise, len(x))
     if not (np.isfinite(target).all() and np.isfinite(noise).all()):
         point = x[np.argmin(np.isfinite(target.reshape(len(x), -1)).all(axis=1) & np.isfinite(noise))]
         raise ValueError(f"The source's truth or noise is not finite at the test point {point.tolist()}.")
-    if source.classes is not None and ((target < 0).any() or not np.allclose(target.sum(axis=1), 1, atol=1e-5)):
-        raise ValueError("The source's class probabilities must be >= 0 and sum to 1 at every point.")
+    if source.classes is not None:
+        check_probabilities("The source's test target", target)
     weights = np.ones(len(x)) if test.weights is None else np.asarray(test.weights, float)
     return TestSet(x, target, noise, bool(test.random), bool(test.observed), weights, bool(test.out_of_bag))

@@ -24,10 +24,12 @@ from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.sources.base import Source
 from jaxsl.studies.cells import Cells, alike
 from jaxsl.studies.grid import Axis, Grid, fields_of
-from jaxsl.studies.result import GridResult
+from jaxsl.studies.result import GridResult, beside
 from jaxsl.studies.run import Plan
 from jaxsl.studies.sampling import check_source, draw, explain_tracing
 from jaxsl.studies.uncertainty import total
+
+_LEAST_FOR_A_CONSTANT = 2**16
 
 
 class _Arguments(eqx.Module):
@@ -66,7 +68,8 @@ class _Statistics(Job):
 def _named(result: Any) -> dict[str, Array]:
     if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
         raise ValueError(
-            f"statistic must return a dict of arrays by name, such as {{'mean': y.mean()}}, got {type(result).__name__}."
+            "statistic must return a dict of arrays by name, such as {'mean': y.mean()}, "
+            f"got {type(result).__name__}."
         )
     arrays = {name: jnp.asarray(values) for name, values in result.items()}
     if complex_names := [name for name, values in arrays.items() if jnp.iscomplexobj(values)]:
@@ -129,14 +132,15 @@ class Simulation(GridResult):
 
     def table(self) -> Table:
         frame = self.to_frame()
-        columns = {name: [show(value) for value in frame[name].tolist()] for name in (*self.axes, "statistic")}
+        cells = {name: list(map(show, frame.iloc[:, i].tolist())) for i, name in enumerate(self.axes)}
+        columns = {"statistic": list(map(show, frame["statistic"]))}
         columns["mean"] = estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy())
         columns["sd"] = [show(math.sqrt(variance)) for variance in frame["variance"]]
         notes = [*self._record.notes(), "± is one standard error."]
         if (frame["used"] < self.replicates).any():
             columns["left out"] = [f"{self.replicates - used:,}" for used in frame["used"]]
             notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
-        return Table(f"Simulation with {self.replicates:,} replicates", columns, notes)
+        return Table(f"Simulation with {self.replicates:,} replicates", beside(cells, columns), notes)
 
 
 def simulate(
@@ -164,12 +168,14 @@ def simulate(
         grid: A key that is a field of the source varies the source. Every key that the statistic accepts is passed
             to it: floats traced, other values static.
         keep: Also return every replicate's values, which takes memory in proportion to `replicates`.
-        rtol: Stop once every standard error is this small relative to its mean.
+        rtol: Stop once every standard error is this small relative to its mean. An entry that has never varied may
+            be a rare event not yet seen, so it counts as unmet until there are 65,536 replicates.
 
     >>> import jaxsl as sl
     >>> def mean_of_y(key, x, y, weights):
     ...     return {"mean": y.mean()}
-    >>> sl.simulate(mean_of_y, sl.problems.sine(), grid={"n_train": [10, 40]}, replicates=20_000).variance["mean"].round(2)
+    >>> result = sl.simulate(mean_of_y, sl.problems.sine(), grid={"n_train": [10, 40]}, replicates=20_000)
+    >>> result.variance["mean"].round(2)
     array([0.06, 0.01])
     """
     refuse_tracers(source, grid, seed)
@@ -207,8 +213,15 @@ def simulate(
 
 
 def _relative_stderr(record: Record) -> float:
-    frame = Simulation(dataclasses.replace(record, kept=[None])).to_frame().dropna(subset="stderr")
-    return float((frame["stderr"] / frame["mean"].abs().clip(lower=1e-300)).max()) if len(frame) else np.inf
+    result = Simulation(dataclasses.replace(record, kept=[None]))
+    parts = result.mean, result.variance, result.stderr
+    mean, variance, stderr = (np.concatenate([np.ravel(values) for values in part.values()]) for part in parts)
+    varied = np.sqrt(variance) > 1e-14 * np.abs(mean)  # a constant's moments may hold rounding
+    if record.replicates < _LEAST_FOR_A_CONSTANT and not (varied | np.isinf(mean)).all():
+        return np.inf
+    known = ~np.isnan(stderr)
+    with np.errstate(over="ignore"):
+        return float(np.max(stderr[known] / np.maximum(np.abs(mean[known]), 1e-300))) if known.any() else np.inf
 
 
 def _accepts(statistic: Callable[..., Any], name: str) -> bool:

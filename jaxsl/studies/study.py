@@ -93,7 +93,7 @@ class Study(GridResult):
         return f"Bias and variance under {self.loss.replace('_', '-')} loss, {self.replicates:,} replicates"
 
     def table(self) -> Table:
-        columns = self._cell_text() | {name: estimates(*term) for name, term in self._shown().items()}
+        columns = {name: estimates(*term) for name, term in self._shown().items()}
         if "disagreement" in self.details:
             columns["disagreement"] = estimates(self.details["disagreement"], self.details_stderr["disagreement"])
         if self.test_stderr is not None:
@@ -102,7 +102,7 @@ class Study(GridResult):
             columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
         marks = zip(self._mask(self._best if self.error.size > 1 else []).flat, self.unreliable.flat, strict=True)
         columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
-        return Table(self._title(), columns, [note for note in (self.reading, *self.notes) if note])
+        return Table(self._title(), self._with_cells(columns), [note for note in (self.reading, *self.notes) if note])
 
     @property
     def notes(self) -> list[str]:

@@ -10,6 +10,8 @@ from jaxsl.studies.decomposition import MOST_LEFT_OUT, heavy_tail_limit
 if TYPE_CHECKING:
     from jaxsl.studies.study import Study
 
+SEPARATED_NOTE = "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
+
 
 class Doubts(NamedTuple):
     """The reasons for which a cell is unreliable."""
@@ -20,12 +22,16 @@ class Doubts(NamedTuple):
 
     @staticmethod
     def of(study: "Study", excluded: list[str]) -> "Doubts":
-        separation_matters = Status.SEPARATED not in excluded and study.loss in ("log", "brier")
         return Doubts(
             np.asarray(study.used < (1 - MOST_LEFT_OUT) * study.replicates),
             np.asarray(study.largest_share > heavy_tail_limit(study.used)),
-            np.asarray((study.counts[Status.SEPARATED] > 0) & separation_matters),
+            separated(study.counts, study.loss, excluded),
         )
+
+
+def separated(counts: dict[Status, np.ndarray], loss: str, excluded: list[str]) -> np.ndarray:
+    """The cells in which the probabilities of separated fits enter the result."""
+    return np.asarray((counts[Status.SEPARATED] > 0) & (Status.SEPARATED not in excluded and loss in ("log", "brier")))
 
 
 def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
@@ -93,10 +99,7 @@ def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, An
             "and may be infinite, so its standard error means little. A penalty, a simpler model or more training "
             "rows would tame it.",
         ),
-        (
-            doubts.separated.any(),
-            "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped.",
-        ),
+        (doubts.separated.any(), SEPARATED_NOTE),
         (
             study.loss == "log" and np.isposinf(study.error).any(),
             "Where the error is infinite, some fit gave probability 0 to a class that can occur, so bias and variance "

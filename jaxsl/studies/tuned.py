@@ -18,7 +18,6 @@ from jaxsl.models.base import Model, input_matrix, training_arrays
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.cells import Cells, alike
-from jaxsl.studies.cross_validate import classifies
 from jaxsl.studies.grid import Grid
 from jaxsl.studies.inner_folds import draw_folds, fit_folds
 from jaxsl.studies.losses import choose_loss
@@ -46,7 +45,7 @@ class Tuned(Model):
     Its `Fit` has `best`, `cv_errors`, and what the chosen model gives, such as `coef`.
 
     Args:
-        model: A model, or a dict of models by name.
+        model: A model, or a dict of models by name. One with a `train` of its own must declare `heeds_weights`.
         grid: Maps fields of the model, its basis or its solver to their values.
         folds: The number of random folds. They are stratified for a classifier.
         loss: The name of the loss to choose by, as in `cross_validate`.
@@ -84,7 +83,7 @@ class Tuned(Model):
     def __check_init__(self) -> None:
         check_whole("folds", self.folds, low=2)
         check_choice("keep_copies", self.keep_copies, (False, True))
-        choose_loss(self.scoring, classifies(self._models))
+        choose_loss(self.scoring, adopt.classifies(self._models))
 
     def __repr__(self) -> str:
         return f"{self.name} over {' and '.join(name for name, _ in self._axes)}, {self.folds} folds"
@@ -110,6 +109,13 @@ class Tuned(Model):
 
     def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
         return self._models[0].categorical_columns(schema)
+
+    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+        return {column: levels for model in self._models for column, levels in model.levels_by_column().items()}
+
+    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
+        for model in self._models:
+            model.check_labels(labels)
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         models = tuple(model.bind(schema, x, n_classes, dtype) for model in self._models)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.checks import check_choice, check_whole
+from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.engine.job import root_key
@@ -48,7 +48,7 @@ class Validation:
     ) -> None:
         check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
         self.loss, self.dtype = choose_loss(loss, classify), check_dtype(dtype)
-        self.seed = check_whole("seed", seed, high=2**63 - 1)
+        self.seed = check_seed(seed)
         x, self.schema = read_features(X)
         y, self.labels = read_target(y, len(x), classify)
         arrays: tuple[Any, ...] = x.copy() if x.size <= _MOST_COPIED else x, y, read_weights(weights, len(x))
@@ -73,6 +73,8 @@ class Validation:
                         bound[i] = jax.tree.unflatten(structure, jax.tree.leaves(models[i]))
                     else:
                         bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
+        for model in bound:
+            model.check_labels(self.labels)
         return bound
 
     def run(

@@ -19,7 +19,7 @@ from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Shortcut
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source
-from jaxsl.studies.bias_variance import excluded_statuses, in_cell_order
+from jaxsl.studies.bias_variance import excluded_statuses
 from jaxsl.studies.design import Design
 from jaxsl.studies.disjoint import fit_several, sets_of
 from jaxsl.studies.estimators import adopt_estimators
@@ -99,32 +99,27 @@ def variance_sources(
     exclude: Collection[str] = ("diverged", "singular"),
     checkpoint: FilePath | None = None,
     progress: bool | None = None,
+    max_seconds: float | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> VarianceSplit:
     """The symmetric analysis of variance of a model's predictions, or of a classifier's probabilities.
 
     A replicate makes eight fits: to two draws each of the inputs, the label noise and the learner's key. Real data
-    have the two factors `rows` and `learner`, and four fits. The arguments are those of `bias_variance`.
+    have the two factors `rows` and `learner`, and four fits. The arguments are those of `bias_variance`, less `loss`
+    and `rtol`.
     """
     refuse_tracers(model, source, grid, seed)
-    plan = Plan(replicates, seed, chunk_size, progress, checkpoint)
+    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
     with full_precision(), explain_tracing():
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
         design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded_statuses(exclude))
         factors = _factors(design)
         names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]
-        cases = [case._replace(setting=case.setting._replace(pooled=False)) for case in design.cases]
-        blocks = [design.blocks(case) for case in cases]
-        jobs = [
-            [_Factorial(way, case.source, case.test.weights, design.loss, design.excluded) for way in block.ways]
-            for case, own in zip(cases, blocks, strict=True)
-            for block in own
-        ]
-
-        def collect(parts: list[Tallies]) -> list[Tallies]:
-            supply = iter(parts)
-            return [in_cell_order([(block.positions, next(supply)) for block in own]) for own in blocks]
-
+        jobs, collect = design.work(
+            lambda way, case: _Factorial(way, case.source, case.test.weights, design.loss, design.excluded),
+            pooled=False,
+        )
         blank = Record("variance_sources", design.settings() | {"terms": names}, design.arrays())
         return VarianceSplit(plan.execute(jobs, collect, blank), design.grid.axes)
 

@@ -13,6 +13,7 @@ from jaxsl.solvers.status import Status
 from jaxsl.studies.decomposition import MOST_LEFT_OUT, heavy_tail_limit, status_counts
 from jaxsl.studies.grid import Axis
 from jaxsl.studies.result import GridResult
+from jaxsl.studies.study_notes import SEPARATED_NOTE, separated
 from jaxsl.studies.uncertainty import total
 
 
@@ -26,7 +27,7 @@ class VarianceSplit(GridResult):
         stderr: The standard error of each term, and of `variance`, by name.
         counts: The number of fits by status.
         used: The number of replicates with no fit left out.
-        unreliable: True where many replicates were left out, or the variance is heavy-tailed.
+        unreliable: True where many replicates were left out, the variance is heavy-tailed, or separated fits enter.
     """
 
     @np.errstate(all="ignore")
@@ -43,7 +44,8 @@ class VarianceSplit(GridResult):
         self.counts, self.used = status_counts(np.rint(whole["status"].value).astype(int)), n[..., 0].astype(int)
         self._left_out = self.used < (1 - MOST_LEFT_OUT) * self.replicates
         self._heavy = whole["worst"].score / self.used > heavy_tail_limit(self.used) * self.variance
-        self.unreliable = np.asarray(self._left_out | self._heavy)
+        self._separated = separated(self.counts, record.settings["loss"], record.settings["exclude"])
+        self.unreliable = np.asarray(self._left_out | self._heavy | self._separated)
 
     def _shown(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         return {name: (v, self.stderr[name]) for name, v in ({"variance": self.variance} | self.terms).items()}
@@ -64,12 +66,14 @@ class VarianceSplit(GridResult):
             notes.append(f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's replicates were left out.")
         if self._heavy.any():
             notes.append("unreliable: one replicate carries much of a cell's variance, which may be infinite.")
+        if self._separated.any():
+            notes.append(SEPARATED_NOTE)
         return notes
 
     def table(self) -> Table:
-        columns = self._cell_text() | {name: estimates(*term) for name, term in self._shown().items()}
+        columns = {name: estimates(*term) for name, term in self._shown().items()}
         columns[""] = ["unreliable" * int(bad) for bad in self.unreliable.flat]
-        return Table(self._title(), columns, self.notes)
+        return Table(self._title(), self._with_cells(columns), self.notes)
 
     def to_frame(self) -> Any:
         """A pandas frame with one row per cell."""
