@@ -144,3 +144,12 @@ def test_a_star_is_naive_bayes_in_a_study_even_when_a_class_is_missing():
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "run", [sl.fit, sl.cross_validate, lambda model, x, y: sl.bias_variance(model, sl.Resampled(x, y))]
+)
+def test_declared_target_states_must_be_the_labels(run):
+    for model in GARDEN, sl.Tuned(GARDEN, {"smoothing": [1.0]}):
+        with pytest.raises(ValueError, match="The target has the states"):
+            run(model, X[:200], Y[:200].str.upper())

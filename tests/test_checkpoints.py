@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
+from jaxsl.core import storage
 from jaxsl.core.identity import behaviour
 from jaxsl.engine import runner
 
@@ -287,3 +288,9 @@ def test_files_of_format_version_1_open():
     assert np.all(np.abs(old.variance - [1, 2]) < 4 * old.stderr.variance)
     assert abs(old.bias2[0] - 1.25) < 4 * old.stderr.bias2[0] + 1e-3
     np.testing.assert_allclose(sl.load(folder / "fit_v1.npz").predict([10]), [101])
+
+
+def test_the_classes_that_a_file_can_name_are_distinct():
+    assert {sl.Tuned, sl.LinearRegression} <= set(storage.record_classes())
+    names = [cls.__name__ for cls in storage.record_classes()]
+    assert [name for name in names if names.count(name) > 1] == []

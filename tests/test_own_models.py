@@ -182,3 +182,47 @@ def test_random_features_follow_the_seed_and_fit_ridge_on_their_columns(x64):
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+class Shifted(sl.LinearRegression):
+    def apply(self, params, x):
+        return super().apply(params, x) + 100
+
+
+def test_a_subclass_is_scored_by_its_own_methods():
+    folds = np.arange(30) % 2
+    design = np.c_[np.ones(30), X]
+    fits = np.array([design @ np.linalg.lstsq(design[folds != f], Y[folds != f])[0] for f in (0, 1)])
+    cv = sl.cross_validate(Shifted(), X, Y, folds=folds)
+    np.testing.assert_allclose(cv.predictions, fits[folds, np.arange(30)] + 100, rtol=1e-10)
+    line = sl.Simulated(lambda x: x[:, 0], X, noise_sd=0.0)
+    np.testing.assert_allclose(sl.bias_variance(Shifted(), line, replicates=2).bias2, 1e4, rtol=1e-10)
+    with pytest.raises(ValueError, match="Shifted defines apply"):
+        sl.exact_bias_variance(Shifted(), line)
+
+
+@pytest.mark.parametrize("parent", [sl.LinearRegression, sl.LogisticRegression, sl.LDA, sl.QDA, sl.NearestMean])
+def test_a_subclass_keeps_only_the_capabilities_that_still_hold(parent):
+    class Mixin:
+        def train(self, key, x, y, weights=None): ...
+
+    class Trained(Mixin, parent): ...
+
+    class Wider(parent):
+        extra: float = eqx.field(kw_only=True)
+
+    class Same(parent):
+        def fold_scorer(self, cells, setting, splits, predict): ...
+
+    for hook in "shortcuts", "fold_scorer", "subset_scorer":
+        assert getattr(Trained, hook) is getattr(Wider, hook) is getattr(sl.Model, hook)
+    assert Same.shortcuts is parent.shortcuts
+    assert Wider(extra=1.0).heeds_weights and not Trained().heeds_weights
+
+
+@pytest.mark.parametrize("model", [Shifted(), Huber()])
+def test_a_saved_fit_of_an_own_model_asks_for_the_model(model, tmp_path):
+    (fit := sl.fit(model, X, Y)).save(path := tmp_path / "fit.npz")
+    with pytest.raises(ValueError, match="model=the_model"):
+        sl.load(path).predict(X)
+    np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))

@@ -4,6 +4,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
+from jaxsl.report import canvas
 from tests.regression_oracles import training_sets
 
 MODEL = sl.LinearRegression(sl.Polynomial(1))
@@ -88,3 +89,9 @@ def test_out_of_bag_fits_are_drawn_over_the_data(tmp_path):
     # Tied rows are left out by different fits, so their means differ; the curve has one value for each x.
     expected = [[value, study.central[x == value].mean()] for value in np.unique(x)]
     assert_allclose(lines(ax)["mean fit"], expected)
+
+
+def test_an_infinite_grid_value_gets_a_place_of_its_own():
+    _, (ax,) = canvas.panels()
+    assert canvas.x_positions(ax, "limit", [1.0, 2.0, np.inf]).tolist() == [0, 1, 2]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["1", "2", "inf"]

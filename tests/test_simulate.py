@@ -93,3 +93,15 @@ def test_float32_reaches_the_statistic_and_nothing_is_kept_unasked():
 def test_bad_statistics_are_refused(statistic, grid, message):
     with pytest.raises(ValueError, match=message):
         sl.simulate(statistic, NOISE, grid=grid)
+
+
+def test_rtol_waits_for_an_entry_that_has_never_varied():
+    def event(key, x, y, weights, chance, used):
+        return {"seen": 0.1 + (jax.random.uniform(key) < chance)}
+
+    result = sl.simulate(event, NOISE, grid={"chance": [0.0, 0.5], "used": [np.inf]}, replicates=10**6, rtol=0.5)
+    assert result.replicates == 65_536
+    assert result.to_frame()[["grid.used", "used"]].to_numpy().tolist() == [[np.inf, 65_536]] * 2
+    assert sl.simulate(event, NOISE, grid={"chance": [0.4, 0.5], "used": [1.0]}, replicates=10**6, rtol=0.5).used[
+        "seen"
+    ].tolist() == [[256], [256]]

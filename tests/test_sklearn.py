@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from mlxtend.evaluate import bias_variance_decomp
 from sklearn.base import BaseEstimator, RegressorMixin
@@ -184,3 +185,11 @@ def test_estimators_that_cannot_be_studied_are_refused():
         sl.bias_variance(StandardScaler(), REAL)
     with pytest.raises(ValueError, match="'depth' is not a field"):
         sl.bias_variance(Ridge(), REAL, grid={"depth": [1]})
+
+
+def test_a_belief_network_gets_the_column_names_and_the_labels():
+    tables = {"y": [0.5, 0.5], "a": [[0.9, 0.1], [0.1, 0.9]], "b": [[0.5, 0.5], [0.5, 0.5]]}
+    model = sl.BeliefNetwork({"a": ["y"], "b": ["y"]}, "y", tables=tables, states={"y": ["no", "yes"]})
+    frame = pd.DataFrame({"b": [0, 1, 0, 1], "a": [0, 0, 1, 1]})
+    fitted = Classifier(model).fit(frame, ["no", "no", "yes", "yes"])
+    np.testing.assert_allclose(fitted.predict_proba(frame)[:, 1], [0.1, 0.1, 0.9, 0.9])

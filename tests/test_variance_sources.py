@@ -125,3 +125,19 @@ def test_sources_that_cannot_be_split_are_refused():
         sl.variance_sources(NoisyMean(), sl.Resampled(y, y))
     with pytest.raises(ValueError, match="two studies"):
         sl.variance_sources(NoisyMean(), {"real": sl.Resampled(y, y, y, y), "simulated": OneRow()})
+
+
+def test_shards_merge_and_separated_fits_are_unreliable():
+    class Separated(eqx.Module):
+        n_classes: int | None = eqx.field(default=None, static=True)
+
+        def train(self, key, x, y, weights):
+            return jax.random.uniform(key), sl.Info(sl.Status.SEPARATED.code)
+
+        def apply(self, params, x):
+            return jnp.tile(jnp.log(jnp.array([params, 1 - params])), (len(x), 1))
+
+    source = sl.SimulatedClasses(lambda x: jnp.full((len(x), 2), 0.5), np.arange(4.0))
+    split = sl.merge([sl.variance_sources(Separated(), source, shard=(i, 2), max_seconds=600) for i in range(2)])
+    assert split.replicates == 1000 and split.unreliable and "separated fits enter" in split.notes[-1]
+    assert_near(split, dict.fromkeys(NAMES, 0) | {"learner": 2 / 12})
