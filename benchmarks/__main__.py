@@ -46,9 +46,8 @@ def race(name: str, rates: dict[str, float]) -> bool:
         ratio, gain = peer["seconds"] / seconds, peer["seconds"] - seconds
         overtakes = f"overtaken after {report['compile'] / gain + 1:,.0f} {unit}s" if gain > 0 else "never overtaken"
         target = f"target {peer['target']:,}{'' if ratio >= peer['target'] else ', MISSED'}"
-        print(
-            f"  {peer['name']}: {duration(peer['seconds'])}, {ratio:,.1f} x ({target}); {overtakes}; {verdict(peer['gap'])}"
-        )
+        speed = f"{duration(peer['seconds'])}, {ratio:,.1f} x ({target})"
+        print(f"  {peer['name']}: {speed}; {overtakes}; {verdict(peer['gap'])}")
     for absent in report["absent"]:
         print(f"  {absent}: not installed")
     if "cpu_gap" in report:

@@ -36,7 +36,7 @@ def prose(thing: Any) -> str:
     """A docstring with its indented sections as lists, and its example as a block."""
     text, arrows, example = inspect.cleandoc(thing.__doc__ or "").partition(">>> ")
     text = re.sub(r"^(Args|Attributes):\n", r"\n", text, flags=re.MULTILINE)
-    text = re.sub(r"^ {4}([\w, ]+): ", r"- **\1**: ", text, flags=re.MULTILINE)
+    text = re.sub(r"^ {4}(\w+(?:, \w+)*): ", r"- **\1**: ", text, flags=re.MULTILINE)
     text = re.sub(r"\n{3,}", "\n\n", re.sub(r"^ {8}", "  ", text, flags=re.MULTILINE)).strip()
     return text + (f"\n\n```pycon\n{arrows}{example}\n```" if arrows else "")
 

@@ -89,3 +89,10 @@ def test_two_positives_in_twenty_rows_give_the_same_study_both_ways():
     np.testing.assert_allclose(*study.pointwise.error, rtol=1e-7, atol=1e-12)
     assert np.isposinf(study.error).all()
     assert "stratify=True" in str(study)
+
+
+def test_a_shortcut_compiles_for_a_chunk_of_a_few_folds():
+    y = np.arange(60) % 3
+    X, folds = np.random.default_rng(0).normal(size=(60, 2)) + y[:, None], np.arange(60) % 4
+    expected = [np.mean(sl.fit(sl.LDA(), X, y, folds != f).predict(X[folds == f]) != y[folds == f]) for f in range(4)]
+    np.testing.assert_allclose(sl.cross_validate(sl.LDA(), X, y, folds=folds).fold_errors, expected)

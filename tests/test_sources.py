@@ -102,3 +102,10 @@ def test_a_subsample_is_half_the_rows_without_repeats():
 def test_bad_arguments_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_numpys_random_numbers_are_refused():
+    rng = np.random.default_rng(0)
+    source = sl.Simulated(lambda x: x[:, 0], [0.0, 1.0, 2.0], 1.0, errors=lambda key, n: rng.normal(size=n))
+    with pytest.raises(ValueError, match=r"errors.*jax\.random"):
+        sl.bias_variance(sl.LinearRegression(), source)

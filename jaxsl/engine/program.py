@@ -78,4 +78,10 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 @functools.lru_cache(maxsize=256)
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
-    return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
+    try:
+        return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
+    except jax.errors.JaxRuntimeError as error:
+        if "opt-barrier" not in str(error):
+            raise
+        # jax 0.10 turns a very small loop into one kernel, which cannot hold a barrier. Barriers only add speed.
+        return Program(traced.lower().compile(compiler_options()), empty, most_chunks)

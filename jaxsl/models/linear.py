@@ -51,7 +51,7 @@ class LinearModel(Model):
     narrows_inputs: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
-        if self.basis is not None and not callable(self.basis):
+        if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
             raise ValueError(f"basis must be a function or a basis such as Polynomial(3), got {self.basis!r}.")
         if self.solver is not None and (isinstance(self.solver, type) or not hasattr(self.solver, "minimise")):
             raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {self.solver!r}.")

@@ -46,7 +46,7 @@ class Objective(NamedTuple):
         if losses.shape != y.shape:
             raise ValueError(
                 f"{self.model.name}.loss must return one value per row, shape {y.shape}, "
-                f"got {losses.shape}. Check that apply returns (n,) values, not (n, 1)."
+                f"got {losses.shape}. It must not sum or average, and apply must return (n,), not (n, 1)."
             )
         return (shares * losses).sum() + self.model.penalty(params) / self.weights.sum()
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 
 class Status(StrEnum):
-    """The outcome of one fit. Where several apply, the later one here is reported."""
+    """The outcome of one fit. Where several apply, the one with the highest code is reported."""
 
     CONVERGED = "converged"
     MAX_STEPS = "max_steps"

@@ -56,6 +56,9 @@ class Source(eqx.Module):
             raise ValueError("A regressor needs numbers, but this source's y holds class labels. Use a classifier.")
         return self
 
+    def check(self) -> None:
+        """Raise if the source cannot be trusted. Drivers call this outside any tracing."""
+
     def schema(self, n_inputs: int) -> Schema:
         return Schema(None, (None,) * n_inputs)
 

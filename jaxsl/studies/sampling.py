@@ -24,6 +24,7 @@ def check_source(source: Any) -> Source:
         raise ValueError(
             f"source must be a Source, such as problems.sine() or Resampled(X, y), got {type(source).__name__}."
         )
+    source.check()
     return source
 
 
