@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -72,3 +73,21 @@ def test_progress_appears_unasked_only_for_a_long_run_on_a_terminal(terminal, lo
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     sweep(progress=asked)
     assert ("replicates" in capsys.readouterr().err) == shown
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
+def test_compiled_programs_are_dropped_before_memory_maps_run_out(tmp_path):
+    """In a process of its own, whose limit is made to seem a little above what one study needs."""
+    code = f"""
+import pathlib, jaxsl as sl
+from jaxsl.core import code_space
+def maps_after(n):
+    sl.simulate(lambda key, x, y, w: {{"mean": y.mean()}}, sl.problems.sine(n), replicates=2)
+    return code_space.share_used() * int(code_space._LIMIT.read_text())
+first, second = maps_after(3), maps_after(4)
+code_space._LIMIT = pathlib.Path({str(tmp_path / "limit")!r})
+code_space._LIMIT.write_text(str(int(second / 0.7)))
+print(second - first, max(maps_after(n) for n in range(5, 11)) - second)
+"""
+    each, growth = map(float, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert growth < 3 * each

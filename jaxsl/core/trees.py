@@ -10,12 +10,14 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxsl.core.code_space import make_room
 from jaxsl.core.identity import behaviour, is_library
 from jaxsl.core.lapack import without_deadlock
 
 Tree = TypeVar("Tree")
 
 _behaviours: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_traced: list[Hashable] = []  # since there was last known to be room for more code
 _edits: list[str] = []  # its length is part of every skeleton
 
 
@@ -90,12 +92,20 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 
 def call_compiled(function: Any, *args: Any) -> Any:
     """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
+    _after_compiling()
     return _call(*split((function, args)))
 
 
 def call_small(function: Any, *args: Any) -> Any:
     """`call_compiled` for work so small that optimising its code would take longer than running it."""
+    _after_compiling()
     return _call_unoptimised(*split((function, args)))
+
+
+def _after_compiling() -> None:
+    if _traced:
+        _traced.clear()
+        make_room()
 
 
 def shape_of(function: Any, *args: Any) -> Any:
@@ -119,6 +129,7 @@ def _rebuild_and_call(arrays: list[Any], skeleton: Hashable) -> Any:
         function, args = join(arrays, skeleton)
         return function(*args)
 
+    _traced.append(skeleton)
     return without_deadlock(call, jax.default_backend())(arrays)
 
 

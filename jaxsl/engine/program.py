@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core import code_space
 from jaxsl.core.lapack import without_deadlock
 from jaxsl.core.trees import compiler_options, join
 from jaxsl.engine.chunks import Chunk
@@ -77,6 +78,7 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=256)
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
+    code_space.make_room()
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
     try:
         return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
@@ -85,3 +87,6 @@ def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Progra
             raise
         # jax 0.10 turns a very small loop into one kernel, which cannot hold a barrier. Barriers only add speed.
         return Program(traced.lower().compile(compiler_options()), empty, most_chunks)
+
+
+code_space.caches.append(build.cache_clear)
