@@ -56,8 +56,8 @@ def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
 
 def reading(diagnosis: np.ndarray, names: list[str]) -> str:
     advice = {
-        "underfits": "Bias dominates (underfitting){}: a more flexible model or a smaller penalty would help.",
-        "overfits": "Variance dominates (overfitting){}: more rows, a simpler model or a larger penalty would help.",
+        "underfits": "Bias dominates (underfitting){}. Flexibility, or a smaller penalty, lowers it.",
+        "overfits": "Variance dominates (overfitting){}. More rows, a simpler model or a larger penalty lower it.",
     }
     sentences = []
     for kind, sentence in advice.items():
