@@ -58,7 +58,7 @@ class _Design(Source):
         n = (self.n_train or 64) if callable(self.inputs) else len(self.inputs)
         for name in "inputs", "errors":
             if callable(draw := getattr(self, name, None)) and not is_library(draw) and n <= 2**20:
-                first, second = (draw(jax.random.key(0), n) for _ in range(2))
+                first, second = (np.asarray(draw(jax.random.key(0), n)) for _ in range(2))
                 if not np.array_equal(first, second, equal_nan=True):
                     raise ValueError(
                         f"{name}(key, n) gave different values for one key. Draw from the key with jax.random: "
