@@ -8,17 +8,13 @@ from typing import Any
 
 import jaxsl as sl
 import jaxsl.sklearn
-from jaxsl.studies import cross_validation, fitted, generative_fits, simulate, variance_split
+from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
+from jaxsl.studies.fits.result import ClassifierFit, RegressionFit
+from jaxsl.studies.selection.result import CrossValidation
+from jaxsl.studies.simulate import Simulation
+from jaxsl.studies.variance.variance_split import VarianceSplit
 
-RESULTS = [
-    fitted.RegressionFit,
-    fitted.ClassifierFit,
-    generative_fits.GaussianFit,
-    generative_fits.NetworkFit,
-    cross_validation.CrossValidation,
-    simulate.Simulation,
-    variance_split.VarianceSplit,
-]
+RESULTS = [RegressionFit, ClassifierFit, GaussianFit, NetworkFit, CrossValidation, Simulation, VarianceSplit]
 MADE_BY_DRIVERS = (sl.Fit, sl.Study, *RESULTS)
 WITH_METHODS = (*MADE_BY_DRIVERS, sl.Model, sl.Source, sl.BeliefNetwork)
 

@@ -3,14 +3,14 @@
 import jaxsl.decision as decision
 from jaxsl.decision import bayes_error, decide, posterior
 from jaxsl.models.base import Model
-from jaxsl.models.bases import GaussianBumps, Polynomial
-from jaxsl.models.belief_network import BeliefNetwork
-from jaxsl.models.discriminants import LDA, QDA, NearestMean
-from jaxsl.models.linear_regression import LinearRegression
-from jaxsl.models.logistic_regression import LogisticRegression
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.discriminants import LDA, QDA, NearestMean
+from jaxsl.models.generative.naive_bayes import NaiveBayes
+from jaxsl.models.linear.bases import GaussianBumps, Polynomial
+from jaxsl.models.linear.linear_regression import LinearRegression
+from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.models.linear.random_features import RandomFeatures
 from jaxsl.models.mlp import MLP
-from jaxsl.models.naive_bayes import NaiveBayes
-from jaxsl.models.random_features import RandomFeatures
 from jaxsl.solvers.descent import SGD, GradientDescent
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
@@ -18,19 +18,20 @@ from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.sources.split import train_test_split
-from jaxsl.studies import features, metrics, outliers, tuning
-from jaxsl.studies.bias_variance import bias_variance
-from jaxsl.studies.cross_validate import cross_validate
-from jaxsl.studies.decompose import decompose
-from jaxsl.studies.exact import exact_bias_variance
 from jaxsl.studies.files import load, merge
-from jaxsl.studies.fit import FitError, FitWarning, fit
-from jaxsl.studies.fitted import Fit
-from jaxsl.studies.replay import replay
+from jaxsl.studies.fits import metrics, outliers
+from jaxsl.studies.fits.fit import FitError, FitWarning, fit
+from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.selection import features, tuning
+from jaxsl.studies.selection.cross_validate import cross_validate
+from jaxsl.studies.selection.tuned import Tuned
 from jaxsl.studies.simulate import simulate
-from jaxsl.studies.study import Study
-from jaxsl.studies.tuned import Tuned
-from jaxsl.studies.variance_sources import variance_sources
+from jaxsl.studies.variance.bias_variance import bias_variance
+from jaxsl.studies.variance.decompose import decompose
+from jaxsl.studies.variance.exact import exact_bias_variance
+from jaxsl.studies.variance.replay import replay
+from jaxsl.studies.variance.result import Study
+from jaxsl.studies.variance.variance_sources import variance_sources
 
 __all__ = [
     "LDA",

@@ -13,10 +13,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsl.models.adopt import as_model
-from jaxsl.models.linear_regression import LinearRegression
-from jaxsl.models.logistic_regression import LogisticRegression
-from jaxsl.studies.fit import fit
-from jaxsl.studies.grid import Grid, fields_of
+from jaxsl.models.linear.linear_regression import LinearRegression
+from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.studies.fits.fit import fit
+from jaxsl.studies.shared.grid import Grid, fields_of
 
 __all__ = ["Classifier", "Regressor"]
 

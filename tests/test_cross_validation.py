@@ -16,8 +16,8 @@ import jaxsl as sl
 from jaxsl.engine import runner
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
-from jaxsl.studies import validation
-from jaxsl.studies.cross_validation import CrossValidation
+from jaxsl.studies.selection import validation
+from jaxsl.studies.selection.result import CrossValidation
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(62, 4)) * [1, 2, 0.5, 1] + [0, 5, -3, 0]

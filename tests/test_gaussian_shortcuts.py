@@ -7,9 +7,9 @@ import jaxsl as sl
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import call_compiled
 from jaxsl.models.base import Setting
-from jaxsl.studies.cells import Cells
-from jaxsl.studies.fitting import Plain
-from jaxsl.studies.losses import LOSSES
+from jaxsl.studies.shared.blocks import Plain
+from jaxsl.studies.shared.cells import Cells
+from jaxsl.studies.shared.losses import LOSSES
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -12,7 +12,7 @@ import jaxsl as sl
 from jaxsl.core.trees import signature
 from jaxsl.engine import program
 from jaxsl.engine.chunks import Chunk
-from jaxsl.studies.run import Plan
+from jaxsl.studies.shared.run import Plan
 
 # These run as one kernel for a whole batch. An SVD or a QR of the benchmarks' sizes would loop over it.
 BATCHED = {"cusolver_potrf_ffi", "cusolver_syevd_ffi", "cu_threefry2x32_ffi"}

@@ -8,10 +8,16 @@ LAYERS = [
     "core",
     "solvers",
     "models",
+    "models.linear",
+    "models.generative",
     "sources",
     "decision",
     "engine",
     "report",
+    "studies.shared",
+    "studies.fits",
+    "studies.selection",
+    "studies.variance",
     "studies",
     "api",
     "sklearn",
@@ -20,21 +26,22 @@ LAYERS = [
 ROOT = Path(jaxsl.__file__).parent
 
 
-def imported_layers(path):
+def rank(parts):
+    """Of a module's innermost layer. `jaxsl` itself gives the names of `api`."""
+    return LAYERS.index(next((name for name in (".".join(parts[:2]), *parts[:1]) if name in LAYERS), "api"))
+
+
+def imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for parts in ((prefix + alias.name).split(".") for alias in node.names):
-                if parts[0] == "jaxsl":
-                    yield parts[1] if len(parts) > 1 and parts[1] in LAYERS else "api"
+            names = ((prefix + alias.name).split(".") for alias in node.names)
+            yield from (parts[1:] for parts in names if parts[0] == "jaxsl")
 
 
 def test_a_folder_imports_only_those_above_it():
     files = [path for path in ROOT.rglob("*.py") if path.parent != ROOT or not path.name.startswith("__")]
-    rank = {path: LAYERS.index(path.relative_to(ROOT).parts[0].removesuffix(".py")) for path in files}
-    upward = [
-        (path.name, layer) for path in files for layer in imported_layers(path) if LAYERS.index(layer) > rank[path]
-    ]
+    own = {path: rank(path.relative_to(ROOT).with_suffix("").parts) for path in files}
     assert len(files) > 50
-    assert upward == []
+    assert [(path.name, parts) for path in files for parts in imports(path) if rank(parts) > own[path]] == []

@@ -8,7 +8,7 @@ from sklearn import linear_model, model_selection, neighbors
 
 import jaxsl as sl
 from jaxsl.sources.base import TrainingSet
-from jaxsl.studies.inner_folds import draw_folds
+from jaxsl.studies.selection.inner_folds import draw_folds
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 4))

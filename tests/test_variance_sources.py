@@ -8,7 +8,7 @@ import pytest
 
 import jaxsl as sl
 from jaxsl.core import storage
-from jaxsl.studies.variance_split import VarianceSplit
+from jaxsl.studies.variance.variance_split import VarianceSplit
 
 NAMES = ["inputs", "noise", "learner", "inputs:noise", "inputs:learner", "noise:learner", "inputs:noise:learner"]
 SIZES = np.arange(1.0, 8.0)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsl.report.table import Table, strict_json
-from jaxsl.studies.fitted import Fit
+from jaxsl.studies.fits.result import Fit
 
 
 class FitView(NamedTuple):

@@ -14,7 +14,7 @@ from jaxsl.core.data import Schema
 from jaxsl.core.draws import draw_labels
 from jaxsl.core.precision import floating
 from jaxsl.models.base import input_matrix
-from jaxsl.models.gaussian import draw_normal, log_normal
+from jaxsl.models.generative.gaussian import draw_normal, log_normal
 from jaxsl.models.probabilities import check_priors
 from jaxsl.solvers.whitening import whitener
 from jaxsl.sources.base import Source, TestSet, TrainingSet

@@ -16,12 +16,12 @@ from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine
 from jaxsl.models import adopt
 from jaxsl.solvers.status import Status
-from jaxsl.studies.cross_validation import CrossValidation
-from jaxsl.studies.fitted import Fit
-from jaxsl.studies.result import GridResult
+from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.selection.result import CrossValidation
+from jaxsl.studies.shared.result import GridResult
 from jaxsl.studies.simulate import Simulation
-from jaxsl.studies.study import Study
-from jaxsl.studies.variance_split import VarianceSplit
+from jaxsl.studies.variance.result import Study
+from jaxsl.studies.variance.variance_split import VarianceSplit
 
 _RESULTS: dict[str, Any] = {
     "bias_variance": Study,

@@ -22,12 +22,12 @@ from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
 from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.sources.base import Source
-from jaxsl.studies.cells import Cells, alike
-from jaxsl.studies.grid import Axis, Grid, fields_of
-from jaxsl.studies.result import GridResult, beside
-from jaxsl.studies.run import Plan
-from jaxsl.studies.sampling import check_source, draw, explain_tracing
-from jaxsl.studies.uncertainty import total
+from jaxsl.studies.shared.cells import Cells, alike
+from jaxsl.studies.shared.grid import Axis, Grid, fields_of
+from jaxsl.studies.shared.result import GridResult, beside
+from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing
+from jaxsl.studies.shared.uncertainty import total
 
 _LEAST_FOR_A_CONSTANT = 2**16
 

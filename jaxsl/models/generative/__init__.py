@@ -1,0 +1,1 @@
+"""Models of the joint distribution: the Gaussian classifiers and belief networks."""

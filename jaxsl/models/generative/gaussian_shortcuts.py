@@ -1,0 +1,276 @@
+"""Fast ways to fit Gaussian classifiers to many weightings of the same rows.
+
+The rows are centred on their class's mean and whitened once, so that a typical covariance is near the identity and
+its moments lose few digits. A chunk's moments, and its scores on all rows, are then plain matrix products.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.core.precision import condition_limit
+from jaxsl.core.trees import cast
+from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
+from jaxsl.models.generative.categories import log_or_never
+from jaxsl.models.generative.gaussian import nearness_to_singular, nonzero
+from jaxsl.models.gram import MAX_TABLE, GramTable
+from jaxsl.solvers.status import Status
+from jaxsl.solvers.whitening import solve_checked, whitener
+
+
+class _Metric(NamedTuple):
+    """What shrinkage and the condition number need to know of the coordinates `x @ mix`."""
+
+    sphere: Float[Any, "d d"]
+    """The user's identity matrix."""
+    trace: Float[Any, "d d"]
+    """Its inner product with a covariance is the user's trace, over d."""
+    typical: Float[Any, "cells d"]
+    """The shrunk variances of the reference sample."""
+    limit: Any
+    """The largest condition number to accept."""
+
+    def shrink(self, covariance: Array, removed: Array, shrinkage: Array | None) -> tuple[Array, Array]:
+        """Each cell's covariance, and the sizes that its rounding is relative to.
+
+        Centring has `removed` this much from the diagonals.
+        """
+        if shrinkage is not None:
+            share, size = shrinkage[:, None, None], (covariance * self.trace[None]).sum(axis=(1, 2), keepdims=True)
+            covariance, removed = (
+                (1 - share) * covariance + share * size * self.sphere[None],
+                (1 - share[:, 0]) * removed,
+            )
+        return covariance, jnp.maximum(jnp.diagonal(covariance, axis1=1, axis2=2) + removed, self.typical)
+
+
+class _Pooled(Shortcut):
+    """Under zero-one loss only the largest score matters, so those of the training rows are not normalised."""
+
+    y: Int[Array, " n"]
+    log_priors: Float[Array, "cells K"] | None
+    ddof: Float[Array, " cells"]
+    shrinkage: Float[Array, " cells"] | None
+    loss: Callable[[Array, Array], Array]
+
+    @property
+    def pooled(self) -> bool:
+        return True
+
+    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+        counts, scores, done = self.fit(weights.astype(self.ddof.dtype))
+        n, votes = len(self.y), getattr(self.loss, "name", None) == "zero_one"
+        logits = log_or_never(counts)[:, None]
+        if self.log_priors is not None:
+            logits = jnp.where(counts[:, None] > 0, self.log_priors[None], -jnp.inf)
+        if counts.shape[1] == 2 and votes:  # the commonest case needs no axis over classes for the training rows
+            margin = scores[:, :, 0] + (logits[..., 1:] - logits[..., :1])
+            losses = ((margin[..., :n] > 0) != (self.y[None, None] == 1)).astype(margin.dtype)
+            margin = margin[..., n:, None]
+            output = jnp.minimum(jnp.concatenate([-margin, margin], axis=-1), 0) - jnp.log1p(jnp.exp(-jnp.abs(margin)))
+        else:
+            output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
+            fitted, output = output[:, :, :n], jax.nn.log_softmax(output[:, :, n:])
+            labels = jnp.broadcast_to(self.y, fitted.shape[:-1])
+            losses = self.loss(fitted if votes else jax.nn.log_softmax(fitted), labels)
+        status = jnp.broadcast_to(Status.MISSING_CLASS.where((counts == 0).any(axis=1))[:, None], output.shape[:2])
+        return Outcome(output, mean_loss(losses, weights[:, None]), status, done)
+
+    def fit(self, weights: Array) -> tuple[Float[Array, "sets K"], Float[Array, "sets cells K-1 rows"], Array]:
+        """The classes' weights; log-densities less the first class's, at the training and test rows; and `done`."""
+        raise NotImplementedError
+
+
+class _Shared(_Pooled):
+    by_class: Float[Array, "n K*(d+1)"]
+    """Each row's 1 and its residuals, in the columns of its class."""
+    anchors: Float[Array, "K d"]
+    rows: Float[Array, "d+1 rows"]
+
+    def fit(self, weights: Array) -> tuple[Array, Array, Array]:
+        sums = (weights @ self.by_class).reshape(len(weights), len(self.anchors), -1)
+        counts = sums[:, :, 0]
+        offsets = sums[:, :, 1:] / nonzero(counts)[:, :, None]
+        means = self.anchors[None] + offsets
+        slopes, done = self.solve(weights, counts, offsets, means[:, 1:] - means[:, :1])
+        levels = -(slopes * (means[:, None, 1:] + means[:, None, :1])).sum(axis=-1, keepdims=True) / 2
+        return counts, jnp.concatenate([levels, slopes], axis=-1) @ self.rows, done
+
+    def solve(self, weights: Array, counts: Array, offsets: Array, steps: Array) -> tuple[Array, Array]:
+        """Each cell's inverse covariance times the `steps` between the means, and `done`."""
+        raise NotImplementedError
+
+
+class _Linear(_Shared):
+    table: GramTable
+    metric: _Metric
+
+    def solve(self, weights: Array, counts: Array, offsets: Array, steps: Array) -> tuple[Array, Array]:
+        def one_set(gram: Array, counts: Array, offsets: Array, steps: Array) -> tuple[Array, Array]:
+            divisors = counts.sum() - (counts > 0).sum(dtype=counts.dtype) * self.ddof
+            scaled = jnp.sqrt(counts)[:, None] * offsets
+            # A few outer products fuse into one pass over the matrix, where a batched product would not.
+            between = sum(row[:, None] * row[None] for row in scaled) if len(scaled) <= 4 else scaled.T @ scaled
+            covariance = (gram - between)[None] * (1 / divisors)[:, None, None]
+            removed = (scaled**2).sum(axis=0)[None] / divisors[:, None]
+            covariance, sizes = self.metric.shrink(covariance, removed, self.shrinkage)
+            slopes, condition = jax.vmap(solve_checked, (0, None, 0))(covariance, steps, sizes)
+            return slopes, ((condition <= self.metric.limit) & (divisors > 0)).all()
+
+        return jax.vmap(one_set)(self.table(weights), counts, offsets, steps)
+
+
+class _Spherical(_Shared):
+    squares: Float[Array, " n"]
+    limit: float
+
+    def solve(self, weights: Array, counts: Array, offsets: Array, steps: Array) -> tuple[Array, Array]:
+        total = counts.sum(axis=1)
+        size = weights @ self.squares / total
+        variance = size - (counts * (offsets**2).mean(axis=2)).sum(axis=1) / total
+        slopes = (steps / variance[:, None, None])[:, None].repeat(len(self.ddof), axis=1)
+        return slopes, jnp.maximum(size, 1) <= self.limit * variance
+
+
+class _Quadratic(_Pooled):
+    """Each class has coordinates of its own, and the fields have a first axis over classes."""
+
+    tables: GramTable
+    """Of 1 and the residuals, with zeros for the rows of other classes."""
+    products: Float[Array, "K pairs rows"]
+    log_scales: Float[Array, " K"]
+    metrics: _Metric
+
+    def fit(self, weights: Array) -> tuple[Array, Array, Array]:
+        def one_class(table: GramTable, products: Array, log_scale: Array, metric: _Metric) -> tuple[Array, ...]:
+            grams = table(weights)
+            forms, done = jax.vmap(lambda gram: self._form(gram, log_scale, metric))(grams)
+            return grams[:, 0, 0], forms @ products, done
+
+        counts, scores, done = jax.vmap(one_class)(self.tables, self.products, self.log_scales, self.metrics)
+        return counts.T, jnp.moveaxis(scores[1:] - scores[:1], 0, 2), done.all(axis=0)
+
+    def _form(self, gram: Array, log_scale: Array, metric: _Metric) -> tuple[Float[Array, "cells pairs"], Array]:
+        """One class's log-density, as coefficients of the products of pairs of columns."""
+        count, d = gram[0, 0], len(gram) - 1
+        offset, divisors = gram[0, 1:] / nonzero(count), count - self.ddof
+        between, scale = count * jnp.outer(offset, offset), 1 / nonzero(divisors)
+        covariance = jnp.where(count > 0, gram[1:, 1:] - between, jnp.eye(d, dtype=gram.dtype))
+        covariance, sizes = metric.shrink(
+            covariance[None] * scale[:, None, None], jnp.outer(scale, jnp.diagonal(between)), self.shrinkage
+        )
+        v = whitener(covariance)
+        done = ((sizes * (v**2).sum(axis=2)).sum(axis=1) <= metric.limit).all()
+        affine = jnp.concatenate([-(offset[None, None] @ v), v], axis=1)
+        first, second = np.triu_indices(d + 1)
+        form = (affine @ affine.mT)[:, first, second] * np.where(first == second, -0.5, -1).astype(gram.dtype)[None]
+        level = log_scale + jnp.log(jnp.diagonal(v, axis1=1, axis2=2)).sum(axis=1)
+        return form.at[:, 0].add(level), done & ((count == 0) | (divisors > 0).all())
+
+
+class _Pool:
+    """The rows of a setting, centred on their classes' means, and the cells' hyperparameters. All NumPy."""
+
+    def __init__(self, cells: Sequence[Any], setting: Setting) -> None:
+        self.dtype, n_classes = cells[0].dtype or "float64", cells[0].classes_count
+        x, y, self.weights = np.asarray(setting.x), np.asarray(setting.y), np.asarray(setting.weights)
+        self.members = y[:, None] == np.arange(n_classes)[None]
+        self.centre = np.average(x, axis=0, weights=self.weights)
+        self.rows = np.vstack([x, setting.x_test]) - self.centre
+        shares = self.members * self.weights[:, None]
+        self.anchors = shares.T @ self.rows[: len(x)] / np.maximum(shares.sum(axis=0), 1e-300)[:, None]
+        self.residuals = self.rows[: len(x)] - self.anchors[y]
+        self.limit = condition_limit(self.dtype)
+        self.shrinkage = np.array([getattr(cell, "shrinkage", 0.0) for cell in cells], dtype=float)
+        priors = [cell.fixed_priors(n_classes) for cell in cells]
+        self.fields: tuple[Any, ...] = (
+            y.astype(np.int32),
+            None if priors[0] is None else np.log(priors).astype(self.dtype),
+            np.array([getattr(cell, "ddof", 0.0) for cell in cells], dtype=self.dtype),
+            self.shrinkage.astype(self.dtype) if self.shrinkage.any() else None,
+            setting.loss,
+        )
+
+    def coordinates(self, weights: np.ndarray) -> tuple[np.ndarray, _Metric] | None:
+        """A `mix` that whitens the least shrunk covariance of the rows so weighted, unless that is nearly singular."""
+        d, least = self.rows.shape[1], self.shrinkage.min()
+        covariance = (weights[:, None] * self.residuals).T @ self.residuals / max(weights.sum(), 1e-300)
+        size = np.trace(covariance) / d
+        shrunk = (1 - least) * covariance + least * size * np.eye(d)
+        root, failed = scipy.linalg.lapack.dpotrf(shrunk)  # pyright: ignore[reportAttributeAccessIssue]
+        if failed:
+            return None
+        mix = scipy.linalg.solve_triangular(root, np.eye(d))
+        # Whatever is accepted here, `train` would not have called singular in float64.
+        limit = min(self.limit, 1 / (d * nearness_to_singular(np.diagonal(shrunk), mix, self.centre)))
+        if not limit > 2 * d:
+            return None
+        # Rotated so that the sphere is diagonal too: more shrinkage only rescales, which Cholesky does not feel.
+        rotation = np.linalg.eigh(mix.T @ mix)[1]
+        mix, unmix = mix @ rotation, rotation.T @ root
+        sphere, share = mix.T @ mix, self.shrinkage[:, None]
+        typical = (1 - share) * np.diagonal(mix.T @ covariance @ mix) + share * size * np.diagonal(sphere)
+        return mix, cast(_Metric(sphere, unmix @ unmix.T / d, typical, np.asarray(limit)), self.dtype)
+
+    def shared_fields(self, mix: np.ndarray) -> tuple[Any, ...] | None:
+        """The fields of `_Shared`, unless the means are so far apart that linear scores would cancel."""
+        anchors = self.anchors @ mix
+        if not (anchors**2).sum(axis=1).max() < self.limit:
+            return None
+        by_class = self.members[:, :, None] * _with_ones(self.residuals @ mix)[:, None]
+        arrays = by_class.reshape(len(by_class), -1), anchors, np.ascontiguousarray(_with_ones(self.rows @ mix).T)
+        return *self.fields, *cast(arrays, self.dtype)
+
+
+def _with_ones(rows: np.ndarray) -> Any:
+    return np.column_stack([np.ones(len(rows)), rows])
+
+
+def _pool(cells: Sequence[Any], setting: Setting) -> _Pool | None:
+    """The pool, if it is worth visiting every row for each training set, and their squares cannot overflow."""
+    (n, d), largest = setting.x.shape, max(np.abs(setting.x).max(), np.abs(setting.x_test).max())
+    small = n <= 16 * setting.n_train and n * cells[0].classes_count * (d + 1) <= MAX_TABLE
+    safe = largest < np.finfo(cells[0].dtype or "float64").max ** 0.4
+    return _Pool(cells, setting) if setting.pooled and small and safe else None
+
+
+def linear_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
+    pool = _pool(cells, setting) if GramTable.fits(*setting.x.shape) else None
+    if pool is None or (found := pool.coordinates(pool.weights)) is None:
+        return []
+    mix, metric = found
+    fields = pool.shared_fields(mix)
+    return (
+        [] if fields is None else [_Linear(*fields, table=GramTable(pool.residuals @ mix, pool.dtype), metric=metric)]
+    )
+
+
+def spherical_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
+    if (pool := _pool(cells, setting)) is None:
+        return []
+    squares = (pool.residuals**2).mean(axis=1)
+    variance = np.average(squares, weights=pool.weights)
+    if not variance > 0 or (fields := pool.shared_fields(np.eye(pool.rows.shape[1]) / np.sqrt(variance))) is None:
+        return []
+    return [_Spherical(*fields, squares=(squares / variance).astype(pool.dtype), limit=pool.limit)]
+
+
+def quadratic_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
+    n_rows = cells[0].classes_count * (len(setting.x) + len(setting.x_test))
+    if not GramTable.fits(n_rows, setting.x.shape[1] + 1) or (pool := _pool(cells, setting)) is None:
+        return []
+    classes = []
+    for members, anchor in zip(pool.members.T, pool.anchors, strict=True):
+        if (found := pool.coordinates(pool.weights * members)) is None:
+            return []
+        mix, metric = found
+        rows = _with_ones((pool.rows - anchor) @ mix)
+        table = GramTable(rows[: len(members)] * members[:, None], pool.dtype)
+        log_scale = np.linalg.slogdet(mix)[1].astype(pool.dtype)
+        classes.append((table, GramTable(rows, pool.dtype).products.T, log_scale, metric))
+    return [_Quadratic(*pool.fields, *jax.tree.map(lambda *parts: np.stack(parts), *classes))]

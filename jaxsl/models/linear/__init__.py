@@ -1,0 +1,1 @@
+"""Linear and logistic regression, their bases and their shortcuts."""

@@ -1,0 +1,224 @@
+"""What linear and logistic regression share: scores that are linear in the columns of a basis."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxsl.core.checks import check_choice, check_real, is_traced, real
+from jaxsl.core.data import Schema
+from jaxsl.core.trees import replace
+from jaxsl.models.base import Model, input_matrix, training_arrays, weighted_mean
+from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
+from jaxsl.solvers.descent import Objective
+from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
+from jaxsl.solvers.status import Info
+
+
+class Frame(NamedTuple):
+    """How a fit sees its inputs: the basis's columns in `state`, less `centre`."""
+
+    state: PyTree = None
+    centre: Float[Array, " p"] | None = None
+    spread: Float[Array, " p"] | None = None
+    """With `standardize`, the standard deviation of each of the user's columns."""
+
+
+class LinearParams(NamedTuple):
+    """`score = level + columns @ slope` in a frame. `model.coefficients(params)` gives them in the user's units."""
+
+    slope: Float[Array, "p *K"]
+    level: Float[Array, "*K"] | None
+    frame: Frame = Frame()
+    mask: Float[Array, " K"] | None = None
+    """For a classifier, 0 for a class that the training set had, and minus infinity for one that it lacked."""
+
+
+class LinearModel(Model):
+    basis: Basis | Callable[[Array], Any] | None = None
+    l2: float | Float[Array, " p"] = eqx.field(default=0.0, converter=real)
+    intercept: bool = True
+    penalize_intercept: bool = False
+    standardize: bool = False
+    solver: Any = None
+    dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+
+    narrows_inputs: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
+            raise ValueError(f"basis must be a function or a basis such as Polynomial(3), got {self.basis!r}.")
+        if self.solver is not None and (isinstance(self.solver, type) or not hasattr(self.solver, "minimise")):
+            raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {self.solver!r}.")
+        per_column = not is_traced(self.l2) and np.ndim(self.l2) > 0
+        check_real("l2", self.l2, low=0, strict=per_column, ndim=1)
+        if per_column and self.penalize_intercept:
+            raise ValueError("With one l2 per column, penalize_intercept must be False.")
+        for flag in ("intercept", "penalize_intercept", "standardize"):
+            check_choice(flag, getattr(self, flag), (False, True))
+
+    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
+        p = as_basis(self.basis).n_columns(schema.width)
+        if p > MAX_COLUMNS:
+            raise ValueError(f"The basis has {p:,} columns, and the limit is {MAX_COLUMNS:,}. Use a smaller one.")
+        if np.ndim(self.l2) and np.shape(self.l2) != (p,):
+            raise ValueError(f"l2 must be one number, or one for each of the {p} columns, got {np.size(self.l2)}.")
+        return super().bind(schema, x, n_classes, dtype)
+
+    def shared_by_shortcuts(self) -> PyTree:
+        return self.basis if self.solver is None else None
+
+    def n_coefficients(self, n_inputs: int) -> int:
+        return as_basis(self.basis).n_columns(n_inputs) + self.intercept
+
+    @property
+    def trains_by_solver(self) -> bool:
+        return True
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        """The shape of one row's scores."""
+        return ()
+
+    def init(self, key: PRNGKeyArray, x: Array) -> LinearParams:
+        x = input_matrix(x)
+        basis, (basis_key, start_key) = as_basis(self.basis), jax.random.split(key)
+        start = 0.01 * jax.random.normal(start_key, (basis.n_columns(x.shape[1]) + 1, *self.score_shape), jnp.float32)
+        start = start.astype(x.dtype)  # the same values in either precision
+        return LinearParams(start[1:], start[0] if self.intercept else None, Frame(basis.draw(basis_key, x)))
+
+    def scores(self, params: LinearParams, x: Array) -> Float[Array, "n *K"]:
+        """The linear function of each row."""
+        scores = self.columns(params.frame, input_matrix(x)).astype(params.slope.dtype) @ params.slope
+        return scores if params.level is None else scores + params.level[None]
+
+    def coefficients(self, params: LinearParams) -> tuple[Float[Array, "*K p"], Float[Array, "*K"]]:
+        """`(coef, intercept)` in the user's units and basis."""
+        slope, level, frame, _ = params
+        constant = jnp.zeros(slope.shape[1:], slope.dtype) if level is None else level
+        if frame.centre is not None:
+            constant = constant - frame.centre @ slope
+        theta = jnp.concatenate([constant[None], slope])
+        if (conversion := as_basis(self.basis).conversion(frame.state)) is not None:
+            theta = conversion[0] @ theta
+        return theta[1:].T, theta[0]
+
+    def describe(self, params: LinearParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        values = *self.coefficients(params), *self.coefficient_stderr(params, x, y, weights)
+        return dict(zip(("coef", "intercept", "coef_stderr", "intercept_stderr"), values, strict=True))
+
+    def coefficient_stderr(
+        self, params: LinearParams, x: Array, y: Array, weights: Array | None = None
+    ) -> tuple[Float[Array, "*K p"], Float[Array, "*K"]]:
+        """The usual standard errors of `coefficients(params)`, given the training set.
+
+        NaN where they do not hold: with a penalty, at deficient rank, or with more than two classes.
+        """
+        x, y, weights = training_arrays(x, y, weights)
+        unknown = jax.tree.map(lambda value: jnp.full_like(value, jnp.nan), self.coefficients(params))
+        p, has_level = len(params.slope), params.level is not None
+        if self.score_shape or p + has_level > len(x):
+            return unknown
+
+        def stderr() -> tuple[Array, Array]:
+            design = jnp.pad(self.columns(params.frame, x), ((0, 0), (int(has_level), 0)), constant_values=1)
+            ones, blur = (
+                jnp.ones(p + has_level, x.dtype),
+                jnp.pad(self.blur(params.frame, p, x.dtype), (int(has_level), 0)),
+            )
+            root, live = orthonormaliser(design, self.information(params, x, y, weights), Coordinates(ones, ones), blur)
+            coef, level = self.coefficients(
+                params._replace(slope=root[has_level:], level=root[0] if has_level else None)
+            )
+            found = jnp.linalg.norm(coef, axis=0), jnp.linalg.norm(level)
+            return jax.tree.map(lambda a, b: jnp.where(live.all(), a.astype(b.dtype), b), found, unknown)
+
+        return jax.lax.cond(jnp.all(jnp.asarray(self.l2) == 0), stderr, lambda: unknown)
+
+    @abc.abstractmethod
+    def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
+        """The Fisher information that each row has about its own score."""
+
+    def blur(self, frame: Frame, p: int, dtype: Any) -> Float[Array, " p"]:
+        """The rounding error that centring exposes in each column."""
+        return jnp.zeros(p, dtype) if frame.centre is None else 2 * jnp.finfo(dtype).eps * jnp.abs(frame.centre)
+
+    def penalty(self, params: LinearParams) -> Array:
+        coef, constant = self.coefficients(params)
+        if params.frame.spread is not None:
+            coef, constant = (
+                coef * jnp.broadcast_to(params.frame.spread, coef.shape),
+                0.0 if params.level is None else params.level,
+            )
+        l2 = jnp.asarray(self.l2, coef.dtype)
+        total = (jnp.broadcast_to(l2, coef.shape) * coef**2).sum()
+        return total + l2 * jnp.square(constant).sum() if self.penalize_intercept else total
+
+    def columns(self, frame: Frame, x: Array) -> Float[Array, "n p"]:
+        columns = as_basis(self.basis).columns(frame.state, x)
+        return columns if frame.centre is None else columns - frame.centre[None]
+
+    def frame(self, key: PRNGKeyArray, x: Array, weights: Array) -> Frame:
+        """A frame in which the columns are well conditioned. It never changes the model."""
+        basis, centred = as_basis(self.basis), self.intercept or self.standardize
+        state = basis.condition(basis.draw(key, x), x, weights, shift=centred)
+        if not centred:
+            return Frame(state)
+        frame = Frame(state, weighted_mean(basis.columns(state, x), weights))
+        if not self.standardize:
+            return frame
+        columns = self.columns(frame, x)
+        if (conversion := basis.conversion(state)) is not None:
+            columns = columns @ conversion[1][1:, 1:]
+        return frame._replace(spread=_spread(columns, weights))
+
+    def coordinates(self, frame: Frame, p: int, dtype: Any) -> Coordinates:
+        """Between a frame's `slope` and the coefficients that `l2` acts on."""
+        spread = jnp.ones(p, dtype) if frame.spread is None else frame.spread
+        if (conversion := as_basis(self.basis).conversion(frame.state)) is None:
+            return Coordinates(spread, 1 / spread)
+        return Coordinates(spread[:, None] * conversion[0][1:, 1:], conversion[1][1:, 1:] / spread[None])
+
+    def coordinates_with_level(self, frame: Frame, p: int, dtype: Any) -> Coordinates:
+        """The same for `[level, *slope]`, always as matrices."""
+        to_user, from_user = (jnp.diag(m) if m.ndim == 1 else m for m in self.coordinates(frame, p, dtype))
+        origin = jnp.zeros(p, dtype)  # the frame's columns where the model's own are 0
+        if frame.centre is not None and not self.standardize:
+            conversion = as_basis(self.basis).conversion(frame.state)
+            origin = (0 if conversion is None else conversion[0][0, 1:]) - frame.centre
+        return Coordinates(_with_first_row(to_user, origin), _with_first_row(from_user, -origin @ from_user))
+
+    def descend(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[LinearParams, Info]:
+        """Train with an iterative solver, which steps in the model's own coordinates."""
+        basis, (basis_key, solver_key) = as_basis(self.basis), jax.random.split(key)
+        frame = Frame(basis.draw(basis_key, x))
+        columns = self.columns(frame, x)
+        if self.standardize:
+            centre = weighted_mean(columns, weights)
+            spread = _spread(columns - centre[None], weights)
+            frame, columns = Frame(frame.state, centre, spread), (columns - centre[None]) / spread[None]
+        dtype = self.dtype or x.dtype
+        y = y if self.is_classifier else y.astype(dtype)
+        bare = replace(self, basis=None, standardize=False)
+        params, info = self.solver.minimise(
+            Objective(bare, columns.astype(dtype), y, weights.astype(dtype)), solver_key
+        )
+        slope = params.slope
+        if frame.spread is not None:
+            slope = slope / frame.spread.astype(dtype).reshape(-1, *[1] * len(self.score_shape))
+        return LinearParams(slope, params.level, frame), info
+
+
+def _spread(centred: Array, weights: Array) -> Array:
+    """Weighted standard deviations, divisor n. A constant column is left as it is."""
+    variance = weights @ jnp.where(weights[:, None] > 0, centred, 0) ** 2 / weights.sum()
+    return jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+
+def _with_first_row(matrix: Array, row: Array) -> Array:
+    return jnp.pad(matrix, ((1, 0), (1, 0))).at[0, 0].set(1).at[0, 1:].set(row)

@@ -1,0 +1,100 @@
+"""Least squares and ridge regression."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl.core.trees import cast, replace
+from jaxsl.models.base import Model, Setting, Shortcut, mean_loss, training_arrays, weighted_mean
+from jaxsl.models.held_out import FoldScorer, Splits
+from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.bases import Basis
+from jaxsl.models.linear.ridge_folds import from_blocks, subsets_from_blocks
+from jaxsl.models.linear.ridge_leverage import by_leverage
+from jaxsl.models.linear.ridge_shortcuts import ridge_shortcuts
+from jaxsl.models.linear.shared_frame import shares_a_frame
+from jaxsl.solvers.least_squares import least_squares
+from jaxsl.solvers.status import Info
+
+
+class LinearRegression(LinearModel):
+    """Minimises `sum(w * (y - intercept - basis(x) @ coef)^2) + l2 * ||coef||^2`.
+
+    Where the data leave coefficients undetermined, the fit is the limit as `l2` goes to 0.
+
+    Args:
+        basis: `Polynomial`, `GaussianBumps`, or any JAX function from `(n, d)` inputs to `(n, p)` columns.
+        l2: The penalty, which is scikit-learn's `Ridge.alpha`; or one positive penalty per column.
+        intercept: Fit a constant term.
+        penalize_intercept: Add `l2 * intercept^2` to the objective.
+        standardize: Work on columns standardised within each training set, so that `l2` treats them alike.
+            `coef` is still reported in the user's units.
+        solver: `None` for the exact solution, or `GradientDescent` or `SGD`.
+
+    >>> x = jnp.array([[0.0], [1.0], [2.0]])
+    >>> model = LinearRegression()
+    >>> params, info = model.train(jax.random.key(0), x, 1 + 2 * x[:, 0])
+    >>> round(float(model.apply(params, jnp.array([[10.0]]))[0]), 3)
+    21.0
+    """
+
+    def train(
+        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+    ) -> tuple[LinearParams, Info]:
+        x, y, weights = training_arrays(x, y, weights)
+        y = y.astype(x.dtype)
+        if self.solver is not None:
+            return self.descend(key, x, y, weights)
+
+        frame = self.frame(jax.random.split(key)[0], x, weights)
+        columns = self.columns(frame, x)
+        p, dtype = columns.shape[1], self.dtype or x.dtype
+        blur = self.blur(frame, p, x.dtype)
+        l2 = jnp.asarray(self.l2, x.dtype)
+        if self.intercept and self.penalize_intercept:
+            problem = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1), y, weights, l2
+            coordinates = self.coordinates_with_level(frame, p, x.dtype)
+            theta, status = least_squares(*cast((*problem, coordinates, jnp.pad(blur, (1, 0))), dtype))
+            return LinearParams(theta[1:], theta[0], frame), Info(status)
+
+        # On centred columns, the best unpenalised level is the mean of y whatever the slope.
+        level = weighted_mean(y, weights) if self.intercept else None
+        problem = columns, y if level is None else y - level, weights, l2
+        slope, status = least_squares(*cast((*problem, self.coordinates(frame, p, x.dtype), blur), dtype))
+        return LinearParams(slope, level, frame), Info(status)
+
+    def apply(self, params: LinearParams, x: Float[Array, "n d"]) -> Float[Array, " n"]:
+        return self.scores(params, x)
+
+    def loss(self, output: Float[Array, " n"], y: Float[Array, " n"]) -> Float[Array, " n"]:
+        return (output - y.reshape(output.shape)) ** 2
+
+    def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
+        spare = weights.sum() - len(params.slope) - self.intercept
+        variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
+        return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
+
+    def family(self) -> Model:
+        if self.solver is None and isinstance(self.basis, Basis):
+            return replace(self, basis=self.basis.family())
+        return super().family()
+
+    @property
+    def heeds_weights(self) -> bool:
+        return True
+
+    def fold_scorer(self, cells: Sequence[Any], setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
+        if self.solver is not None or not shares_a_frame(self):
+            return None
+        return by_leverage(cells, setting, splits) or from_blocks(cells, setting, splits, predict)
+
+    def subset_scorer(self, subsets: Any, setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
+        if self.solver is not None or self.basis is not None or not shares_a_frame(self):
+            return None
+        return subsets_from_blocks(self, subsets, setting, splits, predict)
+
+    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
+        return ridge_shortcuts(cells, setting) if self.solver is None else super().shortcuts(cells, setting)

@@ -1,0 +1,87 @@
+"""One frame for all the training sets of a study, fixed from a reference sample.
+
+In it a typical Gram matrix is near a multiple of the identity, so the normal equations lose few digits.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jaxtyping import Array, Float
+
+from jaxsl.core.trees import call_compiled, call_small, replace
+from jaxsl.models.base import Setting
+from jaxsl.models.linear.base import Frame, LinearModel
+from jaxsl.models.linear.bases import as_basis
+
+
+def shares_a_frame(model: LinearModel) -> bool:
+    """Whether fixed coordinates can serve every training set."""
+    level_is_free = model.intercept and not model.penalize_intercept
+    return np.ndim(model.l2) == 0 and not as_basis(model.basis).is_random and (level_is_free or not model.standardize)
+
+
+class SharedColumns(eqx.Module):
+    """A linear model's columns, the constant first if it has one, in coordinates shared by all training sets."""
+
+    model: LinearModel
+    frame: Frame
+    mix: Any
+    """Upper triangular, so that a narrower basis keeps the leading columns."""
+
+    def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n q"]:
+        columns = self.model.columns(self.frame, x)
+        if self.mix is None:
+            return jnp.pad(columns, ((0, 0), (int(self.model.intercept), 0)), constant_values=1)
+        return columns @ self.mix[1:] + self.mix[:1] if self.model.intercept else columns @ self.mix
+
+
+class Reference(eqx.Module):
+    """A linear model's design on the rows of a setting, and its penalty in the same coordinates. All NumPy."""
+
+    design: SharedColumns
+    columns: np.ndarray
+    test_columns: np.ndarray
+    to_user: np.ndarray
+    """Gives the raw coefficients, with a row of zeros for an intercept that is not penalised."""
+    from_user: np.ndarray
+    """Gives the user's columns, centred unless the intercept is penalised."""
+    shares: np.ndarray
+    """The weight that each row is expected to have in a training set."""
+
+    def __init__(self, model: LinearModel, setting: Setting) -> None:
+        model = replace(model, standardize=False, l2=0.0)
+        call = call_small if setting.x.size * model.n_coefficients(setting.x.shape[1]) < 2**17 else call_compiled
+        frame, *arrays = jax.device_get(call(_measure, model, setting.x, setting.weights, setting.x_test))
+        self.design = SharedColumns(model, frame, None)
+        self.columns, self.test_columns, to_user, from_user = arrays
+        self.to_user, self.from_user = np.array(to_user), np.array(from_user)
+        if model.intercept and not model.penalize_intercept:
+            self.to_user[0] = self.from_user[0, 1:] = 0
+        self.shares = setting.weights * setting.n_train / len(setting.weights)
+
+    def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
+        """The `mix` that makes the expected penalised Gram matrix `W * I`, and the condition number that it removes."""
+        rows = np.sqrt(self.shares)[:, None] * self.columns
+        spread = np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.shares.sum()) if standardize else 1.0
+        rows = np.vstack([rows, np.sqrt(l2) * (spread * self.to_user.T).T])
+        if not np.isfinite(rows).all() or not rows.any(axis=0).all():
+            return self.from_user, np.inf
+        triangle = np.linalg.qr(rows, mode="r")
+        if not np.diagonal(triangle).all():
+            return self.from_user, np.inf
+        inverse = scipy.linalg.solve_triangular(triangle, np.eye(len(triangle)))
+        with np.errstate(over="ignore"):
+            condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
+        return inverse * np.sqrt(self.shares.sum()), float(condition)
+
+
+def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tuple[Any, ...]:
+    frame = model.frame(jax.random.key(0), x, weights)
+    design = SharedColumns(model, frame, None)
+    first = 0 if model.intercept else 1
+    coordinates = model.coordinates_with_level(frame, model.n_coefficients(x.shape[1]) - model.intercept, x.dtype)
+    return frame, design(x), design(x_test), *(matrix[first:, first:] for matrix in coordinates)

@@ -1,0 +1,158 @@
+"""One fit to one data set."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxsl.core.checks import check_seed
+from jaxsl.core.data import Schema, read_features, read_target, read_weights
+from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.trees import call_compiled, notice_edits
+from jaxsl.engine.job import root_key
+from jaxsl.engine.tallies import take
+from jaxsl.models import adopt
+from jaxsl.models.base import Model, mean_loss
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.gaussian import GaussianClassifier
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import TrainingSet
+from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
+from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
+from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.sampling import explain_tracing
+from jaxsl.studies.shared.single_precision import TRIAL_ROWS, warn_if_apart
+
+
+class FitError(RuntimeError):
+    """A fit that gave no usable parameters. `status` says why."""
+
+    def __init__(self, status: Status) -> None:
+        super().__init__(status)
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"The fit ended with status {self.status}. {self.status.advice}"
+
+
+class FitWarning(UserWarning):
+    """A fit that is usable, with a caveat."""
+
+
+def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype: str = "float64") -> Fit:
+    """Train a model on lists, arrays or frames, matched by position.
+
+    Raises `FitError` if the fit diverged or is singular, and warns of any other status but `converged`.
+
+    Args:
+        weights: One frequency per row: a weight of 2 counts as the row twice.
+        seed: Seeds the starting values and the order of SGD.
+        dtype: `"float32"` computes in single precision, after centring in double.
+
+    >>> import jaxsl as sl
+    >>> line = sl.fit(sl.LinearRegression(), [0, 1, 2], [1, 3, 5])
+    >>> line.coef.round(9), round(line.intercept, 9), line.predict([10]).round(9)
+    (array([2.]), 1.0, array([21.]))
+    """
+    refuse_tracers(model, seed)
+    model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_seed(seed)
+    notice_edits(model)
+    x, schema = read_features(X)
+    y, labels = read_target(y, len(x), model.is_classifier)
+    data = TrainingSet(x, y, read_weights(weights, len(x)))
+    with full_precision(), explain_tracing():
+
+        def train(data: TrainingSet, dtype: str) -> Fit:
+            bound = model.bind(schema, x, None if labels is None else len(labels), dtype)
+            return fit_checked(bound, root_key(seed), data, schema, labels, dtype)
+
+        result = train(data, dtype)
+        if dtype == "float32":
+            _try_both_precisions(train, data)
+        return announce(result)
+
+
+def _try_both_precisions(train: Callable[[TrainingSet, str], Fit], data: TrainingSet) -> None:
+    rows = np.flatnonzero(data.weights)
+    trial = take(data, np.sort(np.random.default_rng(0).permutation(rows)[:TRIAL_ROWS]))
+    fits = [train(trial, dtype) for dtype in ("float32", "float64")]
+    if fits[1].status is not Status.SEPARATED:
+        single, double = (np.array(call_compiled(adopt.apply, f.model, f.dtype, f.params, trial.x)) for f in fits)
+        if fits[1].model.is_classifier:
+            warn_if_apart(np.exp(single), np.exp(double), 0.01, stacklevel=3)
+        else:  # what is lost should be small beside the residuals, or no more than the rounding of y's spread
+            allowed = 0.01 * np.sqrt(fits[1].train_error) + 1e-5 * np.ptp(trial.y) + 1e-6 * np.abs(double)
+            warn_if_apart(single, double, allowed, stacklevel=3)
+
+
+def announce(result: Fit) -> Fit:
+    """Raise or warn of the status, on behalf of the caller's caller."""
+    if result.status in (Status.DIVERGED, Status.SINGULAR):
+        raise FitError(result.status)
+    if result.status is not Status.CONVERGED:
+        warnings.warn(f"The fit ended with status {result.status}. {result.status.advice}", FitWarning, stacklevel=3)
+    return result
+
+
+def fit_checked(
+    model: Model,
+    key: PRNGKeyArray,
+    data: TrainingSet,
+    schema: Schema,
+    labels: tuple[Any, ...] | None,
+    dtype: str,
+    stand_in: tuple[Any, ...] | None = None,
+) -> Fit:
+    """Train a bound model on checked arrays, or on a `stand_in` with the same fit, whatever status comes of it."""
+    model.check_labels(labels)
+    params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *(stand_in or data)))
+    described, inner = {name: _plain(value) for name, value in described.items()}, (model, params)
+    while (settled := inner[0].settled(inner[1])) is not None:
+        inner = settled[:2]
+        found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
+        described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
+    steps, x, used = int(info.steps), np.asarray(data.x), np.asarray(data.weights)[:, None] > 0
+    used = True if used.all() else used  # a mask makes the reductions far slower
+    return _fit_class(model)(
+        model,
+        params,
+        Status.from_code(info.status),
+        steps,
+        None if info.history is None else info.history[: steps + 1],
+        float(error),
+        float(np.sum(data.weights)),
+        schema,
+        dtype,
+        described,
+        labels,
+        np.column_stack([x.min(axis=0, where=used, initial=np.inf), x.max(axis=0, where=used, initial=-np.inf)]),
+        model.levels_by_column(),
+    )
+
+
+def _fit_class(model: Model) -> type[Fit]:
+    if isinstance(model, GaussianClassifier):
+        return GaussianFit
+    if isinstance(model, BeliefNetwork):
+        return NetworkFit
+    return ClassifierFit if model.is_classifier else RegressionFit
+
+
+def _train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Any, ...]:
+    params, info = adopt.train(model, dtype, key, x, y, weights)
+    output = adopt.apply(model, dtype, params, x)
+    broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
+    info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
+    error = mean_loss(choose_loss(None, model.is_classifier)(output, y), weights)
+    return params, info, error, model.describe(params, x, y, weights)
+
+
+def _plain(value: np.ndarray) -> Any:
+    """A model marks what it cannot give with NaN throughout."""
+    if value.size and np.isnan(value).all():
+        return None
+    return value.item() if value.ndim == 0 else np.array(value)

@@ -1,0 +1,51 @@
+"""One fit's error on a problem whose truth is known."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.core.trees import call_compiled
+from jaxsl.decision.optimum import Estimate, expectations
+from jaxsl.sources.base import Source, TestSet
+from jaxsl.studies.shared.losses import Loss, choose_loss
+from jaxsl.studies.shared.sampling import check_source, explain_tracing
+
+
+class Generalization(NamedTuple):
+    error: Estimate
+    bayes: Estimate
+    """The loss of predicting the truth itself, on the same points."""
+    excess: Estimate
+    """Their difference, whose standard error is that of paired points."""
+
+
+def generalization(fit: Any, problem: Source, loss_name: str | None, draws: int, seed: int) -> Generalization:
+    loss = choose_loss(loss_name, fit.model.is_classifier)
+    check_matches(fit, check_source(problem).for_task(loss.classifies))
+
+    def terms(test: TestSet) -> list[np.ndarray]:
+        if test.x.shape[1] != fit.schema.width:
+            raise ValueError(f"The problem has {test.x.shape[1]} input(s), but the fit has {fit.schema.width}.")
+        error, bayes = map(np.asarray, call_compiled(_losses, loss, fit.on_codes(test.x), test.target, test.noise))
+        return [error, bayes, error - bayes]
+
+    with explain_tracing():
+        return Generalization(*expectations(problem, terms, draws, seed))
+
+
+def _losses(loss: Loss, output: Array, target: Array, noise: Array) -> tuple[Array, Array]:
+    best = jnp.log(target) if loss.classifies else target
+    return loss.expected(output, target, noise), loss.expected(best, target, noise)
+
+
+def check_matches(fit: Any, problem: Source) -> None:
+    """Require that the problem's classes and columns mean what the fit's do. The fit may use class numbers."""
+    if fit.labels not in (problem.classes, tuple(range(len(problem.classes or ())))):
+        raise ValueError(
+            f"The problem has the classes {problem.classes}, but the fit has {fit.labels}. Fit to the same labels."
+        )
+    theirs, ours = problem.schema(fit.schema.width), fit.schema
+    if theirs.levels != ours.levels or (theirs.names and ours.names and theirs.names != ours.names):
+        raise ValueError(f"The problem's columns, {theirs}, must be the fit's in the same order, {ours}.")

@@ -1,0 +1,186 @@
+"""Trained models, as the drivers return them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.core import storage
+from jaxsl.core.data import Schema, read_features
+from jaxsl.core.identity import identity
+from jaxsl.core.precision import full_precision
+from jaxsl.core.trees import call_compiled
+from jaxsl.decision.hyperplane import Hyperplane
+from jaxsl.decision.optimum import DRAWS
+from jaxsl.models import adopt
+from jaxsl.models.base import Model
+from jaxsl.models.linear.bases import Polynomial
+from jaxsl.report.canvas import Target
+from jaxsl.report.table import Table, Tabular, show
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import Source
+from jaxsl.studies.fits import pictures
+from jaxsl.studies.fits.generalization import Generalization, generalization
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Tabular):
+    """A trained model. What the model says of its parameters, such as `coef` and `intercept`, are attributes too."""
+
+    model: Model
+    params: Any
+    status: Status
+    steps: int
+    """Steps of an iterative solver, or epochs of SGD."""
+    history: np.ndarray | None
+    """With the solver's `history=True`, the objective over the total weight, at the start and after each step."""
+    train_error: float
+    """On the training rows, the weighted mean squared error, or for a classifier the error rate."""
+    total_weight: float
+    schema: Schema
+    dtype: str
+    described: dict[str, Any]
+    labels: tuple[Any, ...] | None
+    extent: np.ndarray | None = None
+    """`(d, 2)`: the least and greatest training value of each input."""
+    categories: dict[int, tuple[float, ...]] | None = None
+    """For each categorical input, by position, the numbers that stand for its categories."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (described := vars(self).get("described", {})):
+            return described[name]
+        raise AttributeError(f"This fit has no attribute {name!r}. Its model gives {list(described)}.")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.described]
+
+    def chosen_model(self) -> Model:
+        """The model that makes the predictions: for a `Tuned` one, its choice."""
+        model, params = self.model, self.params
+        while (settled := model.settled(params)) is not None:
+            model, params, _ = settled
+        return model
+
+    def predict(self, X: Any) -> np.ndarray:
+        """One prediction per row. A frame's columns are matched by name."""
+        return self._evaluate(adopt.apply, X)
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write one `.npz` file, with no pickle, that `jaxsl.load` opens."""
+        storage.write(path, {"fit": self, "identity": identity("model", self.model)})
+
+    def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
+        return self.on_codes(read_features(X, like=self.schema)[0], function)
+
+    def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
+        """The model's output for a float array in which any text is already coded as `schema` says."""
+        self.chosen_model().check_categories(x, "X", self.schema)
+        with full_precision():
+            return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
+
+    def generalization_error(
+        self, problem: Source, loss: str | None = None, *, draws: int = DRAWS, seed: int = 0
+    ) -> Generalization:
+        """This fit's expected loss on new cases of a known problem, beside that of the best possible predictor."""
+        return generalization(self, problem, loss, draws, seed)
+
+    def table(self) -> Table:
+        facts = {"training error": self.train_error} | {k: v for k, v in self.described.items() if v is not None}
+        text = [
+            show(v) if np.ndim(v) == 0 else np.array2string(np.asarray(v), precision=4, threshold=8, max_line_width=999)
+            for v in facts.values()
+        ]
+        notes = [] if self.status is Status.CONVERGED else [self.status.advice]
+        return Table(
+            f"{self.model.name} fit: {self.status}",
+            {"": list(facts), "value": [" ".join(t.split()) for t in text]},
+            notes,
+        )
+
+
+class RegressionFit(Fit):
+    @property
+    def noise_sd(self) -> float:
+        """The maximum-likelihood standard deviation of Gaussian noise: the root of `train_error`."""
+        return math.sqrt(self.train_error)
+
+    @property
+    def log_likelihood(self) -> float:
+        """The Gaussian log-likelihood of the training rows at `noise_sd`, without the penalty."""
+        if self.train_error == 0:
+            return math.inf
+        return -self.total_weight / 2 * (math.log(2 * math.pi * self.train_error) + 1)
+
+
+class ClassifierFit(Fit):
+    @property
+    def classes(self) -> np.ndarray:
+        """The labels, in the order of the probabilities' columns."""
+        return np.array(self.labels)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row. A tie goes to the first class."""
+        return self.classes[np.argmax(self.predict_log_proba(X), axis=1)]
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        return self._evaluate(adopt.apply, X)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`(n, K)` posterior probabilities."""
+        return np.exp(self.predict_log_proba(X))
+
+    def discriminants(self, X: Any) -> np.ndarray:
+        """`(n, K)` scores, of which the largest wins."""
+        return self._evaluate(_discriminants, X)
+
+    @property
+    def hyperplane(self) -> Hyperplane:
+        """The boundary of a two-class fit that is linear in its inputs. Its normal points to the second class."""
+        model = self.chosen_model()
+        basis = getattr(model, "basis", None)
+        raw = basis is None or (isinstance(basis, Polynomial) and basis.degree == 1)
+        if len(self.classes) != 2 or "coef" not in self.described or not raw:
+            raise ValueError(
+                "A hyperplane needs two classes and a score that is linear in the inputs, as in LDA, NearestMean, or "
+                f"LogisticRegression without a basis. This is {model.name} on {len(self.classes)} classes."
+            )
+        if self.status is Status.MISSING_CLASS:
+            raise ValueError(f"This fit has no boundary. {self.status.advice}")
+        return Hyperplane(self.coef, self.described.get("intercept", 0.0), self.schema)
+
+    def plot_regions(
+        self,
+        path: Target = None,
+        *,
+        X: Any = None,
+        y: Any = None,
+        problem: Source | None = None,
+        costs: Any = None,
+        reject_cost: float | None = None,
+        limits: Any = None,
+        ax: Any = None,
+    ) -> Any:
+        """For two inputs, draw the decision regions and their boundaries, and return the matplotlib figure.
+
+        Args:
+            path: Also save the figure to this file.
+            X, y: Cases to draw on top.
+            problem: Also draw this problem's Bayes boundary.
+            costs, reject_cost: As for `decide`. The rejected region is hatched.
+            limits: `(low, high)` for each input. By default, a little more than the data's range.
+            ax: Draw on these axes.
+        """
+        return pictures.regions(self, X, y, problem, (costs, reject_cost), limits, path, ax)
+
+    def plot_posteriors(
+        self, path: Target = None, *, problem: Source | None = None, limits: Any = None, ax: Any = None
+    ) -> Any:
+        """For one input, draw each class's posterior probability, and the true one if `problem` is given."""
+        return pictures.posteriors(self, problem, limits, path, ax)
+
+
+def _discriminants(model: Any, dtype: str, params: Any, x: Array) -> Array:
+    return model.discriminants(params, x) if hasattr(model, "discriminants") else adopt.apply(model, dtype, params, x)

@@ -1,0 +1,78 @@
+"""Cross-validation of a whole grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxsl.core.precision import refuse_tracers
+from jaxsl.models.adopt import as_model, classifies
+from jaxsl.studies.selection.result import CrossValidation, Live
+from jaxsl.studies.selection.validation import Validation
+from jaxsl.studies.shared.grid import Grid
+
+
+def cross_validate(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 5,
+    grid: Mapping[str, Any] | None = None,
+    loss: str | None = None,
+    weights: Any = None,
+    shuffle: bool = True,
+    stratify: bool | None = None,
+    systematic: bool = False,
+    groups: Any = None,
+    repeats: int = 1,
+    seed: int = 0,
+    dtype: str = "float64",
+    chunk_size: int | None = None,
+    progress: bool | None = None,
+) -> CrossValidation:
+    """Estimate the error of every cell of a grid on rows that it was not trained on. All cells get the same folds.
+
+    Args:
+        model: A model, or a dict of models by name.
+        folds: A number, `"loo"` to leave one out, an array with each row's fold number, or a scikit-learn splitter.
+        grid: Maps fields of the model, its basis or its solver to their values.
+        loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
+        weights: One per row, for training and for scoring. A row of weight 0 is in no fold.
+        shuffle: False makes each fold a run of consecutive rows.
+        stratify: Give every fold the data's class proportions, which is the default for a classifier.
+        systematic: Deal the rows out in turn, so that row `i` is in fold `i % folds`; if stratified, class by class.
+        groups: One label per row. Rows with the same label are held out together.
+        repeats: Draw this many sets of random folds.
+        seed: Seeds the folds and the learners.
+        dtype: The least precision of the fits.
+        chunk_size: The most folds to compute at once.
+        progress: Show a progress bar. By default, in a terminal or notebook when the run is long.
+
+    >>> import numpy as np, jaxsl as sl
+    >>> x = np.linspace(0, 1, 30)
+    >>> cv = sl.cross_validate(sl.LinearRegression(), x, x + np.cos(99 * x) / 10, grid={"l2": [0.01, 100]})
+    >>> cv.best, cv.fold_errors.shape
+    ({'l2': 0.01}, (2, 5))
+    """
+    refuse_tracers(model, grid, seed)
+    cells = Grid(model, None, grid)
+    models = [as_model(cell) for cell in cells.models]
+    validation = Validation(
+        classifies(models),
+        X,
+        y,
+        folds=folds,
+        loss=loss,
+        weights=weights,
+        shuffle=shuffle,
+        stratify=stratify,
+        systematic=systematic,
+        groups=groups,
+        repeats=repeats,
+        seed=seed,
+        dtype=dtype,
+        chunk_size=chunk_size,
+        progress=progress,
+    )
+    models = validation.bind(models)
+    record, scorers = validation.run(models, cells.labelled_axes(), cells.model_index)
+    return CrossValidation(record, Live(validation, models, scorers, cells.axes))

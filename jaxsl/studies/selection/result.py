@@ -1,0 +1,220 @@
+"""The result of cross-validation."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsl.core.checks import check_whole
+from jaxsl.engine.record import Record
+from jaxsl.models.base import Model
+from jaxsl.models.held_out import UNUSED, FoldScorer
+from jaxsl.report.canvas import Target
+from jaxsl.report.curves import GridPlot
+from jaxsl.report.table import Table, estimates, show, strict_json
+from jaxsl.solvers.status import Status
+from jaxsl.studies.fits.fit import FitError, announce
+from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.selection.validation import Validation
+from jaxsl.studies.shared.grid import Axis, index_of, least
+from jaxsl.studies.shared.result import GridResult
+
+
+class Live(NamedTuple):
+    """What a record does not hold: the data, and the models themselves."""
+
+    validation: Validation
+    models: list[Model]
+    scorers: list[FoldScorer]
+    axes: list[Axis]
+
+
+class CrossValidation(GridResult):
+    """The error on held-out rows, for each cell of the grid.
+
+    Attributes:
+        error: The plain mean over folds of `fold_errors`. NaN if any fold's fit diverged or is singular.
+        stderr: The standard deviation of `fold_errors`, over the root of the number of folds in one repeat.
+        train_error: The mean over folds of the error on the rows trained on.
+        fold_errors: Each fold's weighted mean loss, on a last axis.
+        best: The setting of least error.
+        simplest: Of the settings within one standard error of the best, that with the fewest coefficients and then
+            the least `Model.complexity`. `None` if the models state neither.
+        counts: The number of fits by status.
+        unreliable: True where a fold failed, or where separated fits enter a log or Brier loss.
+        folds: The number of folds, over all repeats.
+        classes: A classifier's labels, in the order of the probabilities' columns.
+    """
+
+    def __init__(self, record: Record, live: Live | None = None) -> None:
+        super().__init__(live.axes if live else [Axis(*axis) for axis in record.settings["axes"]])
+        self._record, self._live = record, live
+        self.folds, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
+        self.classes = None if record.settings["labels"] is None else np.array(record.settings["labels"])
+
+        status = self._by_fold("status")
+        failed = status >= Status.SINGULAR.code
+        self.fold_errors = np.where(failed, np.nan, self._by_fold("error"))
+        train_errors = np.where(failed, np.nan, self._by_fold("train_error"))
+        times_held = np.bincount(record.arrays["held"][record.arrays["held"] != UNUSED])
+        self._repeats = int(times_held.max())
+        independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
+        with np.errstate(invalid="ignore", over="ignore"):
+            self.error, self.train_error = (np.asarray(e.mean(axis=-1)) for e in (self.fold_errors, train_errors))
+            self.stderr, self._train_stderr = (
+                np.asarray(e.std(axis=-1, ddof=1) / np.sqrt(independent)) for e in (self.fold_errors, train_errors)
+            )
+        self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
+        self._failed = np.asarray(failed.any(axis=-1))
+        self._overconfident = np.asarray((self.counts[Status.SEPARATED] > 0) & (self.loss in ("log", "brier")))
+        self.unreliable = np.asarray(self._failed | self._overconfident)
+        self._best = least(self.error, self._failed, self._axes)
+        self._simplest = self._within_one_stderr()
+        self.best, self.simplest = self._choices(self._best), self._choices(self._simplest)
+
+    def _by_fold(self, name: str) -> np.ndarray:
+        joined = np.concatenate([block[name] for block in self._record.kept], axis=1)
+        return joined.T[self._record.arrays["order"][self._record.arrays["model_index"]]]
+
+    def _within_one_stderr(self) -> list[tuple[int, ...]]:
+        if not self._best or not np.isfinite(self.stderr[best := self._best[0]]):
+            return []
+        near = np.flatnonzero(self.error <= self.error[best] + self.stderr[best])
+        measures = self._record.arrays["complexity"][self._record.arrays["model_index"].flat[near]]
+        stated = ~np.isnan(measures).any(axis=0)
+        if len(near) > 1 and not stated.any():
+            return []
+        first = near[np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])[0]]
+        return [tuple(map(int, np.unravel_index(first, self.shape)))]
+
+    def _model_number(self, cell: Mapping[str, Any] | None) -> int:
+        if cell is None and not self._best:
+            raise FitError(Status.DIVERGED if self.counts[Status.DIVERGED].any() else Status.SINGULAR)
+        index = self._best[0] if cell is None else index_of(self._axes, cell)
+        return int(self._record.arrays["model_index"][index])
+
+    def _alive(self) -> Live:
+        if self._live is None:
+            raise ValueError("This needs the data and the model, which a saved result lacks. Run cross_validate again.")
+        return self._live
+
+    @functools.cached_property
+    def fit(self) -> Fit:
+        """The best cell trained on all rows. It is computed when first asked for."""
+        return self.refit()
+
+    def refit(self, cell: Mapping[str, Any] | None = None) -> Fit:
+        """A cell such as `cv.simplest`, by default the best, trained on all rows."""
+        (validation, models, scorers, _), number = self._alive(), self._model_number(cell)
+        return announce(validation.refit(models[number], scorers[number]))
+
+    @functools.cached_property
+    def predictions(self) -> np.ndarray:
+        """The best cell's value or label for each row, from the first fit that held it out; else NaN or `None`."""
+        values = self.out_of_fold()
+        if self.classes is None:
+            return values
+        labels, missing = self.classes[np.argmax(values, axis=1)], np.isnan(values[:, 0])
+        return np.where(missing, np.array(None), labels) if missing.any() else labels
+
+    def out_of_fold(self, cell: Mapping[str, Any] | None = None, repeat: int = 0) -> np.ndarray:
+        """`(n,)` values or `(n, K)` probabilities, each from the fit that held its row out. NaN where none did.
+
+        Args:
+            cell: A setting such as `{"degree": 3}`, by default the best.
+            repeat: Which of the times that a row was held out.
+        """
+        check_whole("repeat", repeat, high=self._repeats - 1)
+        record, number = self._record, self._model_number(cell)
+        if "predictions" not in record.kept[0]:  # those of every cell would have been too many to keep
+            validation, models, *_ = self._alive()
+            validation.check_unchanged()
+            record, number = validation.run([models[number]], [], np.array(0))[0], 0
+        values, status = (
+            np.concatenate([block[name] for block in record.kept], axis=1)[:, record.arrays["order"][number]]
+            for name in ("predictions", "status")
+        )
+        values[status >= Status.SINGULAR.code] = np.nan
+        held = record.arrays["held"]
+        rows, values = held[held != UNUSED], values[held != UNUSED]
+        order = np.argsort(rows, kind="stable")
+        wanted = order[np.arange(len(rows)) - np.searchsorted(rows[order], rows[order]) == repeat]
+        result = np.full((record.settings["rows"], *values.shape[1:]), np.nan)
+        result[rows[wanted]] = values[wanted]
+        return result if self.classes is None else np.exp(result)
+
+    def _title(self) -> str:
+        return f"Cross-validation under {self.loss.replace('_', '-')} loss, {self.folds:,} folds"
+
+    def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
+        return self._mask(cells if self.error.size > 1 else [])
+
+    def table(self) -> Table:
+        columns = {"error": estimates(self.error, self.stderr)}
+        columns["training error"] = [show(value) for value in self.train_error.flat]
+        marks = {"best": self._marked(self._best), "simplest": self._marked(self._simplest)}
+        marks["unreliable"] = self.unreliable
+        columns[""] = [", ".join(name for name in marks if marks[name].flat[i]) for i in range(self.error.size)]
+        return Table(self._title(), self._with_cells(columns), self.notes)
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the numbers. The table ends with these."""
+        notes = ["± is one standard error, from the spread of the folds. They share training rows, so it is rough."]
+        if self._marked(self._simplest).any():
+            notes.append("simplest is the simplest setting whose error is within one standard error of the best.")
+        if self._marked(self._best).any():
+            notes.append("The least of several errors is optimistic. Cross-validate a Tuned model for a fair estimate.")
+        for status, count in self.counts.items():
+            if status is not Status.CONVERGED and count.any():
+                notes.append(f"{status}: {count.sum():,} fits. {status.advice}")
+        if self._failed.any():
+            notes.append(
+                "unreliable: a fold's fit failed. A mean of the other folds would flatter it, so none is given."
+            )
+        if self._overconfident.any():
+            notes.append(
+                "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
+            )
+        if self.loss == "log" and np.isposinf(self.error).any():
+            notes.append(
+                "Where the error is infinite, a fit gave probability 0 to the class of a held-out row. A fit that "
+                "lacks a class does that: use stratified folds with two or more rows per class, or loss='brier'."
+            )
+        return notes
+
+    def to_frame(self) -> Any:
+        """A pandas frame with one row per cell."""
+        columns = {name: getattr(self, name) for name in ("error", "stderr", "train_error", "unreliable")}
+        return self._frame(columns | {str(status): count for status, count in self.counts.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes, less the fit and the predictions, as strict JSON."""
+        names = (
+            "error",
+            "stderr",
+            "train_error",
+            "fold_errors",
+            "counts",
+            "unreliable",
+            "folds",
+            "seed",
+            "loss",
+            "notes",
+        )
+        chosen = {"best": self._choices(self._best, True), "simplest": self._choices(self._simplest, True)}
+        return strict_json({"axes": self._labels()} | chosen | {name: getattr(self, name) for name in names})
+
+    def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
+        """Draw the validation and training errors, or a heat map for two numeric keys, and return the figure.
+
+        Args:
+            path: Also save the figure to this file.
+            x: Draw curves along this key, with a panel for each setting of the others.
+            ax: Draw on these axes.
+        """
+        series = {"error": (self.error, self.stderr), "training error": (self.train_error, self._train_stderr)}
+        quantity = f"{self.loss.replace('_', '-')} loss"
+        plot = GridPlot(self._title(), quantity, self._labels(), series, self._marked(self._best), self.unreliable)
+        return plot.draw(path, x, ax)

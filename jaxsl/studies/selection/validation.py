@@ -1,0 +1,121 @@
+"""One data set, checked and divided into folds, on which any models can then be compared."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.core.checks import check_choice, check_seed
+from jaxsl.core.data import read_features, read_target, read_weights
+from jaxsl.core.precision import check_dtype, full_precision
+from jaxsl.engine.job import root_key
+from jaxsl.engine.record import Record
+from jaxsl.models.base import Model
+from jaxsl.models.held_out import FoldScorer
+from jaxsl.sources.base import TrainingSet
+from jaxsl.sources.folds import Folding
+from jaxsl.studies.fits.fit import fit_checked
+from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.selection.fold_jobs import fold_tasks
+from jaxsl.studies.shared.cells import alike
+from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.sampling import explain_tracing
+
+_MOST_PREDICTIONS = 2**21
+_MOST_COPIED = 2**22
+_MOST_REFITTED = 2**16
+
+
+class Validation:
+    """The keywords are those of `cross_validate`."""
+
+    def __init__(
+        self,
+        classify: bool,
+        X: Any,
+        y: Any,
+        *,
+        loss: str | None = None,
+        weights: Any = None,
+        stratify: bool | None = None,
+        seed: int = 0,
+        dtype: str = "float64",
+        chunk_size: int | None = None,
+        progress: bool | None = None,
+        **folding: Any,
+    ) -> None:
+        check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
+        self.loss, self.dtype = choose_loss(loss, classify), check_dtype(dtype)
+        self.seed = check_seed(seed)
+        x, self.schema = read_features(X)
+        y, self.labels = read_target(y, len(x), classify)
+        arrays: tuple[Any, ...] = x.copy() if x.size <= _MOST_COPIED else x, y, read_weights(weights, len(x))
+        self.data, self._checksum = TrainingSet(*arrays), _checksum(x) if x.size > _MOST_COPIED else None
+        self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
+        self.plan = Plan(len(self.splits.layout), self.seed, chunk_size, progress)
+
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.labels is None else len(self.labels)
+
+    def bind(self, models: Sequence[Model]) -> list[Model]:
+        """Binding fills in static facts, so cells that differ only in traced values share one call."""
+        x, bound = np.asarray(self.data.x), list(models)
+        with full_precision(), explain_tracing():
+            for first, *rest in alike(models):
+                bound[first] = models[first].bind(self.schema, x, self.n_classes, self.dtype)
+                leaves, structure = jax.tree.flatten(bound[first])
+                only_static = list(map(id, leaves)) == list(map(id, jax.tree.leaves(models[first])))
+                for i in rest:
+                    if only_static:
+                        bound[i] = jax.tree.unflatten(structure, jax.tree.leaves(models[i]))
+                    else:
+                        bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
+        for model in bound:
+            model.check_labels(self.labels)
+        return bound
+
+    def run(
+        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True
+    ) -> tuple[Record, list[FoldScorer]]:
+        """Score bound models on every fold, and give each one's first scorer too. `index` maps the grid to them."""
+        held = self.splits.held
+        predict &= len(models) == 1 or len(models) * held.size * (self.n_classes or 1) <= _MOST_PREDICTIONS
+        with full_precision(), explain_tracing():
+            tasks = fold_tasks(models, self.data, self.splits, self.loss, self.dtype, self.labels, predict)
+            positions, jobs = zip(*tasks, strict=True)
+            settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
+            arrays = {
+                "model_index": index,
+                "order": np.argsort(np.concatenate(positions)),
+                "held": held,
+                "complexity": _complexities(models, self.schema.width),
+            }
+            blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
+            scorers = [ways[0].scorer for part, ways in zip(positions, jobs, strict=True) for _ in part]
+            return self.plan.execute(jobs, lambda _: {}, blank), [scorers[i] for i in arrays["order"]]
+
+    def refit(self, model: Model, scorer: FoldScorer | None = None) -> Fit:
+        self.check_unchanged()
+        stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
+        with full_precision(), explain_tracing():
+            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, stand_in)
+
+    def check_unchanged(self) -> None:
+        """A large X is not copied, so work that was put off must not meet other numbers in it."""
+        if self._checksum is not None and not np.allclose(_checksum(self.data.x), self._checksum, rtol=1e-9, atol=0):
+            raise ValueError("X has been changed in place since it was cross-validated. Cross-validate a copy of it.")
+
+
+def _checksum(x: Any) -> np.ndarray:
+    return np.linspace(1, 2, len(x)) @ x
+
+
+def _complexities(models: Sequence[Model], n_inputs: int) -> np.ndarray:
+    """Each model's number of coefficients and its `complexity`, NaN where it does not say."""
+    table = np.array([[np.nan, model.complexity()] for model in models], dtype=float)
+    for group in alike(models):
+        table[group, 0] = np.array(models[group[0]].n_coefficients(n_inputs), dtype=float)
+    return table

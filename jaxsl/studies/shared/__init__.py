@@ -1,0 +1,1 @@
+"""What every kind of study uses: grids, losses, sampling, and running the engine."""

@@ -1,0 +1,1 @@
+"""Bias and variance over many training sets."""

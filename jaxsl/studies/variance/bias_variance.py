@@ -1,0 +1,126 @@
+"""The bias-variance study."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.storage import FilePath
+from jaxsl.engine.record import Record
+from jaxsl.models.base import Model
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import RowSource
+from jaxsl.studies.shared.run import Collect, Jobs, Plan
+from jaxsl.studies.shared.sampling import explain_tracing
+from jaxsl.studies.shared.single_precision import TRIAL_REPLICATES, warn_if_apart
+from jaxsl.studies.variance.design import Design
+from jaxsl.studies.variance.disjoint import study_job
+from jaxsl.studies.variance.result import Study
+
+
+def bias_variance(
+    model: Any,
+    source: Any,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    replicates: int = 1000,
+    loss: str | None = None,
+    seed: int = 0,
+    dtype: str = "float64",
+    chunk_size: int | None = None,
+    exclude: Collection[str] = ("diverged", "singular"),
+    checkpoint: FilePath | None = None,
+    progress: bool | None = None,
+    rtol: float | None = None,
+    max_seconds: float | None = None,
+    shard: tuple[int, int] | None = None,
+) -> Study:
+    """Split a model's error into squared bias, variance and noise, by fitting it to many training sets.
+
+    Every cell sees the same training sets, so differences between cells are paired.
+
+    Args:
+        model: A model or a scikit-learn estimator, or a dict of them by name.
+        source: A source of training sets, or a dict of sources by name.
+        grid: Maps fields of the model, its basis, its solver or the source to their values. A dotted path such as
+            `"solver.tol"` settles an ambiguous name.
+        replicates: The number of training sets.
+        loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
+        seed: Replicate `i` draws from `fold_in(key(seed), i)` alone.
+        dtype: The precision of the fits. Data are drawn, and moments kept, in float64 either way.
+        chunk_size: The most replicates to compute at once. It changes the result only by rounding.
+        exclude: Fits with these statuses are left out, and counted.
+        checkpoint: A file that is kept up to date. The same call resumes from it, and more `replicates` extend it.
+        progress: Show a progress bar. By default, in a terminal or notebook when the run is long.
+        rtol: Stop once the standard errors are this small relative to the error, in every reliable cell.
+            `replicates` is then the most to run.
+        max_seconds: Stop after about this long, with the replicates done by then.
+        shard: `(i, n)` runs part `i`, from 0, of `n`. `jaxsl.merge` joins the parts.
+
+    >>> import jaxsl as sl
+    >>> model = sl.LinearRegression(basis=sl.Polynomial(1))
+    >>> sl.bias_variance(model, sl.problems.sine(n_train=40), grid={"degree": [0, 1, 3]}).best
+    {'degree': 3}
+    """
+    refuse_tracers(model, source, grid, seed)
+    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
+    excluded = excluded_statuses(exclude)
+    with full_precision(), explain_tracing():
+        design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded)
+        for case in design.cases:
+            _warn_of_moved_peak(case.source, case.models, case.setting.x.shape[1])
+        work = _work(design)
+        if design.dtype == "float32":
+            _try_both_precisions(plan, work, _work(Design(model, source, grid, loss, "float64", plan.seed, excluded)))
+        return Study(plan.execute(*work, _relative_stderr), design)
+
+
+def _work(design: Design) -> tuple[Jobs, Collect, Record]:
+    jobs, collect = design.work(lambda way, case: study_job(way, case.source, case.test, design.loss, design.excluded))
+    return jobs, collect, Record("bias_variance", design.settings(), design.arrays())
+
+
+def _relative_stderr(record: Record) -> float:
+    study = Study(record)
+    counted = ~study.unreliable & np.isfinite(study.error)
+    stderr = np.max([study.stderr.bias2_plus_noise, study.stderr.variance, study.stderr.error], axis=0)[counted]
+    return float(np.max(stderr / np.maximum(study.error[counted], 1e-300))) if counted.any() else np.inf
+
+
+def _try_both_precisions(plan: Plan, *work: tuple[Jobs, Collect, Record]) -> None:
+    """Both see the same training sets, so they may differ by only a small part of the Monte Carlo error."""
+    single, double = (Study(plan.trial(*one, TRIAL_REPLICATES)) for one in work)
+    names = "bias2_plus_noise", "variance", "error"
+    terms = [np.array([getattr(source, name) for name in names]) for source in (single, double, double.stderr)]
+    allowed = np.where(
+        double.unreliable, np.nan, 0.2 * terms[2] + 1e-4 * np.abs(double.error) + 1e-10 * _spread(double)
+    )
+    warn_if_apart(terms[0], terms[1], allowed, stacklevel=3)
+
+
+def _spread(study: Study) -> float:
+    return float(np.nanvar(study.central)) if np.isfinite(study.central).any() else 0.0
+
+
+def excluded_statuses(exclude: Any) -> np.ndarray:
+    names = [exclude] if isinstance(exclude, str) else list(exclude or ())
+    if unknown := [name for name in names if name not in list(Status)]:
+        raise ValueError(f"exclude must list statuses among {', '.join(Status)}; got {unknown[0]!r}.")
+    return np.array([status in names for status in Status])
+
+
+def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None:
+    if not isinstance(source, RowSource) or (distinct := source.distinct_rows) is None:
+        return
+    for p in {model.n_coefficients(n_inputs) for model in models}:
+        if p is not None and 0.75 * distinct <= p <= 1.1 * source.size:
+            message = (
+                f"A bootstrap of {source.size} rows holds only about {distinct:.0f} distinct ones, near this model's "
+                f"{p} coefficients. The variance peak has moved from {source.size} coefficients to about "
+                f"{distinct:.0f}, so the variance here is not that of fresh data. Use scheme='subsample' or "
+                "'disjoint', or a simulation."
+            )
+            warnings.warn(message, stacklevel=3)
+            return

@@ -1,0 +1,138 @@
+"""The paired difference between two cells of a study."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxsl.core.precision import full_precision
+from jaxsl.engine.chunks import cpu_cores
+from jaxsl.engine.job import Job
+from jaxsl.engine.record import Record
+from jaxsl.engine.runner import Task
+from jaxsl.engine.tallies import Tallies, take
+from jaxsl.report.table import Table, Tabular, estimates, show, strict_json
+from jaxsl.sources.base import TestSet
+from jaxsl.studies.shared.blocks import blocks
+from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, stderr_over_points, total
+from jaxsl.studies.variance.design import Design
+from jaxsl.studies.variance.disjoint import study_job
+from jaxsl.studies.variance.predictions import Fits, Predictions
+from jaxsl.studies.variance.terms import HEADINGS, Estimates, Terms, estimate, standard_errors
+
+
+class Cell(NamedTuple):
+    case: int
+    model: int
+    test: TestSet
+    loss: Any
+    text: str
+    unreliable: bool
+
+
+class Comparison(Tabular):
+    """The first cell's terms less the second's, over the replicates usable in both.
+
+    Attributes:
+        bias2, variance, noise, bias2_plus_noise, error, train_error: The differences, or `None` where unknown.
+        stderr: Their standard errors from having finitely many replicates.
+        test_stderr: Those from having finitely many test points, if both cells have the same random ones.
+        details, details_stderr: As for a `Study`.
+        used: The number of replicates usable in both.
+        unreliable: Whether either cell is.
+    """
+
+    @np.errstate(all="ignore")
+    def __init__(self, a: Cell, b: Cell, record: Record, design: Design | None) -> None:
+        self._title, self.unreliable = f"Paired difference: ({a.text}) less ({b.text})", a.unreliable or b.unreliable
+        tallies = [take(record.tallies[cell.case], (slice(None), [cell.model])) for cell in (a, b)]
+        if any(part["train_error"].n.sum() < record.replicates for part in tallies):
+            tallies = _on_common_replicates(a, b, record, design)
+        sizes = tallies[0]["train_error"].n
+        self.used, self._left_out = int(sizes.sum()), record.replicates - int(sizes.sum())
+
+        first, second = (estimate(part, cell.test, cell.loss) for part, cell in zip(tallies, (a, b), strict=True))
+        gap = Estimates(first.weights, {}, *jax.tree.map(np.subtract, first[2:], second[2:]))
+        train = [[merged(part["train_error"]).mean for part in tallies] for merged in (total, all_but_one)]
+        terms = gap.terms | {"train_error": np.subtract(*train[0])}
+        stderr = standard_errors(gap, sizes) | {
+            "train_error": jackknife(terms["train_error"], np.subtract(*train[1]), sizes)
+        }
+
+        unknown = ["bias2", "noise"] * (a.test.observed or b.test.observed)
+        unknown += ["train_error"] * bool(np.isnan(terms["train_error"]).all())
+
+        def shown(values: dict[str, Any]) -> Terms:
+            return Terms(*(None if n in unknown or n not in values else values[n].item() for n in Terms._fields))
+
+        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = shown(terms)
+        self.stderr, self.test_stderr = shown(stderr), None
+        self.details = {name: value.item() for name, value in terms.items() if name not in Terms._fields}
+        self.details_stderr = {name: stderr[name].item() for name in self.details}
+        if a.test.random and np.array_equal(a.test.x, b.test.x) and np.array_equal(first.weights, second.weights):
+            by_point = jax.tree.map(np.subtract, first.pointwise, second.pointwise)
+            self.test_stderr = shown({name: stderr_over_points(v, first.weights) for name, v in by_point.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as strict JSON."""
+        names = *Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "used", "unreliable"
+        return strict_json({name: getattr(self, name) for name in names})
+
+    def table(self) -> Table:
+        names = [name for name in Terms._fields if getattr(self, name) is not None]
+        names = [name for name in names if name != "bias2_plus_noise" or self.bias2 is None]
+        values = (np.array([getattr(part, name) for name in names]) for part in (self, self.stderr))
+        columns = {"": [HEADINGS[name] for name in names], "difference": estimates(*values)}
+        notes = [f"± is one standard error, from {self.used:,} paired replicates."]
+        if self.test_stderr is not None:
+            spreads = (getattr(self.test_stderr, name) for name in names)
+            columns["test ±"] = ["" if spread is None else show(float(f"{spread:.2g}")) for spread in spreads]
+            notes.append("test ± is the standard error from having finitely many test points.")
+        if self._left_out:
+            notes.append(f"{self._left_out:,} replicates that either cell left out are left out of both.")
+        if self.unreliable:
+            notes.append("A cell is unreliable, and so is the difference. The study's notes say why.")
+        return Table(self._title, columns, notes)
+
+
+class _Both(Job):
+    """Two jobs of one cell each, tallied where both fits are usable."""
+
+    jobs: tuple[Predictions, ...]
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Fits, ...], Array]:
+        (first, first_done), (second, second_done) = (job(keys, numbers) for job in self.jobs)
+        return (first, second), first_done & second_done
+
+    def tally(self, outputs: tuple[Fits, ...], used: Array, numbers: Array) -> Tallies:
+        for job, fits in zip(self.jobs, outputs, strict=True):
+            used = job.usable(fits, used)[:, 0]
+        return {"cells": [job.tally(fits, used, numbers) for job, fits in zip(self.jobs, outputs, strict=True)]}
+
+    def finish(self, tallies: Tallies) -> Tallies:
+        return {"cells": [job.finish(part) for job, part in zip(self.jobs, tallies["cells"], strict=True)]}
+
+
+def _on_common_replicates(a: Cell, b: Cell, record: Record, design: Design | None) -> list[Tallies]:
+    """Tallies do not say which replicates were left out, so both cells are fitted again."""
+    if design is None:
+        raise ValueError(
+            "These cells left out replicates, so pairing them means fitting them again, and a saved study holds no "
+            "models. Call bias_variance again, with the checkpoint if there is one, and compare its result."
+        )
+
+    def tiers(cell: Cell) -> list[Predictions]:
+        case = design.cases[cell.case]
+        (block,) = blocks([case.models[cell.model]], case.setting, design.dtype)
+        return [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
+
+    with full_precision(), ThreadPoolExecutor(cpu_cores()) as pool:
+        first, second = tiers(a), tiers(b)
+        pairs = itertools.zip_longest(first, second, fillvalue=min(first, second, key=len)[-1])
+        task = Task([_Both(pair) for pair in pairs], record.replicates, None)
+        for share in record.shares:
+            task.advance(share.numbers(), record.seed, pool)
+        return task.tallies()["cells"]

@@ -1,0 +1,147 @@
+"""The bias and variance of predictions that were made elsewhere."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl.core.checks import check_real
+from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, read_weights
+from jaxsl.core.identity import identity
+from jaxsl.core.precision import full_precision, refuse_tracers
+from jaxsl.engine.record import Record
+from jaxsl.models.probabilities import check_probabilities
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import TestSet
+from jaxsl.studies.shared.grid import label
+from jaxsl.studies.shared.losses import LOSSES, choose_loss
+from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.variance.predictions import Fits, Predictions
+from jaxsl.studies.variance.result import Study
+
+_NOTE = "The predictions were made elsewhere. Each row of them is taken to come from an independent training set."
+
+
+class _Given(Predictions):
+    outputs: Float[Array, "replicates cells points *K"]
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
+        values = jnp.take(self.outputs, numbers, axis=0, mode="clip")
+        unknown, status = jnp.full(values.shape[:2], jnp.nan), jnp.zeros(values.shape[:2], jnp.int32)
+        return Fits(values, unknown, status, None), jnp.ones(len(numbers), dtype=bool)
+
+
+def decompose(
+    predictions: Any,
+    y_test: Any = None,
+    *,
+    truth: Any = None,
+    noise_sd: Any = None,
+    loss: str | None = None,
+    classes: Any = None,
+    weights: Any = None,
+) -> Study:
+    """Split the error of your own predictions, one row of them for each training set.
+
+    Args:
+        predictions: `(replicates, test points)` numbers, or labels with `loss="zero_one"`; or
+            `(replicates, test points, K)` probabilities. A dict of such arrays by name adds the axis `model`.
+        y_test: The observed value or label at each test point, which gives `bias2_plus_noise`.
+        truth: In place of `y_test`, the true mean or the `(test points, K)` true class probabilities.
+        noise_sd: With a true mean, the noise's standard deviation: one number, or one per point. 0 by default.
+        loss: As for `bias_variance`.
+        classes: The labels of the `K` classes. By default `0..K-1`, or else the labels that occur, sorted.
+        weights: One for each test point.
+
+    >>> study = decompose([[1.0], [3.0], [5.0]], truth=[0.0])
+    >>> study.variance.item(), study.bias2.round(4).item(), study.error.round(4).item()
+    (4.0, 7.6667, 11.6667)
+    """
+    refuse_tracers(predictions, truth)
+    if (y_test is None) == (truth is None):
+        raise ValueError("Give either y_test, the observed values, or truth, the true means or class probabilities.")
+    named = predictions if isinstance(predictions, Mapping) else {None: predictions}
+    arrays = [np.asarray(one) for one in named.values()]
+    if len(shapes := {one.shape for one in arrays}) != 1 or arrays[0].ndim not in (2, 3) or not arrays[0].size:
+        raise ValueError(
+            "predictions must have one shape, (replicates, test points) or (replicates, test points, K), "
+            f"got {', '.join(map(str, shapes))}."
+        )
+    given, points = np.stack(arrays, axis=1), arrays[0].shape[1]
+    plan = Plan(len(given), 0, None, False)
+    classify = given.ndim == 4 or given.dtype.kind in "USO" or (loss in LOSSES and LOSSES[loss].classifies)
+    rule = choose_loss(loss, classify)
+    if noise_sd is not None and (classify or truth is None):
+        raise ValueError("noise_sd goes only with the true means of a regression. Leave it out.")
+    if given.ndim == 3 and rule.name in ("log", "brier"):
+        raise ValueError(f"loss={loss!r} needs probabilities, of shape (replicates, test points, K).")
+
+    if classify:
+        outputs, target = _classes(given, y_test, truth, classes)
+    else:
+        outputs = _finite("predictions", given)
+        target = read_numbers(y_test, "y_test", points) if truth is None else read_numbers(truth, "truth", points)
+    noise = np.zeros(points) if noise_sd is None else _noise(noise_sd, points)
+    x, observed = np.arange(points, dtype=float)[:, None], truth is None
+    test = TestSet(x, target, noise, observed, observed, read_weights(weights, points))
+
+    axes = [["model", [label(name) for name in named], False]] if named is predictions else []
+    index = np.arange(len(named)).reshape([-1] * len(axes))
+    settings = {"axes": axes, "loss": rule.name, "exclude": [], "source_notes": [_NOTE], "inputs": ["test point"]}
+    settings |= {"trained": False, "identity": identity("predictions", outputs)}
+    blank = Record(
+        "bias_variance", settings, {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
+    )
+    fields: tuple[Any, ...] = None, None, test, rule, np.zeros(len(Status), dtype=bool), outputs
+    with full_precision():
+        return Study(plan.execute([[_Given(*fields)]], list, blank))
+
+
+def _noise(noise_sd: Any, points: int) -> np.ndarray:
+    check_real("noise_sd", noise_sd, low=0, ndim=1)
+    return (read_numbers(noise_sd, "noise_sd", points) if np.ndim(noise_sd) else np.full(points, noise_sd)) ** 2.0
+
+
+def _finite(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got {values.dtype}.")
+    if not np.isfinite(values).all():
+        place = np.argwhere(~np.isfinite(values))[0]
+        where = f"replicate {place[0]}, test point {place[2]}" if values.ndim > 2 else f"test point {place[0]}"
+        raise ValueError(f"{name} holds {values[tuple(place)]} at {where}. Every value must be finite: drop that one.")
+    return values.astype(float)
+
+
+def _probabilities(name: str, values: np.ndarray) -> np.ndarray:
+    values = _finite(name, values)
+    check_probabilities(name, values, tolerance=1e-4)
+    return values / values.sum(axis=-1, keepdims=True)
+
+
+def _classes(given: np.ndarray, y_test: Any, truth: Any, classes: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Log-probabilities, and the target's probabilities."""
+    points = given.shape[2]
+    labels = read_vector(y_test, "y_test", points) if truth is None else np.array([], given.dtype)
+    if given.ndim == 3:
+        guesses = read_vector(given.ravel(), "predictions")
+        if truth is None and (guesses.dtype == object) != (labels.dtype == object):
+            raise ValueError("predictions and y_test must both hold numbers, or both hold text labels.")
+        labels_seen, count = np.concatenate([labels, guesses]), None if truth is None else np.shape(truth)[-1]
+    else:
+        labels_seen, count = labels, given.shape[-1]
+    if classes is None:
+        numbered = count is not None and set(labels_seen.tolist()) <= set(range(count))
+        classes = range(count or 0) if numbered else read_classes(labels_seen, "predictions and y_test")
+    if len(set(classes)) != len(classes) or len(classes) != (count or len(classes)):
+        raise ValueError(f"classes must list a distinct label for each of the {count} classes, got {list(classes)}.")
+
+    one_hot = np.eye(len(classes))
+    if given.ndim == 3:
+        given = one_hot[encode(given.ravel(), classes, "predictions")].reshape(*given.shape, -1)
+    if truth is not None and np.shape(truth) != given.shape[2:]:
+        raise ValueError(f"truth must hold class probabilities of shape {given.shape[2:]}, got {np.shape(truth)}.")
+    target = one_hot[encode(labels, classes, "y_test")] if truth is None else _probabilities("truth", np.asarray(truth))
+    with np.errstate(divide="ignore"):
+        return np.log(_probabilities("predictions", given)), target

@@ -1,0 +1,104 @@
+"""What a study of models on sources compares: its grid, with every model bound to every source's data."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsl.engine.chunks import host_memory
+from jaxsl.engine.job import Job
+from jaxsl.engine.tallies import GROUPS, Tallies, take
+from jaxsl.models.adopt import as_model, classifies
+from jaxsl.models.base import Model, Setting, Shortcut
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import RowSource, Source, TestSet
+from jaxsl.studies.shared.blocks import blocks
+from jaxsl.studies.shared.grid import Grid
+from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.run import Collect, Jobs
+from jaxsl.studies.shared.sampling import check_source, survey
+from jaxsl.studies.variance.disjoint import sets_of
+from jaxsl.studies.variance.estimators import adopt_estimators
+
+_COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
+
+
+class Case(NamedTuple):
+    """One setting of the source."""
+
+    source: Source
+    test: TestSet
+    setting: Setting
+    models: list[Model]
+
+
+class Design:
+    def __init__(
+        self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, excluded: np.ndarray
+    ) -> None:
+        for one in source.values() if isinstance(source, dict) else [source]:
+            check_source(one)
+        self.grid = Grid(adopt_estimators(model), source, grid)
+        self.dtype, self.seed, self.excluded = dtype, seed, excluded
+        models = [as_model(model) for model in self.grid.models]
+        classify = classifies(models)
+        self.loss = choose_loss(loss, classify)
+        self.cases = [self._case(source.for_task(classify), models) for source in self.grid.sources]
+
+    def _case(self, source: Source, models: list[Model]) -> Case:
+        test, rows, n_train = survey(source, self.seed)
+        if test.x.shape[1] != rows.x.shape[1]:
+            raise ValueError(f"x_test has {test.x.shape[1]} column(s), but the training inputs have {rows.x.shape[1]}.")
+        entries = len(self.grid.sources) * len(models) * test.target.size
+        if entries > (most := host_memory() // (8 * GROUPS * _COPIES_OF_TALLIES)):
+            raise ValueError(
+                f"Cells times test points (times classes) come to {entries:,}, and this machine's memory holds "
+                f"{most:,}. Use a smaller grid or fewer test points."
+            )
+        schema, n_classes = source.schema(rows.x.shape[1]), len(source.classes or ())
+        bound = [model.bind(schema, np.asarray(rows.x), n_classes or None, self.dtype) for model in models]
+        for model in bound:
+            model.check_labels(source.classes)
+            model.check_categories(test.x, "The test set", schema)  # `bind` sees only the training rows
+        pooled = isinstance(source, RowSource) and sets_of(source) == 1
+        return Case(source, test, Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes), bound)
+
+    def work(self, job: Callable[[Shortcut, Case], Job], pooled: bool = True) -> tuple[Jobs, Collect]:
+        """Each block's jobs, one for each way of fitting it, and what arranges their tallies by case and cell."""
+        settings = [case.setting._replace(pooled=pooled and case.setting.pooled) for case in self.cases]
+        found = [blocks(case.models, setting, self.dtype) for case, setting in zip(self.cases, settings, strict=True)]
+
+        def collect(parts: list[Tallies]) -> list[Tallies]:
+            supply = iter(parts)
+            return [_in_cell_order([(block.positions, next(supply)) for block in own]) for own in found]
+
+        owned = [(case, block) for case, own in zip(self.cases, found, strict=True) for block in own]
+        return [[job(way, case) for way in block.ways] for case, block in owned], collect
+
+    def settings(self) -> dict[str, Any]:
+        """What the results need to be read, as JSON."""
+        return {
+            "axes": self.grid.labelled_axes(),
+            "identity": self.grid.identity(),
+            "loss": self.loss.name,
+            "dtype": self.dtype,
+            "exclude": [status.value for status in Status if self.excluded[status.code]],
+            "source_notes": list(dict.fromkeys(note for case in self.cases for note in case.source.notes())),
+            "sets": [sets_of(case.source) for case in self.cases],
+            "inputs": [str(name) for name in self.cases[0].source.schema(0).names or ()],
+        }
+
+    def arrays(self) -> dict[str, Any]:
+        return {
+            "tests": [case.test._asdict() for case in self.cases],
+            "source_index": self.grid.source_index,
+            "model_index": self.grid.model_index,
+        }
+
+
+def _in_cell_order(parts: list[tuple[list[int], Tallies]]) -> Tallies:
+    if len(parts) == 1:
+        return parts[0][1]
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays, axis=1), *(tallies for _, tallies in parts))
+    return take(joined, (slice(None), np.argsort([cell for cells, _ in parts for cell in cells])))

@@ -1,0 +1,134 @@
+"""Replicates that are each a partition of the rows into training sets.
+
+Sets that share no row are independent samples, so the sample variance within a partition is unbiased. Sets of
+different partitions overlap, so their variance is not.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxsl.engine.job import streams
+from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
+from jaxsl.models.adopt import overflowed
+from jaxsl.models.base import Outcome, Shortcut
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import Source, TestSet
+from jaxsl.studies.shared.losses import LOSSES, Loss, Squared, ZeroOne
+from jaxsl.studies.variance.predictions import Fits, Predictions, prediction_job
+
+
+def sets_of(source: Source) -> int:
+    """Training sets per replicate."""
+    return getattr(source, "sets", 1)
+
+
+def fit_several(way: Shortcut, keys: PRNGKeyArray, data: Any, classify: bool) -> Outcome:
+    """Fit training sets with the axes `(replicates, sets)`. The outcome has those too, and holds predictions."""
+    flat = way(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, *data)))
+    predictions = flat.predictions if way.readout is None else flat.predictions @ way.readout.T
+    broken = overflowed(predictions, classify).reshape(*flat.status.shape, -1).any(axis=-1)
+    flat = Outcome(predictions.astype(float), flat.train_error, Status.DIVERGED.where(broken, flat.status), flat.done)
+    return jax.tree.map(lambda array: array.reshape(*keys.shape, *array.shape[1:]), flat)
+
+
+def _several(key: PRNGKeyArray, count: int) -> PRNGKeyArray:
+    """The key itself, which `replay` gives to the first set, and then others that no `split` of it yields."""
+    others = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(2**31 + 1, 2**31 + count, dtype=np.uint32))
+    return jnp.concatenate([key[None], others])
+
+
+class Partitions(Predictions):
+    """Tallies each partition's mean prediction and sample variance, on a last axis of two. Its training and test
+    errors are stacked likewise.
+
+    A partition is left out whole if any of its fits is.
+    """
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
+        source: Any = self.source
+        input_keys, _, learner_keys = jax.vmap(streams)(keys)
+        rows = jax.vmap(source.partition)(input_keys)
+        data = [jnp.asarray(column)[rows] for column in source.pool]
+        fits = fit_several(
+            self.way, jax.vmap(_several, (0, None))(learner_keys, source.sets), data, self.loss.classifies
+        )
+        test_error = jax.vmap(self.test_error)(Fits(fits.predictions, fits.train_error, fits.status, None))
+        errors = jnp.stack([fits.train_error, test_error], axis=-1).mean(axis=1)
+        encoded = self.loss.encode(fits.predictions).astype(float)
+        values = jnp.stack([encoded.mean(axis=1), encoded.var(axis=1, ddof=1)], axis=-1)
+        return Fits(values, errors, fits.status, None), fits.done.all(axis=1)
+
+    def usable(self, fits: Fits, used: Array) -> Bool[Array, "partitions cells"]:
+        return used[:, None] & ~self.excluded[fits.status].any(axis=1)
+
+    def tally(self, outputs: Fits, used: Array, numbers: Array) -> Tallies:
+        usable = self.usable(outputs, used)
+        train_error, test_error = jnp.moveaxis(outputs.train_error, -1, 0)
+        return {
+            "status": Total.of(jax.nn.one_hot(outputs.status, len(Status)).sum(axis=1), used),
+            "train_error": Moments.of(train_error, usable),
+            "predictions": Moments.of(outputs.values, usable),
+            "worst": Largest.of(test_error, outputs.values, numbers, usable),
+        }
+
+
+class WithinPartitions:
+    """A loss's split, from the tallies of `Partitions`."""
+
+    squares_the_mean = False  # its bias is the difference of two plain means over partitions
+
+    def __init__(self, loss: Loss, sets: int) -> None:
+        self.loss, self.sets, self.jumps = loss, sets, loss.jumps
+
+    def _of_all_fits(self, moments: Moments) -> Moments:
+        n, mean, within = moments.n[..., 0], moments.mean[..., 0], moments.mean[..., 1]
+        between = np.nan if moments.squares is None else moments.squares[..., 0]
+        return Moments(self.sets * n, mean, self.sets * between + (self.sets - 1) * n * within)
+
+    def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        terms = self.loss.split(self._of_all_fits(moments), target, noise)
+        if not isinstance(self.loss, Squared | ZeroOne):
+            return terms
+        prefix, scale = ("kohavi_wolpert_", 0.5) if isinstance(self.loss, ZeroOne) else ("", 1)
+        variance = scale * self._over_classes(moments.mean[..., 1])
+        bias2 = terms["error"] - variance - terms[f"{prefix}noise"]
+        return terms | {f"{prefix}variance": variance, f"{prefix}bias2": bias2}
+
+    def central(self, moments: Moments) -> np.ndarray:
+        return self.loss.central(self._of_all_fits(moments))
+
+    def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
+        if isinstance(self.loss, Squared):
+            return self._over_classes(encoded[..., 1] / moments.n[..., 0])
+        return self.sets * self.loss.share(encoded[..., 0], self._of_all_fits(moments))
+
+    def _over_classes(self, values: np.ndarray) -> np.ndarray:
+        return values.sum(axis=-1) if self.loss.classifies else values
+
+
+def study_job(way: Shortcut, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
+    arguments: tuple[Any, ...] = way, source, test, loss, excluded
+    return Partitions(*arguments) if sets_of(source) > 1 else prediction_job(*arguments)
+
+
+def splitters(settings: dict[str, Any], cases: int) -> list[Any]:
+    """For each setting of the source, what turns its tallies into terms."""
+    loss = LOSSES[settings["loss"]]
+    return [loss if sets == 1 else WithinPartitions(loss, sets) for sets in settings.get("sets", [1] * cases)]
+
+
+def disjoint_notes(settings: dict[str, Any]) -> list[str]:
+    if max(settings.get("sets", [1])) == 1:
+        return []
+    note = "With scheme='disjoint', a replicate is one partition of the rows, and each of its training sets is a fit. "
+    if isinstance(LOSSES[settings["loss"]], Squared):
+        return [note + "The variance is taken within partitions, so it is unbiased for this training size."]
+    remedy = "details['kohavi_wolpert_variance'] or " * (settings["loss"] == "zero_one")
+    return [
+        note + "This loss measures variance from the central prediction of all partitions, which overlap, so scatter "
+        f"is understated as with subsamples. For an unbiased variance, use {remedy}loss='brier'."
+    ]

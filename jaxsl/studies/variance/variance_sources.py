@@ -1,0 +1,135 @@
+"""Splits the variance among the sampled inputs, the label noise and the learner's own randomness."""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.storage import FilePath
+from jaxsl.engine.job import Job, streams
+from jaxsl.engine.record import Record
+from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
+from jaxsl.models.adopt import as_model
+from jaxsl.models.base import Shortcut
+from jaxsl.solvers.status import Status
+from jaxsl.sources.base import RowSource, Source
+from jaxsl.studies.shared.losses import Loss
+from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.sampling import explain_tracing, sample
+from jaxsl.studies.variance.bias_variance import excluded_statuses
+from jaxsl.studies.variance.design import Design
+from jaxsl.studies.variance.disjoint import fit_several, sets_of
+from jaxsl.studies.variance.estimators import adopt_estimators
+from jaxsl.studies.variance.variance_split import VarianceSplit
+
+
+class _Factorial(Job):
+    """Fits every combination of two draws of each factor, and estimates each term from them without bias.
+
+    The squared contrast for a set of factors `S` has the mean `sum of V[T] / 2^|T|` over the sets `T` that hold `S`.
+    Inverting that sum gives the terms `V`.
+    """
+
+    way: Shortcut
+    source: Source
+    weights: Float[Any, " points"]
+    loss: Loss
+    excluded: Bool[Any, " statuses"]
+
+    def draws(self, key: PRNGKeyArray) -> tuple[PRNGKeyArray, Any]:
+        """The learner's key and the training set of each combination. The first factor varies slowest."""
+        inputs, labels, learner = (jax.random.split(stream) for stream in streams(key))
+        source = self.source
+        if not isinstance(source, RowSource):
+            i, j, k = np.indices((2, 2, 2)).reshape(3, -1)
+            return learner[k], jax.vmap(lambda *keys: sample(source, *keys))(inputs[i], labels[j])
+        i, k = np.indices((2, 2)).reshape(2, -1)
+        several: Any = source
+        rows = several.partition(inputs[0])[:2] if sets_of(source) > 1 else jax.vmap(source.rows)(inputs)
+        return learner[k], [jnp.asarray(column)[rows[i]] for column in source.pool]
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Array, Array], Array]:
+        learner_keys, data = jax.vmap(self.draws)(keys)
+        fits = fit_several(self.way, learner_keys, data, self.loss.classifies)
+        return (jax.vmap(self.terms)(self.loss.encode(fits.predictions)), fits.status), fits.done.all(axis=1)
+
+    def terms(self, values: Float[Array, "fits cells points *K"]) -> Float[Array, "cells terms"]:
+        """The terms in the order of `subsets`, and then their sum."""
+        factors = int(math.log2(len(values)))
+        values = values.reshape(*[2] * factors, *values.shape[1:3], -1)
+        for axis in range(factors):
+            first, second = jnp.split(values, 2, axis)
+            values = jnp.concatenate([first + second, first - second], axis) / 2
+        squares = (values**2).sum(axis=-1) @ (self.weights / self.weights.sum())
+        for axis in range(factors):
+            without, holding = jnp.split(squares, 2, axis)
+            squares = jnp.concatenate([without - holding, 2 * holding], axis)
+        terms = jnp.stack([squares[tuple(int(i in s) for i in range(factors))] for s in subsets(factors)], axis=-1)
+        return jnp.concatenate([terms, terms.sum(axis=-1, keepdims=True)], axis=-1)
+
+    def tally(self, outputs: tuple[Array, Array], used: Array, numbers: Array) -> Tallies:
+        terms, status = outputs
+        usable = used[:, None] & ~self.excluded[status].any(axis=1)
+        return {
+            "status": Total.of(jax.nn.one_hot(status, len(Status)).sum(axis=1), used),
+            "terms": Moments.of(terms, usable),
+            "worst": Largest.of(terms[..., -1], terms[..., -1:], numbers, usable),
+        }
+
+
+def subsets(factors: int) -> list[tuple[int, ...]]:
+    return [subset for size in range(factors) for subset in itertools.combinations(range(factors), size + 1)]
+
+
+def variance_sources(
+    model: Any,
+    source: Any,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    replicates: int = 1000,
+    seed: int = 0,
+    dtype: str = "float64",
+    chunk_size: int | None = None,
+    exclude: Collection[str] = ("diverged", "singular"),
+    checkpoint: FilePath | None = None,
+    progress: bool | None = None,
+    max_seconds: float | None = None,
+    shard: tuple[int, int] | None = None,
+) -> VarianceSplit:
+    """The symmetric analysis of variance of a model's predictions, or of a classifier's probabilities.
+
+    A replicate makes eight fits: to two draws each of the inputs, the label noise and the learner's key. Real data
+    have the two factors `rows` and `learner`, and four fits. The arguments are those of `bias_variance`, less `loss`
+    and `rtol`.
+    """
+    refuse_tracers(model, source, grid, seed)
+    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
+    with full_precision(), explain_tracing():
+        first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
+        loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
+        design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded_statuses(exclude))
+        factors = _factors(design)
+        names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]
+        jobs, collect = design.work(
+            lambda way, case: _Factorial(way, case.source, case.test.weights, design.loss, design.excluded),
+            pooled=False,
+        )
+        blank = Record("variance_sources", design.settings() | {"terms": names}, design.arrays())
+        return VarianceSplit(plan.execute(jobs, collect, blank), design.grid.axes)
+
+
+def _factors(design: Design) -> tuple[str, ...]:
+    if any(case.test.out_of_bag for case in design.cases):
+        raise ValueError(
+            "Every fit of a replicate must be scored at the same points. Give Resampled X_test and y_test."
+        )
+    real = {isinstance(case.source, RowSource) for case in design.cases}
+    if len(real) > 1:
+        raise ValueError("source mixes real and simulated data, whose variances have other terms. Run two studies.")
+    return ("rows", "learner") if real.pop() else ("inputs", "noise", "learner")
