@@ -214,6 +214,12 @@ def test_a_killed_run_resumes_from_its_last_timed_checkpoint(tmp_path, computed)
     assert_same(resumed, study(saved + 20_000))
 
 
+def test_a_shard_that_gets_no_replicates_says_so_and_merges():
+    parts = [study(100, shard=(i, 3)) for i in range(3)]
+    assert "holds no replicates" in str(parts[2])
+    assert_same(sl.merge(parts), study(100))
+
+
 def test_shards_merge_into_the_whole_run(whole, tmp_path):
     paths = [tmp_path / f"part-{i}.npz" for i in range(3)]
     parts = [study(shard=(i, 3), checkpoint=path, chunk_size=64) for i, path in enumerate(paths)]

@@ -116,8 +116,9 @@ def test_models_and_losses_must_match():
 
 def test_the_reading_names_the_cells_that_underfit_and_overfit():
     model = sl.LinearRegression(sl.Polynomial(1))
-    study = sl.bias_variance(model, sl.problems.sine(n_train=100), grid={"degree": [1, 3, 7]})
+    study = sl.bias_variance(model, sl.problems.sine(n_train=100), grid={"degree": [1, 3, 5, 7]})
     # The sine's squared distance from lines is 0.196 and from cubics 0.0044; variance is near 0.09 (degree + 1) / n.
-    assert study.diagnosis.tolist() == ["underfits", "", "overfits"]
+    assert study.diagnosis.tolist() == ["underfits", "", "", "overfits"]
+    assert study.best == {"degree": 5} and study.variance[2] > 10 * study.bias2[2]  # a simpler model is worse
     assert "(underfitting) at degree = 1" in str(study).replace("\n ", "")
     assert "(overfitting) at degree = 7" in study.reading

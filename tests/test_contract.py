@@ -1,7 +1,5 @@
 """What holds for every model and loss. Shapes are fixed, so that Hypothesis's examples compile nothing new."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -93,23 +91,19 @@ def test_the_pure_layer_keeps_float32_under_jit_and_vmap(name):
     assert (shapes.shape, shapes.dtype) == ((5, N, 3) if model.is_classifier else (5, N), np.float32)
 
 
-CASES = [(name, "squared") for name in ("ridge", "random-features", "mlp")] + [
-    ("logistic", "log"),
-    ("lda", "zero_one"),
-    ("qda", "brier"),
-    ("naive-bayes", "log"),
-    ("nearest-mean", "brier"),
-    ("belief-network", "zero_one"),
-]
+LOSSES = {name: ["zero_one", "log", "brier"] if model.is_classifier else ["squared"] for name, model in MODELS.items()}
 
 
-@pytest.mark.parametrize(("name", "loss"), CASES)
+def study_of(name, loss, seed, **options):
+    source = sl.Resampled(*data(name, seed), stratify=MODELS[name].is_classifier)
+    return sl.bias_variance(MODELS[name], source, loss=loss, replicates=70, seed=seed, **options)
+
+
+@pytest.mark.parametrize(("name", "loss"), [(name, loss) for name in MODELS for loss in LOSSES[name]])
 @settings(quick, max_examples=3)
 @given(seeds)
 def test_terms_add_up_whatever_the_chunk_and_survive_saving(name, loss, tmp_path_factory, seed):
-    source = sl.Resampled(*data(name, seed), stratify=MODELS[name].is_classifier)
-    run = functools.partial(sl.bias_variance, MODELS[name], source, loss=loss, replicates=70, seed=seed)
-    study, other = run(), run(chunk_size=5)
+    study, other = study_of(name, loss, seed), study_of(name, loss, seed, chunk_size=5)
     assert_allclose(study.error, study.bias2_plus_noise + study.variance, rtol=1e-12)
     assert_allclose(other.pointwise.variance, study.pointwise.variance, rtol=1e-8, atol=1e-13)
     assert_allclose(other.stderr.error, study.stderr.error, rtol=1e-8)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsl as sl
+from jaxsl.core import code_space
 from jaxsl.engine import progress
 
 MODEL = sl.LinearRegression(sl.Polynomial(1))
@@ -91,3 +92,18 @@ print(second - first, max(maps_after(n) for n in range(5, 11)) - second)
 """
     each, growth = map(float, subprocess.check_output([sys.executable, "-c", code]).split())
     assert growth < 3 * each
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
+def test_a_grid_of_too_many_programs_is_refused_before_compiling(compilations, tmp_path, monkeypatch):
+    monkeypatch.setattr(code_space, "_LIMIT", tmp_path / "limit")
+    (tmp_path / "limit").write_text("65530")
+    sizes, sine, x = range(1, 301), sl.problems.sine(), np.arange(20.0)
+    for call in (
+        lambda: sl.bias_variance(sl.LinearRegression(), sine, grid={"n_train": sizes}),
+        lambda: sl.simulate(lambda key, x, y, weights: {"mean": y.mean()}, sine, grid={"n_train": sizes}),
+        lambda: sl.cross_validate(sl.MLP(), x, x, grid={"hidden": sizes}),
+    ):
+        with pytest.raises(ValueError, match="300 compiled programs, and the limit here is 262"):
+            call()
+    assert not compilations

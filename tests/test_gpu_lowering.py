@@ -53,7 +53,7 @@ class Lowered(Exception):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_cuda_lowering(name, monkeypatch):
-    def lower(plan, jobs):
+    def lower(plan, jobs, replicates):
         """Takes the place of compiling, within the driver's own precision settings."""
         traces = [program.trace(signature(job), Chunk(64, 4), (jax.devices()[0],), "cuda")[0] for job in jobs[0]]
         raise Lowered(*(trace.lower(lowering_platforms=("cuda",)).as_text() for trace in traces))
@@ -90,5 +90,12 @@ def test_float32_warns_where_it_is_not_enough():
     with pytest.warns(UserWarning) as caught:
         sl.fit(sl.LinearRegression(), x, y, dtype="float32")
     assert any("too ill-conditioned for float32" in str(warning.message) for warning in caught)
+    model, source = sl.LinearRegression(l2=np.full(2, 1e-20)), sl.Resampled(x, y, x, y)
+    for study in sl.bias_variance, sl.variance_sources:
+        with pytest.warns(UserWarning, match="too ill-conditioned for float32"):
+            study(model, source, replicates=64, dtype="float32")
     with pytest.warns(UserWarning, match="too ill-conditioned for float32"):
-        sl.bias_variance(sl.LinearRegression(l2=np.full(2, 1e-20)), sl.Resampled(x, y), replicates=64, dtype="float32")
+        sl.cross_validate(model, x, y, dtype="float32")
+    x = np.column_stack([t, np.sin(9 * t)])  # the same programs; any warning would fail the test
+    sl.cross_validate(model, x, y, dtype="float32")
+    sl.variance_sources(model, sl.Resampled(x, y, x, y), replicates=64, dtype="float32")

@@ -95,3 +95,12 @@ def test_an_infinite_grid_value_gets_a_place_of_its_own():
     _, (ax,) = canvas.panels()
     assert canvas.x_positions(ax, "limit", [1.0, 2.0, np.inf]).tolist() == [0, 1, 2]
     assert [label.get_text() for label in ax.get_xticklabels()] == ["1", "2", "inf"]
+
+
+def test_a_negative_variance_stays_in_view():
+    # In `worse`, a tenth of the fits escape the others' mistake, so scatter lowers the error.
+    worse, better = np.ones((1000, 20), int), np.zeros((1000, 20), int)
+    worse[::10], better[::100] = 0, 1
+    study = sl.decompose({"worse": worse, "better": better}, np.zeros(20, int), loss="zero_one")
+    assert_allclose(study.variance, [-0.1, 0.01])
+    assert study.plot().axes[0].get_ylim()[0] < -0.1

@@ -70,5 +70,6 @@ def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
 
 
 def _say(kind: str, message: Any) -> None:
-    line = " ".join(map(str.strip, str(message).splitlines()))
-    print(f"{kind}: " + "".join(char if char.isprintable() else repr(char)[1:-1] for char in line), file=sys.stderr)
+    from jaxsl.report.table import printable
+
+    print(f"{kind}: {printable(' '.join(map(str.strip, str(message).splitlines())))}", file=sys.stderr)

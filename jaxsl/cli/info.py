@@ -8,8 +8,8 @@ from jaxsl.cli.nvidia import unused_gpu
 from jaxsl.version import __version__
 
 _LIBRARIES = (
-    *("jax", "jaxlib", "equinox", "optax", "chex", "jaxtyping", "numpy", "scipy"),
-    *("pandas", "matplotlib", "rich", "typer", "scikit-learn", "pyarrow"),
+    *("jax", "jaxlib", "equinox", "optax", "jaxtyping", "numpy", "scipy"),
+    *("pandas", "matplotlib", "typer", "scikit-learn", "pyarrow"),
 )
 
 

@@ -11,6 +11,11 @@ from pathlib import Path
 import jax
 
 _LIMIT, _MAPS = Path("/proc/sys/vm/max_map_count"), Path("/proc/self/maps")
+_LEAST_MAPS = 250  # of a study's program
+_ADVICE = (
+    "Each value of an integer key, such as n_train, is a program: split the grid into several studies, or raise "
+    "vm.max_map_count."
+)
 
 caches: list[Callable[[], None]] = []
 """Functions that drop compiled programs held outside JAX."""
@@ -20,6 +25,12 @@ def share_used() -> float:
     if not _LIMIT.exists():
         return 0.0
     return _MAPS.read_bytes().count(b"\n") / int(_LIMIT.read_text())
+
+
+def check_programs(count: int) -> None:
+    """Refuse at once what `make_room` would refuse after many minutes of compiling."""
+    if _LIMIT.exists() and count > (most := int(_LIMIT.read_text()) // _LEAST_MAPS):
+        raise ValueError(f"This needs {count:,} compiled programs, and the limit here is {most:,}. {_ADVICE}")
 
 
 def make_room() -> None:
@@ -32,6 +43,5 @@ def make_room() -> None:
     if share_used() > 0.9:
         raise ValueError(
             f"This needs more compiled programs at once than Linux's limit of {int(_LIMIT.read_text()):,} memory maps "
-            "allows. Each value of an integer key, such as n_train, is a program: split the grid into several "
-            "studies, or raise vm.max_map_count."
+            f"allows. {_ADVICE}"
         )

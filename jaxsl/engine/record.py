@@ -60,6 +60,8 @@ class Record:
         if len(self.shares) < shards:
             held = ", ".join(str(share.shard) for share in self.shares)
             notes.append(f"This is only part of the run: shard {held} of {shards}. Merge it with the others.")
+        if not self.replicates:
+            notes.append(f"It holds no replicates: they are dealt in runs of {GROUPS}, and none reached it.")
         if self.stopped_by == "rtol":
             notes.append(f"The standard errors met rtol after {self.replicates:,} replicates.")
         elif any(share.stop < self.requested for share in self.shares):

@@ -1,6 +1,6 @@
 """Holds any model, a user's included, to the contract, with errors that name the method at fault."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Model, training_arrays
+from jaxsl.models.base import Model, mean_loss, training_arrays
 from jaxsl.solvers.descent import Objective
 from jaxsl.solvers.status import Info, Status
 
@@ -75,6 +75,11 @@ def as_model(model: Any) -> Model:
     trains = hasattr(model, "train") or (hasattr(model, "init") and hasattr(model, "loss"))
     if isinstance(model, eqx.Module) and trains and hasattr(model, "apply"):
         return _Adopted(model)
+    if hasattr(model, "get_params"):
+        raise ValueError(
+            f"{type(model).__name__} is a scikit-learn estimator, which only bias_variance and variance_sources take. "
+            "Use a jaxsl model here, or scikit-learn's own tools."
+        )
     raise ValueError(
         "model must be an equinox.Module with apply and train methods, or with apply, init and loss; "
         f"got {type(model).__name__}."
@@ -110,6 +115,21 @@ def apply(model: Model, dtype: str, params: PyTree, x: Array) -> Array:
         kind = "log-probabilities" if model.is_classifier else "values (a classifier needs a field n_classes)"
         raise ValueError(f"{model.name}.apply must return {wanted} {kind} for {len(x)} rows, got shape {output.shape}.")
     return output
+
+
+def train_and_predict(
+    model: Model, dtype: str, loss: Callable[..., Array], key: PRNGKeyArray, data: tuple[Array, ...], x_test: Any
+) -> tuple[Array, Array, Any]:
+    """One fit to `(x, y, weights)`, as in an `Outcome`: its predictions, its training error and its status."""
+    x, y, weights = data
+    params, info = train(model, dtype, key, x, y, weights)
+    train_error = mean_loss(loss(apply(model, dtype, params, x), y), weights)
+    return apply(model, dtype, params, x_test), train_error, info.status
+
+
+def with_overflow(status: Array, output: Array, classify: bool) -> Array:
+    """The statuses of some fits, `diverged` where a fit's output is no prediction."""
+    return Status.DIVERGED.where(overflowed(output, classify).reshape(*status.shape, -1).any(axis=-1), status)
 
 
 def overflowed(output: Array, classify: bool) -> Array:

@@ -106,6 +106,12 @@ class Model(eqx.Module):
     def is_classifier(self) -> bool:
         return hasattr(self, "n_classes")
 
+    @property
+    def classes_count(self) -> int:
+        if (count := getattr(self, "n_classes", None)) is None:
+            raise ValueError(f"In the pure layer, give the number of classes: {self.name}(n_classes=...).")
+        return count
+
     def with_classes(self, n_classes: int | None) -> Self:
         return replace(self, n_classes=n_classes)
 

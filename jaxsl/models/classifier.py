@@ -20,12 +20,6 @@ class Classifier(Model):
         if self.n_classes is not None:
             check_whole("n_classes", self.n_classes, low=2)
 
-    @property
-    def classes_count(self) -> int:
-        if self.n_classes is None:
-            raise ValueError(f"In the pure layer, give the number of classes: {self.name}(n_classes=...).")
-        return self.n_classes
-
     def counting_classes(self, y: Int[Array, " n"]) -> Self:
         """This model with `n_classes` taken from concrete labels if it was left out, and the labels checked."""
         if is_traced(y):

@@ -14,7 +14,7 @@ from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
 from jaxsl.models.activations import Activation, as_activation
 from jaxsl.models.base import Model, input_matrix, training_arrays
 from jaxsl.models.classifier import membership, of_class
-from jaxsl.solvers.descent import GradientDescent
+from jaxsl.solvers.descent import GradientDescent, check_solver
 from jaxsl.solvers.status import Info, Status
 
 _ADAM = GradientDescent(0.01, tol=None, max_steps=1000, optimizer=optax.adam)
@@ -63,8 +63,7 @@ class MLP(Model):
         as_activation(self.activation)
         check_real("l2", self.l2, low=0)
         check_choice("task", self.task, ("regression", "classification"))
-        if isinstance(self.solver, type) or not hasattr(self.solver, "minimise"):
-            raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {self.solver!r}.")
+        check_solver(self.solver)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -80,11 +79,7 @@ class MLP(Model):
 
     @property
     def n_outputs(self) -> int:
-        if not self.is_classifier:
-            return 1
-        if self.n_classes is None:
-            raise ValueError("In the pure layer, give the number of classes: MLP(n_classes=...).")
-        return self.n_classes
+        return self.classes_count if self.is_classifier else 1
 
     def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> list[Layer]:
         x = input_matrix(x)

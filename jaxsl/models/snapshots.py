@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.trees import join, split
-from jaxsl.models import adopt
-from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
+from jaxsl.models.adopt import train_and_predict
+from jaxsl.models.base import Model, Outcome, Setting, Shortcut
 from jaxsl.solvers.descent import Descent, Objective
 from jaxsl.solvers.status import Info
 
@@ -40,13 +40,11 @@ class _Snapshots(Shortcut):
     dtype: str
 
     def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
-        def one_set(key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+        def one_set(key: PRNGKeyArray, *data: Array) -> tuple[Array, Array, Array]:
             def one_cell(leaves: list[Array], which: Array) -> tuple[Array, Array, Any]:
                 model = join(leaves, self.skeleton)
                 stopped = model.with_solver(_Stopped(model.descent, self.limits, which))
-                params, info = adopt.train(stopped, self.dtype, key, x, y, weights)
-                losses = self.loss(adopt.apply(model, self.dtype, params, x), y)
-                return adopt.apply(model, self.dtype, params, self.x_test), mean_loss(losses, weights), info.status
+                return train_and_predict(stopped, self.dtype, self.loss, key, data, self.x_test)
 
             every = jax.vmap(jax.vmap(one_cell, (None, 0)), (0, None), axis_size=self.n_runs)
             found = every(self.runs, jnp.arange(len(self.limits)))

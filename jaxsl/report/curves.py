@@ -105,7 +105,8 @@ def _limits(plot: GridPlot) -> tuple[float, float, bool]:
         return min(shown.min(initial=0), 0), 1, False
     first = values[0][values[0] > 0]
     best, top = (first.min() if len(first) else shown.max()), shown.max()
-    if top < 4 * best:
+    negative = any((values + 2 * stderr < 0)[trusted].any() for values, stderr in plot.series.values())
+    if top < 4 * best or negative:  # a log scale would hide a term that is really below 0
         return min(1.2 * shown.min(), 0), min(1.08 * np.nanmax(values), 3 * top), False
     return max(shown[shown > 0].min() / 2, best / 1e3), min(2 * np.nanmax(values), 100 * top), True
 

@@ -23,11 +23,11 @@ class Table(NamedTuple):
         return rows if len(rows) <= _MOST_ROWS else [*rows[:half], ("...",) * len(self.columns), *rows[-half:]]
 
     def text(self) -> str:
-        rows = [tuple(map(_printable, row)) for row in [tuple(self.columns), *self._rows()]]
+        rows = [tuple(map(printable, row)) for row in [tuple(self.columns), *self._rows()]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-        notes = [textwrap.fill(_printable(note), _NOTE_WIDTH, subsequent_indent="  ") for note in self.notes]
-        return "\n\n".join(part for part in (_printable(self.title), "\n".join(lines), "\n".join(notes)) if part)
+        notes = [textwrap.fill(printable(note), _NOTE_WIDTH, subsequent_indent="  ") for note in self.notes]
+        return "\n\n".join(part for part in (printable(self.title), "\n".join(lines), "\n".join(notes)) if part)
 
     def html(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -55,7 +55,7 @@ class Tabular:
         return self.table().html()
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -51,6 +51,11 @@ class Objective(NamedTuple):
         return (shares * losses).sum() + self.model.penalty(params) / self.weights.sum()
 
 
+def check_solver(solver: Any) -> None:
+    if solver is not None and (isinstance(solver, type) or not hasattr(solver, "minimise")):
+        raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {solver!r}.")
+
+
 class _State(NamedTuple):
     params: PyTree
     memory: optax.OptState

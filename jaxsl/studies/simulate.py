@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.core.code_space import check_programs
 from jaxsl.core.identity import identity
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.storage import FilePath
@@ -25,7 +26,7 @@ from jaxsl.sources.base import Source
 from jaxsl.studies.shared.cells import Cells, alike
 from jaxsl.studies.shared.grid import Axis, Grid, fields_of
 from jaxsl.studies.shared.result import GridResult, beside
-from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing
 from jaxsl.studies.shared.uncertainty import total
 
@@ -204,11 +205,12 @@ def simulate(
             jobs.append([_Statistics(statistic, Cells([cells[i] for i in block]), one, dtype, bool(keep))])
             for i in block:
                 index[places[i]], count = count, count + 1
+    check_programs(len({signature(job) for (job,) in jobs}))
     with full_precision(), explain_tracing():
         _check_outputs([job for (job,) in jobs], plan.replicates if keep else 0)
         whose = expanded.identity() | identity("statistic", statistic)
         settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep), "identity": whose}
-        record = plan.execute(jobs, list, Record("simulate", settings, {"index": index}), _relative_stderr)
+        record = plan.execute(Work(jobs, list, Record("simulate", settings, {"index": index})), _relative_stderr)
     return Simulation(record, expanded.axes)
 
 

@@ -15,7 +15,7 @@ from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import Model, input_matrix, training_arrays, weighted_mean
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
-from jaxsl.solvers.descent import Objective
+from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
 
@@ -53,8 +53,7 @@ class LinearModel(Model):
     def __check_init__(self) -> None:
         if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
             raise ValueError(f"basis must be a function or a basis such as Polynomial(3), got {self.basis!r}.")
-        if self.solver is not None and (isinstance(self.solver, type) or not hasattr(self.solver, "minimise")):
-            raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {self.solver!r}.")
+        check_solver(self.solver)
         per_column = not is_traced(self.l2) and np.ndim(self.l2) > 0
         check_real("l2", self.l2, low=0, strict=per_column, ndim=1)
         if per_column and self.penalize_intercept:

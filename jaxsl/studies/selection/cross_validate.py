@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxsl.core.precision import refuse_tracers
 from jaxsl.models.adopt import as_model, classifies
+from jaxsl.models.held_out import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
 from jaxsl.studies.shared.grid import Grid
+from jaxsl.studies.shared.single_precision import warn_if_apart
 
 
 def cross_validate(
@@ -73,6 +77,17 @@ def cross_validate(
         chunk_size=chunk_size,
         progress=progress,
     )
-    models = validation.bind(models)
-    record, scorers = validation.run(models, cells.labelled_axes(), cells.model_index)
-    return CrossValidation(record, Live(validation, models, scorers, cells.axes))
+    bound = validation.bind(models)
+    record, scorers = validation.run(bound, cells.labelled_axes(), cells.model_index)
+    result = CrossValidation(record, Live(validation, bound, scorers, cells.axes))
+    if validation.dtype == "float32":
+        double = validation.first_fold_in_float64(models, cells.model_index)
+        warn_if_apart(result.fold_errors[..., 0], double, _allowed_gap(result, double, validation), stacklevel=2)
+    return result
+
+
+def _allowed_gap(result: CrossValidation, double: np.ndarray, validation: Validation) -> np.ndarray:
+    """A hundredth of the error, or the rounding of y's spread, or one decision on a knife's edge."""
+    one_row = 1 / (validation.splits.held[0] != UNUSED).sum()
+    least = 1.5 * one_row if result.loss == "zero_one" else 1e-10 * np.var(validation.data.y)
+    return np.where(result.unreliable, np.nan, 0.01 * np.maximum(double, result.error) + least)

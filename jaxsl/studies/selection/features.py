@@ -15,7 +15,6 @@ from jaxsl.models.columns import OnColumns
 from jaxsl.report.table import Table, Tabular, estimates, show
 from jaxsl.solvers.scatter import scatter_of
 from jaxsl.solvers.status import Status
-from jaxsl.studies.fits.fit import FitError
 from jaxsl.studies.selection.result import CrossValidation
 from jaxsl.studies.selection.validation import Validation
 
@@ -110,7 +109,7 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
         cv = _score(model, validation, [[*chosen, free[0] if j in chosen else j] for j in range(d)])
         steps.append(cv)
         if cv.best is None and (not chosen or count is not None):
-            raise FitError(Status.DIVERGED if cv.counts[Status.DIVERGED].any() else Status.SINGULAR)
+            raise cv._failure()
         row = np.where(np.isin(np.arange(d), chosen), np.nan, cv.error)
         best = int(np.argsort(row, kind="stable")[0])
         if count is None and chosen and not row[best] < errors[-1] * (1 - 1e-9):  # a gain of rounding is none

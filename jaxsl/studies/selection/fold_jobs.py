@@ -15,7 +15,6 @@ from jaxsl.engine.tallies import Tallies
 from jaxsl.models import adopt
 from jaxsl.models.base import Model, Setting, Shortcut, mean_loss
 from jaxsl.models.held_out import UNUSED, FoldScorer, Scores, Splits
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.blocks import Plain, blocks, sharing
 from jaxsl.studies.shared.cells import Cells, alike
@@ -68,8 +67,8 @@ class _OnRows(FoldScorer):
         rows = self.held(fold)
         weights = self.data.weights[rows] * (self.splits.held[fold] != UNUSED)
         error = jax.vmap(lambda output: mean_loss(self.loss(output, self.data.y[rows]), weights))(predictions)
-        broken = adopt.overflowed(predictions, self.loss.classifies).reshape(len(status), -1).any(axis=1)
-        return Scores(error, train_error.astype(float), Status.DIVERGED.where(broken, status), predictions, done)
+        status = adopt.with_overflow(status, predictions, self.loss.classifies)
+        return Scores(error, train_error.astype(float), status, predictions, done)
 
 
 class _ByShortcut(_OnRows):

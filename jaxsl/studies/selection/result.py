@@ -16,9 +16,11 @@ from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.solvers.status import Status
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.selection.validation import Validation
+from jaxsl.studies.selection.validation import Validation, by_fold
 from jaxsl.studies.shared.grid import Axis, index_of, least
+from jaxsl.studies.shared.losses import loss_title
 from jaxsl.studies.shared.result import GridResult
+from jaxsl.studies.shared.statuses import SEPARATED_NOTE, separated, status_notes
 
 
 class Live(NamedTuple):
@@ -53,10 +55,10 @@ class CrossValidation(GridResult):
         self.folds, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
         self.classes = None if record.settings["labels"] is None else np.array(record.settings["labels"])
 
-        status = self._by_fold("status")
+        status = by_fold(record, "status")
         failed = status >= Status.SINGULAR.code
-        self.fold_errors = np.where(failed, np.nan, self._by_fold("error"))
-        train_errors = np.where(failed, np.nan, self._by_fold("train_error"))
+        self.fold_errors = np.where(failed, np.nan, by_fold(record, "error"))
+        train_errors = np.where(failed, np.nan, by_fold(record, "train_error"))
         times_held = np.bincount(record.arrays["held"][record.arrays["held"] != UNUSED])
         self._repeats = int(times_held.max())
         independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
@@ -67,15 +69,11 @@ class CrossValidation(GridResult):
             )
         self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
         self._failed = np.asarray(failed.any(axis=-1))
-        self._overconfident = np.asarray((self.counts[Status.SEPARATED] > 0) & (self.loss in ("log", "brier")))
+        self._overconfident = separated(self.counts, self.loss)
         self.unreliable = np.asarray(self._failed | self._overconfident)
         self._best = least(self.error, self._failed, self._axes)
         self._simplest = self._within_one_stderr()
         self.best, self.simplest = self._choices(self._best), self._choices(self._simplest)
-
-    def _by_fold(self, name: str) -> np.ndarray:
-        joined = np.concatenate([block[name] for block in self._record.kept], axis=1)
-        return joined.T[self._record.arrays["order"][self._record.arrays["model_index"]]]
 
     def _within_one_stderr(self) -> list[tuple[int, ...]]:
         if not self._best or not np.isfinite(self.stderr[best := self._best[0]]):
@@ -88,9 +86,13 @@ class CrossValidation(GridResult):
         first = near[np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])[0]]
         return [tuple(map(int, np.unravel_index(first, self.shape)))]
 
+    def _failure(self) -> FitError:
+        """Why there is no best cell."""
+        return FitError(Status.DIVERGED if self.counts[Status.DIVERGED].any() else Status.SINGULAR)
+
     def _model_number(self, cell: Mapping[str, Any] | None) -> int:
         if cell is None and not self._best:
-            raise FitError(Status.DIVERGED if self.counts[Status.DIVERGED].any() else Status.SINGULAR)
+            raise self._failure()
         index = self._best[0] if cell is None else index_of(self._axes, cell)
         return int(self._record.arrays["model_index"][index])
 
@@ -145,7 +147,7 @@ class CrossValidation(GridResult):
         return result if self.classes is None else np.exp(result)
 
     def _title(self) -> str:
-        return f"Cross-validation under {self.loss.replace('_', '-')} loss, {self.folds:,} folds"
+        return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} folds"
 
     def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
         return self._mask(cells if self.error.size > 1 else [])
@@ -166,17 +168,13 @@ class CrossValidation(GridResult):
             notes.append("simplest is the simplest setting whose error is within one standard error of the best.")
         if self._marked(self._best).any():
             notes.append("The least of several errors is optimistic. Cross-validate a Tuned model for a fair estimate.")
-        for status, count in self.counts.items():
-            if status is not Status.CONVERGED and count.any():
-                notes.append(f"{status}: {count.sum():,} fits. {status.advice}")
+        notes += status_notes(self.counts)
         if self._failed.any():
             notes.append(
                 "unreliable: a fold's fit failed. A mean of the other folds would flatter it, so none is given."
             )
         if self._overconfident.any():
-            notes.append(
-                "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
-            )
+            notes.append(SEPARATED_NOTE)
         if self.loss == "log" and np.isposinf(self.error).any():
             notes.append(
                 "Where the error is infinite, a fit gave probability 0 to the class of a held-out row. A fit that "
@@ -215,6 +213,7 @@ class CrossValidation(GridResult):
             ax: Draw on these axes.
         """
         series = {"error": (self.error, self.stderr), "training error": (self.train_error, self._train_stderr)}
-        quantity = f"{self.loss.replace('_', '-')} loss"
-        plot = GridPlot(self._title(), quantity, self._labels(), series, self._marked(self._best), self.unreliable)
+        plot = GridPlot(
+            self._title(), loss_title(self.loss), self._labels(), series, self._marked(self._best), self.unreliable
+        )
         return plot.draw(path, x, ax)

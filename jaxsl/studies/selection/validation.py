@@ -1,5 +1,6 @@
 """One data set, checked and divided into folds, on which any models can then be compared."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,10 @@ import jax
 import numpy as np
 
 from jaxsl.core.checks import check_choice, check_seed
+from jaxsl.core.code_space import check_programs
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision
+from jaxsl.core.trees import signature
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
@@ -20,7 +23,7 @@ from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import fold_tasks
 from jaxsl.studies.shared.cells import alike
 from jaxsl.studies.shared.losses import choose_loss
-from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import explain_tracing
 
 _MOST_PREDICTIONS = 2**21
@@ -62,6 +65,7 @@ class Validation:
 
     def bind(self, models: Sequence[Model]) -> list[Model]:
         """Binding fills in static facts, so cells that differ only in traced values share one call."""
+        check_programs(len({signature(model.family()) for model in models}))
         x, bound = np.asarray(self.data.x), list(models)
         with full_precision(), explain_tracing():
             for first, *rest in alike(models):
@@ -81,21 +85,36 @@ class Validation:
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True
     ) -> tuple[Record, list[FoldScorer]]:
         """Score bound models on every fold, and give each one's first scorer too. `index` maps the grid to them."""
-        held = self.splits.held
-        predict &= len(models) == 1 or len(models) * held.size * (self.n_classes or 1) <= _MOST_PREDICTIONS
+        entries = len(models) * self.splits.held.size * (self.n_classes or 1)
         with full_precision(), explain_tracing():
-            tasks = fold_tasks(models, self.data, self.splits, self.loss, self.dtype, self.labels, predict)
-            positions, jobs = zip(*tasks, strict=True)
-            settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
-            arrays = {
-                "model_index": index,
-                "order": np.argsort(np.concatenate(positions)),
-                "held": held,
-                "complexity": _complexities(models, self.schema.width),
-            }
-            blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
-            scorers = [ways[0].scorer for part, ways in zip(positions, jobs, strict=True) for _ in part]
-            return self.plan.execute(jobs, lambda _: {}, blank), [scorers[i] for i in arrays["order"]]
+            work, scorers = self._work(
+                models, axes, index, predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
+            )
+            return self.plan.execute(work), scorers
+
+    def first_fold_in_float64(self, models: Sequence[Model], index: np.ndarray) -> np.ndarray:
+        """Each cell's error there, for models that are not yet bound."""
+        double = copy.copy(self)
+        double.dtype = "float64"
+        with full_precision(), explain_tracing():
+            record = self.plan.trial(double._work(double.bind(models), [], index, predict=False)[0], 1)
+        return by_fold(record, "error")[..., 0]
+
+    def _work(
+        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool
+    ) -> tuple[Work, list[FoldScorer]]:
+        tasks = fold_tasks(models, self.data, self.splits, self.loss, self.dtype, self.labels, predict)
+        positions, jobs = zip(*tasks, strict=True)
+        settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
+        arrays = {
+            "model_index": index,
+            "order": np.argsort(np.concatenate(positions)),
+            "held": self.splits.held,
+            "complexity": _complexities(models, self.schema.width),
+        }
+        blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
+        scorers = [ways[0].scorer for part, ways in zip(positions, jobs, strict=True) for _ in part]
+        return Work(jobs, lambda _: {}, blank), [scorers[i] for i in arrays["order"]]
 
     def refit(self, model: Model, scorer: FoldScorer | None = None) -> Fit:
         self.check_unchanged()
@@ -107,6 +126,12 @@ class Validation:
         """A large X is not copied, so work that was put off must not meet other numbers in it."""
         if self._checksum is not None and not np.allclose(_checksum(self.data.x), self._checksum, rtol=1e-9, atol=0):
             raise ValueError("X has been changed in place since it was cross-validated. Cross-validate a copy of it.")
+
+
+def by_fold(record: Record, name: str) -> np.ndarray:
+    """One of the kept scores, with the grid's axes and then one over folds."""
+    joined = np.concatenate([block[name] for block in record.kept], axis=1)
+    return joined.T[record.arrays["order"][record.arrays["model_index"]]]
 
 
 def _checksum(x: Any) -> np.ndarray:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.trees import split
-from jaxsl.models import adopt
-from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
+from jaxsl.models.adopt import train_and_predict
+from jaxsl.models.base import Model, Outcome, Setting, Shortcut
 from jaxsl.studies.shared.cells import Cells, alike
 
 
@@ -22,13 +22,8 @@ class Plain(Shortcut):
     dtype: str
 
     def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
-        def one_set(key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
-            def one_cell(model: Model) -> tuple[Array, Array, Any]:
-                params, info = adopt.train(model, self.dtype, key, x, y, weights)
-                losses = self.loss(adopt.apply(model, self.dtype, params, x), y)
-                return adopt.apply(model, self.dtype, params, self.x_test), mean_loss(losses, weights), info.status
-
-            return self.cells.map(one_cell)
+        def one_set(key: PRNGKeyArray, *data: Array) -> tuple[Array, Array, Array]:
+            return self.cells.map(lambda cell: train_and_predict(cell, self.dtype, self.loss, key, data, self.x_test))
 
         return Outcome(*jax.vmap(one_set)(keys, x, y, weights), done=jnp.ones(len(keys), dtype=bool))
 

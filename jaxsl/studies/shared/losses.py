@@ -181,3 +181,7 @@ def choose_loss(name: Any, classify: bool) -> Loss:
     fitting = [key for key, loss in LOSSES.items() if loss.classifies == classify]
     check_choice(f"For a {'classifier' if classify else 'regressor'}, loss", name, fitting)
     return LOSSES[name]
+
+
+def loss_title(name: str) -> str:
+    return f"{name.replace('_', '-')} loss"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,10 +24,16 @@ from jaxsl.engine.runner import Task
 from jaxsl.engine.schedule import Schedule
 from jaxsl.engine.tallies import Tallies
 
-Jobs = Sequence[Sequence[Job]]
-Collect = Callable[[list[Tallies]], Any]
-
 _FIRST_TEST = 256
+
+
+class Work(NamedTuple):
+    jobs: Sequence[Sequence[Job]]
+    """One task for each list of jobs."""
+    collect: Callable[[list[Tallies]], Any]
+    """Arranges the tasks' tallies as the record holds them."""
+    blank: Record
+    """The record before any replicate has run."""
 
 
 class Plan:
@@ -52,6 +58,7 @@ class Plan:
                 check_real(name, value, low=0, strict=True)
         self.progress, self.rtol, self._deadline = progress, rtol, time.monotonic() + (max_seconds or math.inf)
         self._share = _share(shard, rtol)
+        self._size = self._share._replace(stop=self.replicates).size
         self._path = self._own_path = checkpoint
         if checkpoint is not None:
             if not isinstance(checkpoint, str | os.PathLike):
@@ -61,26 +68,20 @@ class Plan:
                 self._own_path = path.with_stem(f"{path.stem}.{jax.process_index()}-of-{jax.process_count()}")
             storage.prepare(self._own_path or checkpoint, "checkpoint")
 
-    def execute(
-        self, jobs: Jobs, collect: Collect, blank: Record, relative_stderr: Callable[[Record], float] | None = None
-    ) -> Record:
-        """Run one task for each list of jobs.
-
-        `collect` arranges the tasks' tallies as the record holds them, and `relative_stderr` is what `rtol` bounds.
-        """
-        blank = replace(blank, seed=self.seed, requested=self.replicates, streams=stream_probe())
+    def execute(self, work: Work, relative_stderr: Callable[[Record], float] | None = None) -> Record:
+        """`relative_stderr` is what `rtol` bounds."""
+        blank = replace(work.blank, seed=self.seed, requested=self.replicates, streams=stream_probe())
         own = None if self._own_path is None else Checkpoint(self._own_path, blank)
         whole = Checkpoint(self._path, blank) if self._path is not None and self._path != self._own_path else None
         earlier = None if own is None else self._resumable(own)
         start = 0 if earlier is None else earlier.shares[0].stop
         goals = self._goals(reached=max(from_every_process(start)))
-        tasks = self._tasks(jobs) if start < self.replicates else []
+        tasks = self._tasks(work.jobs, self._size) if start < self.replicates else []
 
         def snapshot(stopped_by: str | None = None) -> Record:
             if earlier is not None and schedule.done.stop == start:
                 return replace(earlier, stopped_by=stopped_by)
-            tallies, kept = collect([task.tallies() for task in tasks]), [task.kept() for task in tasks]
-            new = replace(blank, shares=(schedule.done,), tallies=tallies, kept=kept, stopped_by=stopped_by)
+            new = replace(_filled(work._replace(blank=blank), tasks, schedule.done), stopped_by=stopped_by)
             return new if earlier is None else combine([earlier, new])
 
         def reason_to_stop(goal: int) -> str | None:
@@ -93,9 +94,7 @@ class Plan:
                     own.save(snapshot)
             return None
 
-        bar = Progress(
-            self._share._replace(stop=self.replicates).size, self.progress if jax.process_index() == 0 else False
-        )
+        bar = Progress(self._size, self.progress if jax.process_index() == 0 else False)
         with postponed_signals(own is not None) as signals, ThreadPoolExecutor(cpu_cores()) as pool, closing(bar):
             schedule, reason = Schedule(tasks, self._share._replace(start=start, stop=start), self.seed, pool), None
             for goal in goals:
@@ -115,16 +114,16 @@ class Plan:
             whole.save(lambda: record, now=True)
         return record
 
-    def trial(self, jobs: Jobs, collect: Collect, blank: Record, replicates: int) -> Record:
-        """The first few replicates, on this process alone, compiled as the whole run will be."""
-        tasks, share = self._tasks(jobs), Share(0, 1, 0, replicates)
+    def trial(self, work: Work, replicates: int) -> Record:
+        """The first few replicates, on this process alone. Several are compiled as the whole run will be."""
+        tasks, share = self._tasks(work.jobs, self._size if replicates > 1 else 1), Share(0, 1, 0, replicates)
         with ThreadPoolExecutor(cpu_cores()) as pool:
             for task in tasks:
                 task.advance(share.numbers(), self.seed, pool)
-        return replace(blank, seed=self.seed, shares=(share,), tallies=collect([task.tallies() for task in tasks]))
+        return replace(_filled(work, tasks, share), seed=self.seed)
 
-    def _tasks(self, jobs: Jobs) -> list[Task]:
-        return [Task(ways, max(self._share._replace(stop=self.replicates).size, 1), self.chunk_size) for ways in jobs]
+    def _tasks(self, jobs: Sequence[Sequence[Job]], replicates: int) -> list[Task]:
+        return [Task(ways, max(replicates, 1), self.chunk_size) for ways in jobs]
 
     def _resumable(self, checkpoint: Checkpoint) -> Record | None:
         if (saved := checkpoint.saved) is None:
@@ -150,6 +149,11 @@ class Plan:
                 yield goal
             goal *= 2
         yield self.replicates
+
+
+def _filled(work: Work, tasks: list[Task], share: Share) -> Record:
+    tallies, kept = work.collect([task.tallies() for task in tasks]), [task.kept() for task in tasks]
+    return replace(work.blank, shares=(share,), tallies=tallies, kept=kept)
 
 
 def _share(shard: Any, rtol: float | None) -> Share:

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.storage import FilePath
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource
-from jaxsl.studies.shared.run import Collect, Jobs, Plan
+from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import TRIAL_REPLICATES, warn_if_apart
+from jaxsl.studies.shared.single_precision import try_both_precisions
 from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.result import Study
@@ -66,20 +65,21 @@ def bias_variance(
     """
     refuse_tracers(model, source, grid, seed)
     plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
-    excluded = excluded_statuses(exclude)
     with full_precision(), explain_tracing():
-        design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded)
+        design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
         for case in design.cases:
             _warn_of_moved_peak(case.source, case.models, case.setting.x.shape[1])
         work = _work(design)
         if design.dtype == "float32":
-            _try_both_precisions(plan, work, _work(Design(model, source, grid, loss, "float64", plan.seed, excluded)))
-        return Study(plan.execute(*work, _relative_stderr), design)
+            double = _work(Design(model, source, grid, loss, "float64", plan.seed, exclude))
+            try_both_precisions(plan, work, double, _figures)
+        return Study(plan.execute(work, _relative_stderr), design)
 
 
-def _work(design: Design) -> tuple[Jobs, Collect, Record]:
-    jobs, collect = design.work(lambda way, case: study_job(way, case.source, case.test, design.loss, design.excluded))
-    return jobs, collect, Record("bias_variance", design.settings(), design.arrays())
+def _work(design: Design) -> Work:
+    return design.work(
+        "bias_variance", lambda way, case: study_job(way, case.source, case.test, design.loss, design.excluded)
+    )
 
 
 def _relative_stderr(record: Record) -> float:
@@ -89,26 +89,12 @@ def _relative_stderr(record: Record) -> float:
     return float(np.max(stderr / np.maximum(study.error[counted], 1e-300))) if counted.any() else np.inf
 
 
-def _try_both_precisions(plan: Plan, *work: tuple[Jobs, Collect, Record]) -> None:
-    """Both see the same training sets, so they may differ by only a small part of the Monte Carlo error."""
-    single, double = (Study(plan.trial(*one, TRIAL_REPLICATES)) for one in work)
-    names = "bias2_plus_noise", "variance", "error"
-    terms = [np.array([getattr(source, name) for name in names]) for source in (single, double, double.stderr)]
-    allowed = np.where(
-        double.unreliable, np.nan, 0.2 * terms[2] + 1e-4 * np.abs(double.error) + 1e-10 * _spread(double)
-    )
-    warn_if_apart(terms[0], terms[1], allowed, stacklevel=3)
-
-
-def _spread(study: Study) -> float:
-    return float(np.nanvar(study.central)) if np.isfinite(study.central).any() else 0.0
-
-
-def excluded_statuses(exclude: Any) -> np.ndarray:
-    names = [exclude] if isinstance(exclude, str) else list(exclude or ())
-    if unknown := [name for name in names if name not in list(Status)]:
-        raise ValueError(f"exclude must list statuses among {', '.join(Status)}; got {unknown[0]!r}.")
-    return np.array([status in names for status in Status])
+def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    """Both precisions see the same training sets, so they may differ by only a small part of the Monte Carlo error."""
+    study, names = Study(record), ("bias2_plus_noise", "variance", "error")
+    terms, stderr = (np.array([getattr(part, name) for name in names]) for part in (study, study.stderr))
+    spread = np.nanvar(study.central) if np.isfinite(study.central).any() else 0.0
+    return terms, np.where(study.unreliable, np.nan, 0.2 * stderr + 1e-4 * np.abs(study.error) + 1e-10 * spread)
 
 
 def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None:

@@ -13,11 +13,11 @@ from jaxsl.core.identity import identity
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
 from jaxsl.models.probabilities import check_probabilities
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.grid import label
 from jaxsl.studies.shared.losses import LOSSES, choose_loss
-from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.statuses import excluded_statuses
 from jaxsl.studies.variance.predictions import Fits, Predictions
 from jaxsl.studies.variance.result import Study
 
@@ -94,9 +94,9 @@ def decompose(
     blank = Record(
         "bias_variance", settings, {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
     )
-    fields: tuple[Any, ...] = None, None, test, rule, np.zeros(len(Status), dtype=bool), outputs
+    fields: tuple[Any, ...] = None, None, test, rule, excluded_statuses(()), outputs
     with full_precision():
-        return Study(plan.execute([[_Given(*fields)]], list, blank))
+        return Study(plan.execute(Work([[_Given(*fields)]], list, blank)))
 
 
 def _noise(noise_sd: Any, points: int) -> np.ndarray:

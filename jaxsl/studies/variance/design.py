@@ -1,13 +1,17 @@
 """What a study of models on sources compares: its grid, with every model bound to every source's data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxsl.core.code_space import check_programs
+from jaxsl.core.precision import check_dtype
+from jaxsl.core.trees import signature
 from jaxsl.engine.chunks import host_memory
 from jaxsl.engine.job import Job
+from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import GROUPS, Tallies, take
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model, Setting, Shortcut
@@ -16,8 +20,9 @@ from jaxsl.sources.base import RowSource, Source, TestSet
 from jaxsl.studies.shared.blocks import blocks
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import choose_loss
-from jaxsl.studies.shared.run import Collect, Jobs
+from jaxsl.studies.shared.run import Work
 from jaxsl.studies.shared.sampling import check_source, survey
+from jaxsl.studies.shared.statuses import excluded_statuses
 from jaxsl.studies.variance.disjoint import sets_of
 from jaxsl.studies.variance.estimators import adopt_estimators
 
@@ -34,16 +39,16 @@ class Case(NamedTuple):
 
 
 class Design:
-    def __init__(
-        self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, excluded: np.ndarray
-    ) -> None:
-        for one in source.values() if isinstance(source, dict) else [source]:
+    def __init__(self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, exclude: Any = ()) -> None:
+        """The arguments are those of `bias_variance`."""
+        self.dtype, self.seed, self.excluded = check_dtype(dtype), seed, excluded_statuses(exclude)
+        for one in source.values() if isinstance(source, Mapping) else [source]:
             check_source(one)
         self.grid = Grid(adopt_estimators(model), source, grid)
-        self.dtype, self.seed, self.excluded = dtype, seed, excluded
         models = [as_model(model) for model in self.grid.models]
         classify = classifies(models)
         self.loss = choose_loss(loss, classify)
+        check_programs(len(set(map(signature, self.grid.sources))) * len({signature(m.family()) for m in models}))
         self.cases = [self._case(source.for_task(classify), models) for source in self.grid.sources]
 
     def _case(self, source: Source, models: list[Model]) -> Case:
@@ -64,19 +69,20 @@ class Design:
         pooled = isinstance(source, RowSource) and sets_of(source) == 1
         return Case(source, test, Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes), bound)
 
-    def work(self, job: Callable[[Shortcut, Case], Job], pooled: bool = True) -> tuple[Jobs, Collect]:
-        """Each block's jobs, one for each way of fitting it, and what arranges their tallies by case and cell."""
-        settings = [case.setting._replace(pooled=pooled and case.setting.pooled) for case in self.cases]
-        found = [blocks(case.models, setting, self.dtype) for case, setting in zip(self.cases, settings, strict=True)]
+    def work(self, kind: str, job: Callable[[Shortcut, Case], Job], pooled: bool = True, **settings: Any) -> Work:
+        """A task for each block, with a job for each way of fitting it. Its tallies are by case and cell."""
+        known = [case.setting._replace(pooled=pooled and case.setting.pooled) for case in self.cases]
+        found = [blocks(case.models, setting, self.dtype) for case, setting in zip(self.cases, known, strict=True)]
 
         def collect(parts: list[Tallies]) -> list[Tallies]:
             supply = iter(parts)
             return [_in_cell_order([(block.positions, next(supply)) for block in own]) for own in found]
 
         owned = [(case, block) for case, own in zip(self.cases, found, strict=True) for block in own]
-        return [[job(way, case) for way in block.ways] for case, block in owned], collect
+        jobs = [[job(way, case) for way in block.ways] for case, block in owned]
+        return Work(jobs, collect, Record(kind, self._settings() | settings, self._arrays()))
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """What the results need to be read, as JSON."""
         return {
             "axes": self.grid.labelled_axes(),
@@ -89,7 +95,7 @@ class Design:
             "inputs": [str(name) for name in self.cases[0].source.schema(0).names or ()],
         }
 
-    def arrays(self) -> dict[str, Any]:
+    def _arrays(self) -> dict[str, Any]:
         return {
             "tests": [case.test._asdict() for case in self.cases],
             "source_index": self.grid.source_index,

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxsl.engine.job import streams
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
-from jaxsl.models.adopt import overflowed
+from jaxsl.models.adopt import with_overflow
 from jaxsl.models.base import Outcome, Shortcut
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source, TestSet
@@ -30,8 +30,9 @@ def fit_several(way: Shortcut, keys: PRNGKeyArray, data: Any, classify: bool) ->
     """Fit training sets with the axes `(replicates, sets)`. The outcome has those too, and holds predictions."""
     flat = way(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, *data)))
     predictions = flat.predictions if way.readout is None else flat.predictions @ way.readout.T
-    broken = overflowed(predictions, classify).reshape(*flat.status.shape, -1).any(axis=-1)
-    flat = Outcome(predictions.astype(float), flat.train_error, Status.DIVERGED.where(broken, flat.status), flat.done)
+    flat = flat._replace(
+        predictions=predictions.astype(float), status=with_overflow(flat.status, predictions, classify)
+    )
     return jax.tree.map(lambda array: array.reshape(*keys.shape, *array.shape[1:]), flat)
 
 

@@ -14,13 +14,12 @@ from jaxsl.models.base import changes
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.report.table import Table, show
-from jaxsl.solvers.status import Status
 from jaxsl.sources.simulated import Simulated
 from jaxsl.studies.shared.grid import least
 from jaxsl.studies.shared.result import GridResult, pad_and_stack
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.variance.design import Case, Design
-from jaxsl.studies.variance.result import HEADINGS, Terms
+from jaxsl.studies.variance.terms import HEADINGS, Terms
 
 
 class ExactStudy(GridResult):
@@ -59,7 +58,7 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
     """
     refuse_tracers(model, source, grid)
     with full_precision(), explain_tracing():
-        design = Design(model, source, grid, None, "float64", 0, np.zeros(len(Status), dtype=bool))
+        design = Design(model, source, grid, None, "float64", 0)
         cases = [[_exact(model, case) for model in case.models] for case in design.cases]
     index = design.grid.source_index, design.grid.model_index
     by_case = [jax.tree.map(lambda *cells: np.stack(cells), *cells) for cells in cases]

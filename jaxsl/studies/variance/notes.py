@@ -4,13 +4,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.solvers.status import Status
-from jaxsl.studies.variance.terms import MOST_LEFT_OUT, heavy_tail_limit
+from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_notes
+from jaxsl.studies.variance.terms import heavy_tail_limit
 
 if TYPE_CHECKING:
     from jaxsl.studies.variance.result import Study
-
-SEPARATED_NOTE = "unreliable: separated fits enter the loss, and their probabilities depend on when the solver stopped."
 
 
 class Doubts(NamedTuple):
@@ -29,19 +27,15 @@ class Doubts(NamedTuple):
         )
 
 
-def separated(counts: dict[Status, np.ndarray], loss: str, excluded: list[str]) -> np.ndarray:
-    """The cells in which the probabilities of separated fits enter the result."""
-    return np.asarray((counts[Status.SEPARATED] > 0) & (Status.SEPARATED not in excluded and loss in ("log", "brier")))
-
-
 def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
     """Whether bias or variance is over twice the other, and larger by over two standard errors.
 
     On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
-    but it shows one to overfit only if another cell has a lower error.
+    but it shows one to overfit only if another cell has a lower error. The best cell is cleared of a fault that
+    another cell has less of, since that remedy was tried and did harm.
     """
 
-    def least(values: np.ndarray) -> np.ndarray:
+    def least(values: Any) -> np.ndarray:
         return np.fmin.reduce(values, axis=model_axes, keepdims=True)
 
     known = np.zeros(study.shape, dtype=bool) if study.bias2 is None else ~np.isnan(study.bias2)
@@ -50,7 +44,10 @@ def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
         clear = (study.variance - bias > margin) | study.unreliable
-        overfit = (study.variance > np.maximum(2 * bias, 0)) & clear & (known | (study.error > least(study.error)))
+        overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
+    beaten = study.error > least(study.error)
+    underfit &= beaten | (bias <= least(bias))
+    overfit &= beaten | (known & (study.variance <= least(study.variance)))
     return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
 
 
@@ -80,15 +77,7 @@ def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, An
             "On real data the truth is unknown, so nothing can split bias from noise. Both standard errors hold for "
             "this one data set: another sample of rows would give other values.",
         ),
-        *((True, note) for note in settings["source_notes"]),
-        *(
-            (
-                status is not Status.CONVERGED and count.any(),
-                f"{status}: {count.sum():,} fits, {'left out' if status in settings['exclude'] else 'kept'}. "
-                + status.advice,
-            )
-            for status, count in study.counts.items()
-        ),
+        *((True, note) for note in (*settings["source_notes"], *status_notes(study.counts, settings["exclude"]))),
         (
             doubts.left_out.any(),
             f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's fits were left out, and the rest are a biased sample.",

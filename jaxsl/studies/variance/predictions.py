@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.tallies import CoMoments, Largest, Moments, Tallies, Total, aligned
-from jaxsl.models.adopt import overflowed
+from jaxsl.models.adopt import with_overflow
 from jaxsl.models.base import Outcome, Shortcut, mean_loss
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source, TestSet
@@ -51,9 +51,8 @@ class Predictions(Job):
 
     def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
         outcome, counts = fit_chunk(self.way, self.source, keys)
-        broken = overflowed(outcome.predictions, self.loss.classifies).reshape(*outcome.status.shape, -1).any(axis=-1)
         scored = counts == 0 if self.test.out_of_bag and counts is not None else None
-        status = Status.DIVERGED.where(broken, outcome.status)
+        status = with_overflow(outcome.status, outcome.predictions, self.loss.classifies)
         return Fits(self.values(outcome.predictions), outcome.train_error, status, scored), outcome.done
 
     def values(self, predictions: Array) -> Array:

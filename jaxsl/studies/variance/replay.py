@@ -10,7 +10,6 @@ from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
@@ -60,7 +59,7 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
     seed, dtype, source = check_seed(seed), check_dtype(dtype), check_source(source)
     with full_precision(), explain_tracing():
         if model is not None:
-            (case,) = Design(model, source, None, None, dtype, seed, np.zeros(len(Status), dtype=bool)).cases
+            (case,) = Design(model, source, None, None, dtype, seed).cases
             source, model = case.source, case.models[0]
         key = replicate_key(seed, number)
         data, (input_key, _, learner_key) = jax.device_get(call_compiled(draw, source, key)), streams(key)

@@ -16,14 +16,16 @@ from jaxsl.report.fits import plot_fits
 from jaxsl.report.table import Table, estimates, strict_json
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.grid import Axis, index_of, least
+from jaxsl.studies.shared.losses import loss_title
 from jaxsl.studies.shared.result import GridResult, pad_and_stack
+from jaxsl.studies.shared.statuses import status_counts
 from jaxsl.studies.variance.comparison import Cell, Comparison
 from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
 from jaxsl.studies.variance.estimators import host_fits
 from jaxsl.studies.variance.notes import Doubts, diagnose, notes, reading
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
-from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, status_counts, summarise
+from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
 
 
 class Study(GridResult):
@@ -90,7 +92,7 @@ class Study(GridResult):
         return {HEADINGS[name]: (getattr(self, name), getattr(self.stderr, name)) for name in names}
 
     def _title(self) -> str:
-        return f"Bias and variance under {self.loss.replace('_', '-')} loss, {self.replicates:,} replicates"
+        return f"Bias and variance under {loss_title(self.loss)}, {self.replicates:,} replicates"
 
     def table(self) -> Table:
         columns = {name: estimates(*term) for name, term in self._shown().items()}
@@ -196,9 +198,7 @@ class Study(GridResult):
         series = self._shown()
         series = {"error": series.pop("error")} | series
         best = self._mask(self._best if self.error.size > 1 else [])
-        plot = GridPlot(
-            self._title(), f"{self.loss.replace('_', '-')} loss", self._labels(), series, best, self.unreliable
-        )
+        plot = GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
         return plot.draw(path, x, ax)
 
     def plot_fits(

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
-from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.losses import Loss
 from jaxsl.studies.shared.uncertainty import (
@@ -17,8 +16,6 @@ from jaxsl.studies.shared.uncertainty import (
     total,
     widened_for_skew,
 )
-
-MOST_LEFT_OUT = 0.01
 
 HEADINGS = {
     "bias2": "bias²",
@@ -165,7 +162,3 @@ def _largest_share(worst: Largest, whole: Moments, loss: Loss, weights: np.ndarr
     mere_rounding = variance <= 1e-24 * size
     share = np.where(worst.found, added, 0).max(axis=0) / variance
     return np.where(mere_rounding, 0, np.where(np.isposinf(variance), 1, share))
-
-
-def status_counts(counts: np.ndarray) -> dict[Status, np.ndarray]:
-    return {status: counts[..., status.code] for status in Status}

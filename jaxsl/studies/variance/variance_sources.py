@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.storage import FilePath
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.record import Record
@@ -20,10 +20,10 @@ from jaxsl.models.base import Shortcut
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import RowSource, Source
 from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import explain_tracing, sample
-from jaxsl.studies.variance.bias_variance import excluded_statuses
-from jaxsl.studies.variance.design import Design
+from jaxsl.studies.shared.single_precision import try_both_precisions
+from jaxsl.studies.variance.design import Case, Design
 from jaxsl.studies.variance.disjoint import fit_several, sets_of
 from jaxsl.studies.variance.estimators import adopt_estimators
 from jaxsl.studies.variance.variance_split import VarianceSplit
@@ -113,15 +113,29 @@ def variance_sources(
     with full_precision(), explain_tracing():
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
-        design = Design(model, source, grid, loss, check_dtype(dtype), plan.seed, excluded_statuses(exclude))
-        factors = _factors(design)
-        names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]
-        jobs, collect = design.work(
-            lambda way, case: _Factorial(way, case.source, case.test.weights, design.loss, design.excluded),
-            pooled=False,
-        )
-        blank = Record("variance_sources", design.settings() | {"terms": names}, design.arrays())
-        return VarianceSplit(plan.execute(jobs, collect, blank), design.grid.axes)
+        design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
+        work = _work(design)
+        if design.dtype == "float32":
+            double = _work(Design(model, source, grid, loss, "float64", plan.seed, exclude))
+            try_both_precisions(plan, work, double, _figures)
+        return VarianceSplit(plan.execute(work), design.grid.axes)
+
+
+def _work(design: Design) -> Work:
+    def job(way: Shortcut, case: Case) -> Job:
+        return _Factorial(way, case.source, case.test.weights, design.loss, design.excluded)
+
+    factors = _factors(design)
+    names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]
+    return design.work("variance_sources", job, pooled=False, terms=names)
+
+
+def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    split, rounding = (
+        VarianceSplit(record),
+        1e-10 * max(np.mean(test["target"] ** 2) for test in record.arrays["tests"]),
+    )
+    return split.variance, np.where(split.unreliable, np.nan, 0.2 * split.stderr["variance"] + rounding)
 
 
 def _factors(design: Design) -> tuple[str, ...]:

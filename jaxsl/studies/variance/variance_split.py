@@ -9,12 +9,11 @@ from jaxsl.engine.record import Record
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, strict_json
-from jaxsl.solvers.status import Status
 from jaxsl.studies.shared.grid import Axis
 from jaxsl.studies.shared.result import GridResult
+from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_counts, status_notes
 from jaxsl.studies.shared.uncertainty import total
-from jaxsl.studies.variance.notes import SEPARATED_NOTE, separated
-from jaxsl.studies.variance.terms import MOST_LEFT_OUT, heavy_tail_limit, status_counts
+from jaxsl.studies.variance.terms import heavy_tail_limit
 
 
 class VarianceSplit(GridResult):
@@ -58,10 +57,9 @@ class VarianceSplit(GridResult):
         """What to know before trusting the numbers. The table ends with these."""
         notes = ["± is one standard error. The terms add up to the variance, and a:b is the interaction of a and b."]
         notes += [*self._record.notes(), *self._record.settings["source_notes"]]
-        for status, count in self.counts.items():
-            if status is not Status.CONVERGED and count.any():
-                fate = "left out with their replicates" if status in self._record.settings["exclude"] else "kept"
-                notes.append(f"{status}: {count.sum():,} fits, {fate}. {status.advice}")
+        notes += status_notes(self.counts, self._record.settings["exclude"])
+        if (self.used < self.replicates).any():
+            notes.append("A fit that is left out takes the other fits of its replicate with it.")
         if self._left_out.any():
             notes.append(f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's replicates were left out.")
         if self._heavy.any():
