@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxsl.engine import runner
+
 # The tests spend their time compiling, not running. Subprocesses inherit the setting.
 QUICK_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICK_EMITTERS)
@@ -44,3 +46,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def jobs_run(monkeypatch):
+    """The jobs that the engine sets to work, in order."""
+    seen, start = [], runner._Stage.__init__
+    monkeypatch.setattr(
+        runner._Stage, "__init__", lambda self, job, *rest: (seen.append(job), start(self, job, *rest))[1]
+    )
+    return seen

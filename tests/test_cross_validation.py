@@ -13,7 +13,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxsl as sl
-from jaxsl.engine import runner
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.selection import validation
@@ -89,17 +88,8 @@ def ridge():
     return sl.cross_validate(RIDGE, X, Y, folds=FOLDS, grid={"l2": L2})
 
 
-@pytest.fixture
-def stages(monkeypatch):
-    """The names of the scorers that the engine sets to work."""
-    seen, start = [], runner._Stage.__init__
-
-    def spy(self, job, *rest):
-        seen.append(type(job.scorer).__name__)
-        start(self, job, *rest)
-
-    monkeypatch.setattr(runner._Stage, "__init__", spy)
-    return seen
+def scorers(jobs):
+    return [type(job.scorer).__name__ for job in jobs]
 
 
 def test_auto_tables(reference, published):
@@ -160,26 +150,26 @@ def test_a_wild_held_out_row_does_not_move_its_folds_fit(standardize):
 
 
 @pytest.mark.parametrize(("standardize", "units"), [(False, 1), (True, 1), (False, [1e5, 1, 1e-4, 1])])
-def test_gram_blocks_equal_weighted_refits(standardize, units, stages):
+def test_gram_blocks_equal_weighted_refits(standardize, units, jobs_run):
     model = sl.LinearRegression(standardize=standardize)
     cv = sl.cross_validate(model, X * units, Y, folds=FOLDS, grid={"l2": L2}, weights=WEIGHTS)
     errors, train_errors = by_refitting(X * units, Y, SPLITTER.split(), L2, WEIGHTS, standardize)
     assert_allclose(cv.fold_errors, errors, rtol=1e-9)
     assert_allclose(cv.train_error, train_errors.mean(axis=1), rtol=1e-9)
-    assert stages == ["_FromBlocks"]
+    assert scorers(jobs_run) == ["_FromBlocks"]
 
 
-def test_a_fold_of_deficient_rank_falls_back(stages):
+def test_a_fold_of_deficient_rank_falls_back(jobs_run):
     x = X.copy()
     x[FOLDS != 1, 3] = 0
     cv = sl.cross_validate(RIDGE, x, Y, folds=FOLDS, grid={"l2": L2})
     assert_allclose(cv.fold_errors, by_refitting(x, Y, SPLITTER.split())[0], rtol=1e-9)
     assert cv.counts["rank_deficient"].tolist() == [1, 0, 0, 0, 0]
-    assert (stages[0], stages[-1]) == ("_FromBlocks", "_ByTraining")
+    assert (scorers(jobs_run)[0], scorers(jobs_run)[-1]) == ("_FromBlocks", "_ByTraining")
 
 
 @pytest.mark.parametrize("lonely", [False, True])
-def test_leave_one_out_equals_refits(lonely, stages):
+def test_leave_one_out_equals_refits(lonely, jobs_run):
     x, penalties = X.copy(), [*L2, 1e14]
     if lonely:  # row 5 alone determines a coefficient, so its leverage is 1
         x[:, 3] = np.arange(62) == 5
@@ -189,17 +179,17 @@ def test_leave_one_out_equals_refits(lonely, stages):
     assert_allclose(cv.train_error, train_errors.mean(axis=1), rtol=1e-9)
     assert_allclose((cv.out_of_fold({"l2": 3.0}) - Y) ** 2, errors[2], rtol=1e-8)
     assert_allclose(cv.error[0], cv.error[1], rtol=1e-12)
-    assert (stages == ["_ByLeverage"]) != lonely
+    assert (scorers(jobs_run) == ["_ByLeverage"]) != lonely
 
 
-def test_leave_one_out_on_100_000_rows(stages):
+def test_leave_one_out_on_100_000_rows(jobs_run):
     rng = np.random.default_rng(1)
     x = rng.normal(size=(100_000, 3))
     y = x.sum(axis=1) + rng.normal(size=len(x))
     cv = sl.cross_validate(RIDGE, x, y, folds="loo", grid={"l2": [1.0, 1e4]})
     peer = linear_model.RidgeCV([1.0, 1e4], store_cv_results=True).fit(x, y)
     assert_allclose(cv.fold_errors, peer.cv_results_.T, rtol=1e-6, atol=1e-12)
-    assert stages == ["_ByLeverage"]
+    assert scorers(jobs_run) == ["_ByLeverage"]
 
 
 def test_a_model_that_ignores_weights_gets_exactly_the_training_rows():

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import scipy.optimize
 import scipy.special
 import statsmodels.api as sm
-from sklearn import datasets, linear_model
+from sklearn import datasets, linear_model, metrics
 
 import jaxsl as sl
 
@@ -222,3 +224,18 @@ def test_shortcuts_agree_with_the_plain_path(n_classes, options, scheme):
     assert {s: c.tolist() for s, c in fast.counts.items()} == {s: c.tolist() for s, c in plain.counts.items()}
     np.testing.assert_allclose(fast.pointwise.error, plain.pointwise.error, atol=1e-7)
     np.testing.assert_allclose(fast.train_error, plain.train_error, atol=1e-8)
+
+
+@pytest.mark.parametrize("rare", [False, True], ids=["near the whole fit", "a column that a fold lacks"])
+def test_folds_of_many_rows_equal_refits(rare, jobs_run):
+    rng, folds = np.random.default_rng(0), np.arange(900) % 3
+    X = np.column_stack([rng.normal(size=900), np.isin(np.arange(900), [0, 3, 6]) if rare else rng.normal(size=900)])
+    y = (X[:, 0] + rng.logistic(size=900) > 0).astype(int)
+    y[[0, 3, 6]] = 0, 1, 1
+    cv = sl.cross_validate(sl.LogisticRegression(), X, y, folds=folds, grid={"l2": [1e-6, 30.0]}, loss="log")
+    assert type(jobs_run[0].scorer.way).__name__ == "_VeryNearTheWholeFit"
+    assert (len(jobs_run) > 1) == rare
+    for (i, l2), fold in itertools.product(enumerate(cv.axes["l2"]), range(3)):
+        peer = linear_model.LogisticRegression(C=1 / (2 * l2), solver="newton-cholesky", tol=1e-13)
+        proba = peer.fit(X[folds != fold], y[folds != fold]).predict_proba(X[folds == fold])
+        np.testing.assert_allclose(cv.fold_errors[i, fold], metrics.log_loss(y[folds == fold], proba), rtol=1e-8)

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 import scipy.stats
@@ -109,3 +110,10 @@ def test_numpys_random_numbers_are_refused():
     source = sl.Simulated(lambda x: x[:, 0], [0.0, 1.0, 2.0], 1.0, errors=lambda key, n: rng.normal(size=n))
     with pytest.raises(ValueError, match=r"errors.*jax\.random"):
         sl.bias_variance(sl.LinearRegression(), source)
+
+
+def test_the_sine_is_right_to_rounding(x64):
+    x = np.concatenate([np.linspace(-3, 3, 601), np.random.default_rng(0).random(200), [1e6 + 0.125]])
+    with mpmath.workdps(40):
+        expected = [float(mpmath.sinpi(2 * mpmath.mpf(value))) for value in x]
+    np.testing.assert_allclose(jax.jit(sl.problems.sine().truth)(x[:, None]), expected, rtol=0, atol=5e-16)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
@@ -25,21 +26,38 @@ def draw_labels(key: PRNGKeyArray, proba: Float[Array, "#n K"], n: int) -> Int[A
     return (jax.random.uniform(key, (n, 1), proba.dtype) * ends[:, -1:] >= ends[:, :-1]).sum(axis=1, dtype=jnp.int32)
 
 
-def shuffle_by_swaps(key: PRNGKeyArray, n: int, count: Int[Array, ""]) -> Int[Array, " n"]:
-    """`0..count-1` in random order, and then the rest up to `n`. Fisher and Yates's method: n steps, and no sort."""
-    places = jnp.arange(n, dtype=jnp.int32)
-    partners = places + uniform_below(key, jnp.maximum(count - places, 1), n)
+def shuffle_by_swaps(key: PRNGKeyArray, items: Int[Array, " n"], count: Int[Any, ""]) -> Int[Array, " n"]:
+    """The first `count` items in random order, and then the rest. Fisher and Yates's method: n steps, and no sort."""
+    places = jnp.arange(len(items), dtype=jnp.int32)
+    partners = places + uniform_below(key, jnp.maximum(count - places, 1), len(items))
+    return _swapped(items[:, None], partners[:, None])[:, 0]
+
+
+@custom_vmap
+def _swapped(items: Int[Array, "n lanes"], partners: Int[Array, "n lanes"]) -> Int[Array, "n lanes"]:
+    """A batch becomes more lanes of one flat array, which takes a third of the time of a batched scatter."""
+    n, lanes = items.shape
+    flat = jnp.int32 if items.size < 2**31 else jnp.int64
+    partners = partners.astype(flat) * lanes + jnp.arange(lanes, dtype=flat)[None]
 
     def swap(rest: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
-        place, partner = line
-        options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        drawn, spare = jax.lax.optimization_barrier((rest.at[partner].get(**options), rest[place]))
+        start, partner = line
+        options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False, "unique_indices": True}
+        spare = jax.lax.dynamic_slice_in_dim(rest, start, lanes)
+        drawn, spare = jax.lax.optimization_barrier((rest.at[partner].get(**options), spare))
         return rest.at[partner].set(spare, **options), drawn
 
-    return jax.lax.scan(swap, places, (places, partners))[1]
+    return jax.lax.scan(swap, items.reshape(-1), (lanes * jnp.arange(n, dtype=flat), partners))[1]
 
 
-def shuffle_by_sorting(key: PRNGKeyArray, n: int, count: Int[Array, ""]) -> Int[Array, " n"]:
+@_swapped.def_vmap
+def _swapped_vmap(size: int, batched: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    n = arrays[0].shape[-2]
+    wide = (a.swapaxes(0, 1).reshape(n, -1) if b else jnp.tile(a, size) for a, b in zip(arrays, batched, strict=True))
+    return _swapped(*wide).reshape(n, size, -1).swapaxes(0, 1), True
+
+
+def shuffle_by_sorting(key: PRNGKeyArray, items: Int[Array, " n"], count: Int[Any, ""]) -> Int[Array, " n"]:
     """The same in a few large steps. What follows the first `count` is arbitrary."""
-    order = jax.random.permutation(key, jnp.arange(n, dtype=jnp.int32))
-    return order[jnp.nonzero(order < count, size=n)[0]]
+    order = jax.random.permutation(key, jnp.arange(len(items), dtype=jnp.int32))
+    return items[order[jnp.nonzero(order < count, size=len(items))[0]]]

@@ -22,7 +22,7 @@ def without_deadlock(function: Callable[..., Any], platform: str) -> Callable[..
         return function
 
     def rewritten(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        closed, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(*args)  # one equation to replay
         outputs = core.jaxpr_as_fun(_rewrite(closed))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -51,14 +51,22 @@ def _rewrite_equation(equation: Any) -> Any:
     if math.prod(batch) <= 1:
         return equation
 
+    def one(operands: Any) -> Any:
+        return _turned(equation.primitive.bind(*_turned(operands, 2), **equation.params), 2)
+
     @jax.jit
     def loop(*operands: Any) -> Any:
         flat = [operand.reshape(math.prod(batch), *operand.shape[len(batch) :]) for operand in operands]
-        results = jax.lax.map(lambda one: equation.primitive.bind(*one, **equation.params), flat)
+        # LAPACK is column-major. Stacked that way, a matrix is fetched by a plain copy.
+        results = _turned(jax.lax.map(one, _turned(flat, 3)), 3)
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
     (call,) = jax.make_jaxpr(loop)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _turned(arrays: Any, ndim: int) -> Any:
+    return jax.tree.map(lambda array: array.mT if array.ndim == ndim else array, arrays)
 
 
 def _same(new: Any, old: Any) -> bool:

@@ -110,7 +110,8 @@ def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
     if needed < 8 * members:
         members = _even_share(needed, members)
     groups = min(GROUPS, replicates)
-    return Chunk(_even_share(groups, max(1, min(size // members, math.ceil(groups / slices)))), members)
+    rounds = math.ceil(groups / max(1, size // members) / slices)  # in each, every core takes one slice of the groups
+    return Chunk(math.ceil(groups / (rounds * slices)), members)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -20,7 +20,7 @@ from jaxsl.solvers.descent import Descent, GradientDescent, Objective
 from jaxsl.solvers.status import Info
 
 _DEFAULT_SOLVER = GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
-_FAST_PATHS = "shortcuts", "fold_scorer", "subset_scorer"
+_FAST_PATHS = "shortcuts", "fold_scorer", "subset_scorer", "weights_repeat_rows"
 _PROMISES_OF_TRAIN = "heeds_weights", "trains_by_solver"
 _CAPABILITIES = {*_FAST_PATHS, *_PROMISES_OF_TRAIN, "family", "shared_by_shortcuts"}
 
@@ -161,6 +161,11 @@ class Model(eqx.Module):
         """Whether a row of weight 0 surely has no effect. Folds of unequal size can then be padded to one shape."""
         return self.trains_by_solver
 
+    @property
+    def weights_repeat_rows(self) -> bool:
+        """Whether, its solver aside, `train` treats a row of weight 2 exactly as that row twice."""
+        return False
+
     def fold_scorer(self, cells: Sequence[Any], setting: "Setting", splits: Splits, predict: bool) -> FoldScorer | None:
         """A way to cross-validate `cells` that is faster than `shortcuts`, which get the folds that it declines."""
         return None
@@ -184,9 +189,9 @@ class Model(eqx.Module):
 
         A training set that one declines goes to the next, and in the end to `train`.
         """
-        from jaxsl.models.snapshots import snapshot_shortcuts  # which builds on this module
+        from jaxsl.models.descent_shortcuts import descent_shortcuts  # which builds on this module
 
-        return snapshot_shortcuts(cells, setting) if self._has_snapshots else []
+        return descent_shortcuts(cells, setting) if self._has_snapshots else []
 
 
 class Setting(NamedTuple):
@@ -205,6 +210,18 @@ class Setting(NamedTuple):
     """The precision of the fits."""
     classes: tuple[Any, ...] | None = None
     """The labels that `y = 0..K-1` stand for."""
+    folded: bool = False
+    """Whether the training sets are folds, whose predictions go back to the user."""
+
+    @property
+    def counts_votes(self) -> bool:
+        """Whether the loss sees only which class wins."""
+        return getattr(self.loss, "name", None) == "zero_one"
+
+    @property
+    def needs_probabilities(self) -> bool:
+        """If not, a classifier's shortcut may give any scores with the same winner."""
+        return self.folded or not self.counts_votes
 
 
 class Outcome(NamedTuple):
@@ -222,7 +239,10 @@ class Shortcut(eqx.Module):
 
     @property
     def pooled(self) -> bool:
-        """True to be called with no `x` and `y`, and with a weight for each row of the setting: weight times draws."""
+        """True to be called with no `y`, and with a weight for each row of the setting: weight times draws.
+
+        `x` is then the row numbers that were drawn, or `None` for folds.
+        """
         return False
 
     @property

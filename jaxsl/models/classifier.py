@@ -47,7 +47,10 @@ def membership(y: Int[Array, "*rows"], n_classes: int) -> Array:
 
 def of_class(values: Float[Array, "*rows K"], y: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
     """Each row's value for its own class. The others may be infinite."""
-    return jnp.where(membership(y.reshape(values.shape[:-1]), values.shape[-1]), values, 0).sum(axis=-1)
+    y = y.reshape(values.shape[:-1])
+    if values.shape[-1] == 2:  # a sum over so short an axis is slow
+        return jnp.where(y == 1, values[..., 1], values[..., 0])
+    return jnp.where(membership(y, values.shape[-1]), values, 0).sum(axis=-1)
 
 
 def winner(scores: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:

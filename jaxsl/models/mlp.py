@@ -78,6 +78,10 @@ class MLP(Model):
         return True
 
     @property
+    def weights_repeat_rows(self) -> bool:
+        return True
+
+    @property
     def n_outputs(self) -> int:
         return self.classes_count if self.is_classifier else 1
 

@@ -36,6 +36,14 @@ def check_priors(priors: Any, n_classes: int | None) -> None:
         raise ValueError(f"priors must hold one value for each of the {n_classes} classes, got {len(priors)}.")
 
 
+def log_probabilities(scores: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
+    if scores.shape[-1] > 2:
+        return jax.nn.log_softmax(scores, axis=-1)
+    odds = scores[..., 1] - scores[..., 0]
+    total = jax.lax.optimization_barrier(jnp.log1p(jnp.exp(-jnp.where(odds > 0, odds, -odds))))
+    return jnp.stack([jnp.where(odds > 0, -odds, 0) - total, jnp.where(odds > 0, 0, odds) - total], axis=-1)
+
+
 def log_posterior(log_priors: Float[Array, "n K"], log_factors: list[Float[Array, "n K"]]) -> Float[Array, "n K"]:
     """The normalised product. A class of prior 0 gets probability 0.
 

@@ -30,6 +30,14 @@ class Differentiable(Protocol):
     def penalty(self, params: PyTree) -> Array | float: ...
 
 
+class Draws(NamedTuple):
+    """A training set as row numbers. Many sets then read one table, which stays in the cache."""
+
+    rows: Int[Array, " draws"]
+    weights: Array | None
+    """The weight that each row of the table has at each draw, or `None` if all are equal."""
+
+
 class Objective(NamedTuple):
     """`(sum(weights * loss) + penalty) / sum(weights)`. Dividing lets a learning rate carry over between sizes."""
 
@@ -37,6 +45,8 @@ class Objective(NamedTuple):
     x: Array
     y: Array
     weights: Array
+    draws: Draws | None = None
+    """For SGD. With these, `weights` are totals over each row's draws."""
 
     def __call__(self, params: PyTree) -> Array:
         return self.on_rows(params, self.x, self.y, self.weights / self.weights.sum())
@@ -48,7 +58,18 @@ class Objective(NamedTuple):
                 f"{self.model.name}.loss must return one value per row, shape {y.shape}, "
                 f"got {losses.shape}. It must not sum or average, and apply must return (n,), not (n, 1)."
             )
-        return (shares * losses).sum() + self.model.penalty(params) / self.weights.sum()
+        return jnp.where(shares > 0, shares * losses, 0).sum() + self.model.penalty(params) / self.weights.sum()
+
+    def without_weightless_rows(self) -> "Objective":
+        """A row of weight 0 must not reach the gradient even if its loss overflows, so it becomes a copy of another."""
+        rows, counts = _weighty_first(self.weights)
+        return Objective(self.model, self.x[rows], self.y[rows], jnp.where(counts, self.weights[rows], 0))
+
+
+def _weighty_first(weights: Array) -> tuple[Int[Array, " n"], Array]:
+    """The places of positive weight, padded with the heaviest, and which entries are not padding."""
+    places = jnp.nonzero(weights > 0, size=len(weights), fill_value=jnp.argmax(weights))[0]
+    return places, jnp.arange(len(weights)) < (weights > 0).sum()
 
 
 def check_solver(solver: Any) -> None:
@@ -112,11 +133,7 @@ class Descent(eqx.Module):
 
     def _start(self, objective: Objective, key: PRNGKeyArray) -> tuple[_State, Callable, Callable]:
         init_key, order_key = jax.random.split(key)
-        # Rows that count come first. One of weight 0 must not count even if its loss overflows, so it becomes a copy.
-        _, x, y, weights = objective
-        counts = jnp.arange(len(y)) < (weights > 0).sum()
-        rows = jnp.nonzero(weights > 0, size=len(y), fill_value=jnp.argmax(weights))[0]
-        objective = Objective(objective.model, x[rows], y[rows], jnp.where(counts, weights[rows], 0))
+        objective = objective if objective.draws else objective.without_weightless_rows()
         params = cast(objective.model.init(init_key, objective.x), objective.x.dtype)
         ceiling = _BLOW_UP * jnp.abs(objective(params))
 
@@ -233,22 +250,27 @@ class SGD(Descent):
         return self.max_epochs
 
     def _step(self, objective: Objective, key: PRNGKeyArray, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
-        _, x, y, weights = objective
-        n, size, n_used = len(y), min(self.batch_size, len(y)), (weights > 0).sum(dtype=jnp.int32)
+        _, x, y, weights, draws = objective
+        rows, own = draws or (jnp.arange(len(y), dtype=jnp.int32), weights)
+        n, size, n_used = len(rows), min(self.batch_size, len(rows)), len(rows)
+        if own is not None:
+            n_used = (own[rows] > 0).sum(dtype=jnp.int32)
+            rows = rows[_weighty_first(own[rows])[0]] if draws else rows
         shuffle = shuffle_by_swaps if size == 1 else shuffle_by_sorting
-        order = jnp.pad(shuffle(key, n, n_used), (0, -n % size)).reshape(-1, size)
+        order = jnp.pad(shuffle(key, rows, n_used), (0, -n % size), mode="edge").reshape(-1, size)
         # One array, so that fetching a row is one gather and one cache miss.
-        table = jnp.column_stack([x, y.astype(x.dtype), weights * (n_used / weights.sum()).astype(x.dtype)])
+        table = jnp.column_stack([part.astype(x.dtype) for part in (x, y, own) if part is not None])
+        unit, d = (n_used / weights.sum()).astype(x.dtype), x.shape[1]
 
         def step(state: tuple[PyTree, Any], batch: tuple[Array, Array]) -> tuple[tuple[PyTree, Any], None]:
             places, first = batch
             rows = table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
             rows = jax.lax.optimization_barrier(rows)
             present = first + jnp.arange(size) < n_used
-            shares = jnp.where(present, rows[:, -1], 0) / jnp.maximum(present.sum(), 1).astype(x.dtype)
-            data = rows[:, :-2], rows[:, -2].astype(y.dtype), shares
+            shares = jnp.where(present, 1 if own is None else rows[:, -1] * unit, 0).astype(x.dtype)
+            data = rows[:, :d], rows[:, d].astype(y.dtype), shares / jnp.maximum(present.sum(), 1).astype(x.dtype)
             new = self._update(lambda params: objective.on_rows(params, *data), *state)[:2]
-            return optax.tree.where(present[0], new, state), None
+            return new if own is None else optax.tree.where(present[0], new, state), None
 
         new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]
         return *new, objective(params)

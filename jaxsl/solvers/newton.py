@@ -70,6 +70,9 @@ class Likelihood(NamedTuple):
         pull = self.pull(theta)
         return (weights * losses).sum() + (theta * pull).sum() / 2, slopes @ self.design + pull, curvature
 
+    def gradient(self, theta: Array) -> Array:
+        return self.evaluate(theta, self.scores(theta))[1]
+
     def bend(self, curvature: Array, change: Array) -> Array:
         """Each row's Hessian in its scores, times a change of them."""
         if len(self.labels) == 2:
@@ -155,6 +158,11 @@ class _Iterate(NamedTuple):
     status: Int[Array, ""]
 
 
+def _negligible(problem: Likelihood, tol: float) -> Array:
+    weights, dtype = problem.weights, problem.design.dtype
+    return weights.sum() * jnp.maximum(tol / (weights > 0).sum().astype(dtype), jnp.finfo(dtype).eps ** 1.25)
+
+
 def newton(
     problem: Likelihood,
     start: Array,
@@ -169,8 +177,7 @@ def newton(
     then takes that step too. Where the gain vanishes but the scores run on, the classes are separated.
     With `can_separate=None`, the design must be whitened; the steps' effect on each row is then not looked at.
     """
-    eps, weights = jnp.finfo(start.dtype).eps, problem.weights
-    negligible = weights.sum() * jnp.maximum(tol / (weights > 0).sum().astype(start.dtype), eps**1.25)
+    eps, weights, negligible = jnp.finfo(start.dtype).eps, problem.weights, _negligible(problem, tol)
 
     def iterate(state: _Iterate) -> _Iterate:
         # Halving a failed step is a turn of this loop, not a loop within it: under vmap, an inner loop would
@@ -208,6 +215,29 @@ def newton(
     return theta, Info(Status.MISSING_CLASS.where(~problem.present.all(), end.status), end.steps)
 
 
+def chord(problem: Likelihood, start: Array, inverse: Array, max_steps: int, tol: float) -> tuple[Array, Array]:
+    """Newton's steps with one fixed inverse Hessian, each a single pass over the rows; and whether they converged.
+
+    Where the true Hessian is near, every step shrinks the promised gain by a like factor, which tells what is left.
+    """
+    negligible = _negligible(problem, tol)
+
+    def step(theta: Array) -> tuple[Array, Array]:
+        gradient = problem.gradient(theta).reshape(-1)
+        change = gradient @ inverse
+        return theta - change.reshape(theta.shape), gradient @ change
+
+    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        (theta, promised), before = step(state[0]), state[1]
+        settled = (promised <= negligible) | ((4 * promised < before) & (promised**2 <= negligible * before))
+        return theta, promised, settled, state[3] + 1
+
+    # The first step is outside the loop, so that training sets with one start share its scores.
+    first = *step(start), jnp.array(False), jnp.int32(1)
+    theta, _, settled, _ = jax.lax.while_loop(lambda state: ~state[2] & (state[3] < max_steps), iterate, first)
+    return theta, settled & problem.present.all()
+
+
 def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Array, Info]:
     """`newton` from 0, differentiated implicitly: the gradient stays 0 as the data or the penalty move."""
     start = jnp.zeros((len(problem.labels) - 1, problem.design.shape[1]), problem.design.dtype)
@@ -220,8 +250,5 @@ def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Arr
         hessian = jax.jacfwd(hessian_times)(right).reshape(right.size, -1)
         return solve_positive(hessian, right.reshape(-1)).reshape(right.shape)
 
-    def gradient(theta: Array) -> Array:
-        return problem.evaluate(theta, problem.scores(theta))[1]
-
-    theta, report = jax.lax.custom_root(gradient, start, solve, solve_linear, has_aux=True)
+    theta, report = jax.lax.custom_root(problem.gradient, start, solve, solve_linear, has_aux=True)
     return theta, Info(*report.astype(jnp.int32))

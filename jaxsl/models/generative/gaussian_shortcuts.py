@@ -19,6 +19,7 @@ from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.generative.categories import log_or_never
 from jaxsl.models.generative.gaussian import nearness_to_singular, nonzero
 from jaxsl.models.gram import MAX_TABLE, GramTable
+from jaxsl.models.probabilities import log_probabilities
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_checked, whitener
 
@@ -57,6 +58,8 @@ class _Pooled(Shortcut):
     ddof: Float[Array, " cells"]
     shrinkage: Float[Array, " cells"] | None
     loss: Callable[[Array, Array], Array]
+    counts_votes: bool
+    needs_probabilities: bool
 
     @property
     def pooled(self) -> bool:
@@ -64,7 +67,7 @@ class _Pooled(Shortcut):
 
     def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
         counts, scores, done = self.fit(weights.astype(self.ddof.dtype))
-        n, votes = len(self.y), getattr(self.loss, "name", None) == "zero_one"
+        n, votes = len(self.y), self.counts_votes
         logits = log_or_never(counts)[:, None]
         if self.log_priors is not None:
             logits = jnp.where(counts[:, None] > 0, self.log_priors[None], -jnp.inf)
@@ -72,12 +75,13 @@ class _Pooled(Shortcut):
             margin = scores[:, :, 0] + (logits[..., 1:] - logits[..., :1])
             losses = ((margin[..., :n] > 0) != (self.y[None, None] == 1)).astype(margin.dtype)
             margin = margin[..., n:, None]
-            output = jnp.minimum(jnp.concatenate([-margin, margin], axis=-1), 0) - jnp.log1p(jnp.exp(-jnp.abs(margin)))
+            output = jnp.minimum(jnp.concatenate([-margin, margin], axis=-1), 0)
         else:
             output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
-            fitted, output = output[:, :, :n], jax.nn.log_softmax(output[:, :, n:])
+            fitted, output = output[:, :, :n], output[:, :, n:]
             labels = jnp.broadcast_to(self.y, fitted.shape[:-1])
-            losses = self.loss(fitted if votes else jax.nn.log_softmax(fitted), labels)
+            losses = self.loss(fitted if votes else log_probabilities(fitted), labels)
+        output = log_probabilities(output) if self.needs_probabilities else output
         status = jnp.broadcast_to(Status.MISSING_CLASS.where((counts == 0).any(axis=1))[:, None], output.shape[:2])
         return Outcome(output, mean_loss(losses, weights[:, None]), status, done)
 
@@ -194,6 +198,8 @@ class _Pool:
             np.array([getattr(cell, "ddof", 0.0) for cell in cells], dtype=self.dtype),
             self.shrinkage.astype(self.dtype) if self.shrinkage.any() else None,
             setting.loss,
+            setting.counts_votes,
+            setting.needs_probabilities,
         )
 
     def coordinates(self, weights: np.ndarray) -> tuple[np.ndarray, _Metric] | None:

@@ -80,6 +80,10 @@ class LinearModel(Model):
         return True
 
     @property
+    def weights_repeat_rows(self) -> bool:
+        return True
+
+    @property
     def score_shape(self) -> tuple[int, ...]:
         """The shape of one row's scores."""
         return ()

@@ -12,7 +12,8 @@ from jaxsl.core.trees import cast
 from jaxsl.models.base import Setting, Shortcut, training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
 from jaxsl.models.linear.base import LinearModel, LinearParams
-from jaxsl.models.linear.logistic_shortcuts import log_probabilities, logistic_shortcuts
+from jaxsl.models.linear.logistic_shortcuts import logistic_shortcuts
+from jaxsl.models.probabilities import log_probabilities
 from jaxsl.solvers.least_squares import orthonormaliser
 from jaxsl.solvers.newton import Likelihood, contrasts, differentiable_newton
 from jaxsl.solvers.status import Info, Status

@@ -16,17 +16,12 @@ from jaxsl.models.classifier import membership
 from jaxsl.models.gram import GramTable
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.shared_frame import Reference, SharedColumns, shares_a_frame
-from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, newton
+from jaxsl.models.probabilities import log_probabilities
+from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, chord, newton
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
 
-
-def log_probabilities(scores: Float[Array, "*rows K"]) -> Float[Array, "*rows K"]:
-    if scores.shape[-1] > 2:
-        return jax.nn.log_softmax(scores, axis=-1)
-    odds = scores[..., 1] - scores[..., 0]
-    total = jax.lax.optimization_barrier(jnp.log1p(jnp.exp(-jnp.where(odds > 0, odds, -odds))))
-    return jnp.stack([jnp.where(odds > 0, -odds, 0) - total, jnp.where(odds > 0, 0, odds) - total], axis=-1)
+_NEAR = 0.1  # in whitened coordinates, the root mean square change of the scores
 
 
 class _Newton(Shortcut):
@@ -36,12 +31,14 @@ class _Newton(Shortcut):
     pool: tuple[Float[Array, "n q"], Array] | None
     """The design and the labels, if every training set weights the same rows."""
     table: GramTable | None
-    test_columns: Float[Array, "points q"]
+    test_columns: Float[Array, "points q"] | None
+    """`None` if the test points are the rows of the pool."""
     root: Float[Array, "q q"]
     from_user: Float[Array, "q q"]
     l2: Float[Array, " cells"]
     limit: float
     loss: Callable[[Array, Array], Array]
+    needs_probabilities: bool
     n_classes: int
     standardize: bool
     can_separate: bool
@@ -79,9 +76,12 @@ class _Newton(Shortcut):
                     if len(theta) == 1
                     else problem.contrasts.T @ scores
                 )
-                return log_probabilities(jnp.asarray(by_class).T + mask[None])
+                scores = jnp.asarray(by_class).T + mask[None]
+                return log_probabilities(scores) if self.needs_probabilities else scores
 
-            return Outcome(output(self.test_columns), mean_loss(self.loss(output(columns), y), weights), status, done)
+            fitted = output(columns)
+            predictions = fitted if self.test_columns is None else output(self.test_columns)
+            return Outcome(predictions, mean_loss(self.loss(fitted, y), weights), status, done)
 
         outcome = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
         return outcome._replace(done=outcome.done.all() & self.well_conditioned(problem))
@@ -105,34 +105,41 @@ class _NearTheWholeFit(_Newton):
 
     start: Float[Array, "cells K-1 q"]
     inverse: Float[Array, "cells m m"]
-    iterations: int
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
-        direction = by_conjugate_gradients(self.inverse[cell], self.iterations)
+        direction = by_conjugate_gradients(self.inverse[cell], iterations=6)
         theta, info = newton(problem, self.start[cell], direction, can_separate=None, max_steps=16, tol=1e-14)
         return theta, jnp.asarray(info.status), jnp.asarray(info.status == Status.CONVERGED.code)
 
 
+class _VeryNearTheWholeFit(_NearTheWholeFit):
+    """With many rows per coefficient, that Hessian can stand for the training set's own."""
+
+    def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
+        theta, settled = chord(problem, self.start[cell], self.inverse[cell], max_steps=24, tol=1e-14)
+        return theta, Status.CONVERGED.where(True), settled
+
+
 def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[Array, Array, Array]:
-    """For each penalty, from the largest down: the fit to all rows, its inverse Hessian, and its status."""
+    """For each penalty, from the largest down: a rough fit to all rows, its inverse Hessian, and if it was found."""
     unit = way.problem(columns, y, shares)
 
     def fit(state: tuple[Array, ...], l2: Array) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
-        (theta, at, bare), problem = state, unit._replace(strength=l2 * unit.strength)
+        problem = unit._replace(strength=l2 * unit.strength)
+        penalty = problem.penalty_hessian()
 
-        def solve() -> tuple[Array, Array, Array, Array]:
-            found, info = newton(problem, start, by_cholesky(), l2 == 0, tol=1e-2)
-            curvature = problem.evaluate(found, problem.scores(found))[2]
-            return found, found, problem.hessian(curvature) - problem.penalty_hessian(), jnp.asarray(info.status)
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            theta, at, bare, _, steps = state
+            _, gradient, curvature = problem.evaluate(theta, problem.scores(theta))
+            near = jnp.linalg.norm(theta - at) < _NEAR  # to where the Hessian was last taken, which will then do
+            at, bare = jax.lax.cond(near, lambda: (at, bare), lambda: (theta, problem.hessian(curvature) - penalty))
+            change = solve_positive(bare + penalty, gradient.reshape(-1)).reshape(theta.shape)
+            return theta - change, at, bare, jnp.linalg.norm(change) < _NEAR / 2, steps + 1
 
-        # While the fit stays near where the Hessian was last taken, one step with that Hessian will do.
-        gradient = problem.evaluate(theta, problem.scores(theta))[1]
-        near = theta - solve_positive(bare + problem.penalty_hessian(), gradient.reshape(-1)).reshape(theta.shape)
-        start = jnp.where(jnp.linalg.norm(near - at) < 1, near, theta)
-        close = (jnp.linalg.norm(near - at) < 0.1) & (l2 > 0)
-        theta, at, bare, status = jax.lax.cond(close, lambda: (near, at, bare, jnp.int32(0)), solve)
-        v = whitener(bare + problem.penalty_hessian())
-        return (theta, at, bare), (theta, v @ v.T, status)
+        start = *state, jnp.array(False), jnp.int32(0)
+        theta, at, bare, found, _ = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < 20), step, start)
+        v = whitener(bare + penalty)
+        return (theta, at, bare), (theta, v @ v.T, found)
 
     order, zeros = jnp.argsort(-way.l2), jnp.zeros((way.n_classes - 1, columns.shape[1]), columns.dtype)
     fits = jax.lax.scan(fit, (zeros, zeros + jnp.inf, jnp.eye(zeros.size, dtype=zeros.dtype)), way.l2[order])[1]
@@ -151,7 +158,7 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     if not condition < 1e6 or (q > n and l2.min() == 0):
         return []
 
-    columns, y, root = reference.columns @ mix, setting.y, reference.to_user @ mix
+    columns, y, root = (reference.columns @ mix).astype(dtype, copy=False), setting.y, reference.to_user @ mix
     pooled = setting.pooled and len(columns) <= 2 * n
     limit = condition_limit(dtype)
     # A penalty that is felt in every direction keeps each training set well conditioned, whatever rows it lacks.
@@ -159,11 +166,13 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     checks_rank = model.standardize or not np.all(l2.min() * felt**2 * limit > q * reference.shares.sum())
     fields: tuple[Any, ...] = (
         replace(reference.design, mix=mix),
-        (columns.astype(dtype), y) if pooled else None,
+        (columns, y) if pooled else None,
         GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), q) else None,
-        *cast((reference.test_columns @ mix, root, scipy.linalg.solve_triangular(mix, reference.from_user), l2), dtype),
+        None if pooled and setting.x_test is setting.x else (reference.test_columns @ mix).astype(dtype),
+        *cast((root, scipy.linalg.solve_triangular(mix, reference.from_user), l2), dtype),
         limit,
         setting.loss,
+        setting.needs_probabilities,
         n_classes,
         model.standardize,
         bool(l2.min() == 0),
@@ -172,9 +181,11 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     careful = _Newton(*fields)
     if not pooled or n < 5 * q:
         return [careful]
-    whole = call_compiled(_whole_fits, careful, columns.astype(dtype), y, reference.shares.astype(dtype))
-    start, inverse, status = jax.device_get(whole)
-    if status.any() or not np.isfinite(inverse).all():
+    whole = call_compiled(_whole_fits, careful, columns, y, reference.shares.astype(dtype))
+    start, inverse, found = jax.device_get(whole)
+    if not found.all() or not np.isfinite(inverse).all():
         return [careful]
     near: list[Any] = [*fields, start, inverse]
-    return [_NearTheWholeFit(*near, iterations=2 if n >= 100 * q else 6), careful]
+    # A fixed Hessian would hardly move a fit in a direction that its own rows say little about.
+    very_near = replace(_VeryNearTheWholeFit(*near), checks_rank=True, limit=min(limit, 100.0 * q))
+    return [*[very_near] * (n >= 100 * q), _NearTheWholeFit(*near), careful]

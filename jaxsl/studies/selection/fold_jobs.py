@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.code_space import check_programs
+from jaxsl.core.trees import signature
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.tallies import Tallies
 from jaxsl.models import adopt
@@ -133,7 +135,7 @@ def fold_tasks(
     """The positions of each block of cells, and its jobs, fastest first."""
     sizes = np.unique((splits.owners != UNUSED).sum(axis=1)[splits.layout] - (splits.held != UNUSED).sum(axis=1))
     x, y, weights = map(np.asarray, data)
-    setting = Setting(x, y, weights, True, int(sizes[-1]), x, loss, dtype, classes)
+    setting = Setting(x, y, weights, True, int(sizes[-1]), x, loss, dtype, classes, folded=True)
 
     def job(scorer: FoldScorer) -> FoldJob:
         return FoldJob(scorer, len(splits.layout), predict)
@@ -144,8 +146,9 @@ def fold_tasks(
         fast = (_ByShortcut(data, splits, loss, way, setting.n_train) for way in ways)
         return list(map(job, itertools.chain(fast, [_ByTraining(data, splits, loss, Cells(cells), dtype, padded_to)])))
 
-    rest = []
-    for family in alike([model.family() for model in models]):
+    rest, families = [], alike([model.family() for model in models])
+    check_programs(len({signature(models[family[0]].family()) for family in families}))
+    for family in families:
         for part in sharing(models, family):
             cells = [models[position] for position in part]
             if (scorer := cells[0].fold_scorer(cells, setting, splits, predict)) is None:

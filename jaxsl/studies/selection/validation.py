@@ -8,10 +8,8 @@ import jax
 import numpy as np
 
 from jaxsl.core.checks import check_choice, check_seed
-from jaxsl.core.code_space import check_programs
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision
-from jaxsl.core.trees import signature
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
@@ -65,7 +63,6 @@ class Validation:
 
     def bind(self, models: Sequence[Model]) -> list[Model]:
         """Binding fills in static facts, so cells that differ only in traced values share one call."""
-        check_programs(len({signature(model.family()) for model in models}))
         x, bound = np.asarray(self.data.x), list(models)
         with full_precision(), explain_tracing():
             for first, *rest in alike(models):

@@ -20,7 +20,6 @@ from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.estimator_fit import fit_and_predict, seeded_parameters
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
-from jaxsl.studies.shared.losses import ZeroOne
 from jaxsl.studies.variance.predictions import fit_chunk
 
 _AS_GIVEN = ...
@@ -73,7 +72,7 @@ class Estimator(Model, OnHost):
         return replace(self, _held=None)
 
     def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        probabilities = self.is_classifier and not isinstance(setting.loss, ZeroOne)
+        probabilities = self.is_classifier and setting.needs_probabilities
         if probabilities and (lacking := [cell for cell in cells if not hasattr(cell.estimator, "predict_proba")]):
             raise ValueError(f"This loss needs predict_proba, which {lacking[0].name} lacks. Use loss='zero_one'.")
         return [_HostFits([cell.estimator for cell in cells], setting, probabilities)]

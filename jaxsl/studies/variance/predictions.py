@@ -33,7 +33,7 @@ def fit_chunk(way: Shortcut, source: Source, keys: PRNGKeyArray) -> tuple[Outcom
     rows, (x, y, weights) = jax.vmap(source.rows)(input_keys), source.pool
     counts = counts_of(rows, len(x))
     if way.pooled:
-        return way(learner_keys, None, None, counts * weights[None]), counts
+        return way(learner_keys, rows, None, counts * weights[None]), counts
     return way(learner_keys, x[rows], y[rows], weights[rows]), counts
 
 
