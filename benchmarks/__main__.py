@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 STRETCHES = {
-    "stated size": (0.25, [1, 1, None]),
-    "10 x replicates": (2.5, [1, 1, None]),
-    "10 x rows": (0.05, [10, 1, None]),
-    "10 x grid": (0.05, [1, 10, None]),
-    "300 columns": (0.001, [1, 1, 300]),
+    "stated size": (0.1, [1, 1, None]),
+    "10 x replicates": (1, [1, 1, None]),
+    "10 x rows": (0.1, [10, 1, None]),
+    "10 x grid": (0.1, [1, 10, None]),
+    "300 columns": (None, [1, 1, 300]),
 }
 
 

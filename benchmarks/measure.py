@@ -64,11 +64,13 @@ def _on_gpu(workload: Workload, count: int, result: Any) -> dict[str, Any]:
     }
 
 
-def stretch(name: str, share: float, size: list[Any]) -> dict[str, Any]:
-    """One size of a workload, with `share` of its usual training sets."""
+def stretch(name: str, share: float | None, size: list[Any]) -> dict[str, Any]:
+    """One size of a workload, with `share` of its usual training sets, or else enough for a few seconds."""
     workload = WORKLOADS[name](Size(*size))
-    count = 1 if workload.count == 1 else max(64, int(workload.count * share))
+    count = 1 if workload.count == 1 else max(64, int(workload.count * (share or 0)))
     workload.run(count)
+    if share is None and count > 1 and (pilot := timed(lambda: workload.run(count))[0]) < 1:
+        workload.run(count := int(count * 4 / pilot))
     seconds = timed(lambda: workload.run(count))[0] / count
     return {"seconds": seconds, "work": workload.work._asdict(), "peak": peak_bytes(), "count": count}
 

@@ -197,11 +197,13 @@ def test_bad_arguments_are_refused_before_compiling(arguments, message, compilat
 
 FRESH_PROCESS = """
 import io, json, re, sys, warnings
-import equinox, jax, matplotlib.figure, numpy, optax, pandas, scipy.linalg, scipy.special
+import equinox, jax, matplotlib.figure, numpy, optax, pandas, scipy.linalg, scipy.special, threadpoolctl
 
 def settings():
-    return repr([jax.config.values, warnings.filters, dict.items(matplotlib.rcParams), numpy.geterr()])
+    threads = [library["num_threads"] for library in threadpoolctl.threadpool_info()]
+    return repr([jax.config.values, warnings.filters, dict.items(matplotlib.rcParams), numpy.geterr(), threads])
 
+threadpoolctl.threadpool_limits(2)
 before, peaks = settings(), []
 import jaxsl as sl
 sl.fit(sl.LinearRegression(), [0, 1, 2], [0, 1, 3])

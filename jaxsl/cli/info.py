@@ -28,7 +28,8 @@ def info() -> None:
     """
     import jax
 
-    from jaxsl.engine.chunks import cpu_cores, memory_of
+    from jaxsl.core.cores import cpu_cores
+    from jaxsl.engine.chunks import memory_of
 
     installed = {re.sub(r"[-_.]+", "-", str(d.name)).lower(): d.version for d in metadata.distributions()}
     plugins = {name: version for name, version in installed.items() if re.fullmatch(r"jax-cuda\d+-plugin", name)}

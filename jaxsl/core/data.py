@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.core.cores import over_rows
 from jaxsl.core.precision import refuse_tracers
 
 MAX_CLASSES = 1000
@@ -48,7 +49,7 @@ def read_features(data: Any, name: str = "X", like: Schema | None = None) -> tup
         coded = [_encode(values, f"{name} ({schema.label(j)})", like, j) for j, values in enumerate(columns)]
         x = np.stack([values for values, _ in coded], axis=1)
         schema = Schema(schema.names, tuple(levels for _, levels in coded))
-    if not np.isfinite(x).all():
+    if not over_rows(lambda rows: np.isfinite(rows).all(), x).all():
         row, column = np.argwhere(~np.isfinite(x))[0]
         raise _not_finite(name, x[row, column], f"row {row}, {schema.label(column)}")
     return x, schema

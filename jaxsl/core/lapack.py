@@ -51,22 +51,14 @@ def _rewrite_equation(equation: Any) -> Any:
     if math.prod(batch) <= 1:
         return equation
 
-    def one(operands: Any) -> Any:
-        return _turned(equation.primitive.bind(*_turned(operands, 2), **equation.params), 2)
-
     @jax.jit
     def loop(*operands: Any) -> Any:
         flat = [operand.reshape(math.prod(batch), *operand.shape[len(batch) :]) for operand in operands]
-        # LAPACK is column-major. Stacked that way, a matrix is fetched by a plain copy.
-        results = _turned(jax.lax.map(one, _turned(flat, 3)), 3)
+        results = jax.lax.map(lambda one: equation.primitive.bind(*one, **equation.params), flat)
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
     (call,) = jax.make_jaxpr(loop)(*shapes).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-
-def _turned(arrays: Any, ndim: int) -> Any:
-    return jax.tree.map(lambda array: array.mT if array.ndim == ndim else array, arrays)
 
 
 def _same(new: Any, old: Any) -> bool:

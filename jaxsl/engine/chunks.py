@@ -10,6 +10,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
+from jaxsl.core.cores import cpu_cores
 from jaxsl.core.trees import join
 from jaxsl.engine.job import replicate_key
 from jaxsl.engine.tallies import GROUPS
@@ -42,10 +43,6 @@ class Chunk(NamedTuple):
     @property
     def size(self) -> int:
         return self.groups * self.members
-
-
-def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_memory() -> int:
@@ -100,13 +97,13 @@ def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
         size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
         # Several members per group spread the cost of merging. Costly replicates have no need of that, and
         # with one each the engine gets back sooner to report progress or to stop.
-        members = min(32, 2**25 // cost.work, size)
+        # Not 32: rows whose length is a power of two fall on the same lines of the cache.
+        members = min(31, 2**25 // cost.work, size)
         slices = min(cpu_cores(), 8)
     else:
         size = limit or min(_GPU_CHUNK, memory // 4 // footprint)
         members, slices = size // GROUPS, 1
-    members = 2 ** int(math.log2(max(members, 1)))
-    needed = math.ceil(replicates / GROUPS)
+    members, needed = max(members, 1), math.ceil(replicates / GROUPS)
     if needed < 8 * members:
         members = _even_share(needed, members)
     groups = min(GROUPS, replicates)

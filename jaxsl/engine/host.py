@@ -1,6 +1,5 @@
 """Runs jobs that call code which JAX cannot trace, such as a scikit-learn estimator."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -36,7 +35,7 @@ class HostStage:
         self._tallier = jax.tree.map(lambda node: None if _is_marked(node) else node, job, is_leaf=_is_marked)
         self._tallies: list[Tallies] = []
 
-    def advance(self, numbers: np.ndarray, seed: int, pool: ThreadPoolExecutor) -> np.ndarray:
+    def advance(self, numbers: np.ndarray, seed: int) -> np.ndarray:
         """Tally these replicates, and return those that the job declined."""
         declined = [numbers[:0]]
         while len(numbers):

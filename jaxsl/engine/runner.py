@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxsl.core.cores import side_by_side
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import signature, split
 from jaxsl.engine import chunks, program
@@ -43,12 +43,12 @@ class _Stage:
         """The fewest consecutive replicates that leave no chunk partly empty."""
         return GROUPS * self.chunk.members * len(self.devices)
 
-    def advance(self, numbers: np.ndarray, seed: int, pool: ThreadPoolExecutor) -> np.ndarray:
+    def advance(self, numbers: np.ndarray, seed: int) -> np.ndarray:
         """Tally these replicates, all or none, and return those that the job declined."""
-        side_by_side = self.devices[0].platform == "cpu" and len(self.devices) == 1
         tables = _arrange(numbers, len(self.devices), len(self.slices) * self.chunk.groups)
-        work = self.slices, np.split(tables, len(self.slices)), [seed] * len(self.slices)
-        results = list((pool.map if side_by_side else map)(self._advance_slice, *work))
+        work = zip(self.slices, np.split(tables, len(self.slices)), strict=True)
+        each = side_by_side if self.devices[0].platform == "cpu" and len(self.devices) == 1 else map
+        results = list(each(lambda piece: self._advance_slice(*piece, seed), work))
         self.slices = [tallies for tallies, _, _ in results]
         self.kept += [rows for _, _, kept in results for rows in kept]
         return np.sort(np.concatenate([numbers[:0], *(part for _, declined, _ in results for part in declined)]))
@@ -100,7 +100,7 @@ class Task:
     def quantum(self) -> int:
         return self._current[0].quantum
 
-    def advance(self, numbers: np.ndarray, seed: int, pool: ThreadPoolExecutor) -> None:
+    def advance(self, numbers: np.ndarray, seed: int) -> None:
         tier = 0
         while len(numbers):
             if tier == len(self._current):
@@ -108,7 +108,7 @@ class Task:
                 expected = GROUPS if self._devices[0].platform == "cpu" else max(GROUPS, self._replicates // 64)
                 self._current.append(self._add_stage(tier, min(expected, self._replicates), self._limit))
             try:
-                numbers = self._current[tier].advance(numbers, seed, pool)
+                numbers = self._current[tier].advance(numbers, seed)
                 tier += 1
             except jax.errors.JaxRuntimeError as error:
                 size = stage.chunk.size if isinstance(stage := self._current[tier], _Stage) else 1

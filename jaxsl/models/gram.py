@@ -30,3 +30,25 @@ class GramTable(eqx.Module):
         pair = np.zeros((self.side, self.side), np.int32)
         pair[np.triu_indices(self.side)] = np.arange(self.products.shape[1])
         return jnp.take(weights @ self.products, np.maximum(pair, pair.T), axis=-1, mode="clip")
+
+
+class GramRows(eqx.Module):
+    """The same matrices from the rows themselves, where their table would be too large."""
+
+    columns: Float[Array, "side n"]
+
+    def __call__(self, weights: Float[Array, "*sets n"]) -> Float[Array, "*sets side side"]:
+        columns = self.columns.reshape(*[1] * (weights.ndim - 1), *self.columns.shape)
+        return (columns * weights[..., None, :]) @ self.columns.T
+
+
+Grams = GramTable | GramRows
+
+
+def worth_pooling(n_rows: int, side: int, n_train: int) -> bool:
+    """Whether visiting every row for each training set costs less than gathering its own."""
+    return n_rows <= (16 if GramTable.fits(n_rows, side) else 2) * n_train
+
+
+def grams_of(rows: Float[Any, "n side"], dtype: str) -> Grams:
+    return GramTable(rows, dtype) if GramTable.fits(*rows.shape) else GramRows(np.ascontiguousarray(rows.T, dtype))

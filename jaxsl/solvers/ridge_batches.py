@@ -103,8 +103,12 @@ def _by_tridiagonal(gram: Array, l2: Array) -> tuple[Array, Array, Array]:
 
     With y first, the reflections also turn the right-hand side into a multiple of the first unit vector.
     """
-    reflected, diagonal, beside, taus = jax.lax.linalg.tridiagonal(jnp.roll(gram, 1, axis=(1, 2)))
-    basis = jax.lax.linalg.householder_product(reflected[:, 1:, :-1], taus)
+
+    def reduce(matrix: Array) -> tuple[Array, Array, Array]:  # transposed, these are stored as LAPACK stores them
+        reflected, diagonal, beside, taus = jax.lax.linalg.tridiagonal(matrix.T)
+        return jax.lax.linalg.householder_product(reflected[1:, :-1], taus).T, diagonal, beside
+
+    basis, diagonal, beside = jax.lax.map(reduce, jnp.roll(gram, 1, axis=(1, 2)))
     diagonal, beside = diagonal.T[1:, :, None], beside.T[..., None]
 
     def eliminate(below: Array, line: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -122,7 +126,7 @@ def _by_tridiagonal(gram: Array, l2: Array) -> tuple[Array, Array, Array]:
     start = zeros - 1, zeros, zeros[:, 0], zeros[:, 0]
     (_, squares, _, trace), solution = jax.lax.scan(substitute, start, (beside, inverses))
     explained, lowest = solution[0] * beside[0] + l2[None] * squares, 1 / trace
-    return jnp.moveaxis(solution, 0, -1) @ basis.mT, explained, lowest
+    return jnp.moveaxis(solution, 0, -1) @ basis, explained, lowest
 
 
 def _nested(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
 UNROLLED = 16
@@ -46,8 +46,14 @@ def solve_checked(
         v = whitener(matrix)
         return right @ v @ v.T, sizes @ (v**2).sum(axis=1)
     probes = np.random.default_rng(0).standard_normal((3, len(matrix))).astype(matrix.dtype) * jnp.sqrt(sizes)[None]
-    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
-    half = jax.lax.linalg.triangular_solve(lower, jnp.concatenate([probes, right]), lower=True, transpose_a=True)
+    # On a CPU, a matrix stays in the cache if all its steps are taken before the next one's.
+    solve = {"cpu": sequential_vmap(_solve_and_probe), "default": _solve_and_probe}
+    return jax.lax.platform_dependent(matrix, jnp.concatenate([probes, right]), **solve)
+
+
+def _solve_and_probe(matrix: Array, rows: Array) -> tuple[Array, Array]:
+    lower = jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)  # as LAPACK stores it, and the same matrix
+    half = jax.lax.linalg.triangular_solve(lower, rows, lower=True, transpose_a=True)
     return jax.lax.linalg.triangular_solve(lower, half[3:], lower=True), (half[:3] ** 2).sum() / 3
 
 

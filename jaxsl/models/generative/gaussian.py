@@ -72,8 +72,8 @@ def log_normal(x: Float[Array, "n d"], means: Float[Array, "K d"], whitener: Arr
         z = (x[:, None] - means[None]) * scales[None]
     else:
         scales, v = jnp.diagonal(whitener, axis1=1, axis2=2), jnp.triu(whitener)
-        if len(v) == 1:
-            z = (x @ v[0])[:, None] - (means @ v[0])[None]
+        if len(v) == 1:  # without the barrier, the product is made again for each class
+            z = jax.lax.optimization_barrier(x @ v[0])[:, None] - (means @ v[0])[None]
         else:
             z = jnp.einsum("nkd,kde->nke", x[:, None] - means[None], v)
     constants = jnp.where(scales == 0, 0, jnp.log(nonzero(scales)) - math.log(2 * math.pi) / 2).sum(axis=1)

@@ -18,7 +18,7 @@ from jaxsl.core.trees import cast
 from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.generative.categories import log_or_never
 from jaxsl.models.generative.gaussian import nearness_to_singular, nonzero
-from jaxsl.models.gram import MAX_TABLE, GramTable
+from jaxsl.models.gram import MAX_TABLE, Grams, GramTable, grams_of, worth_pooling
 from jaxsl.models.probabilities import log_probabilities
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_checked, whitener
@@ -111,7 +111,7 @@ class _Shared(_Pooled):
 
 
 class _Linear(_Shared):
-    table: GramTable
+    table: Grams
     metric: _Metric
 
     def solve(self, weights: Array, counts: Array, offsets: Array, steps: Array) -> tuple[Array, Array]:
@@ -246,14 +246,12 @@ def _pool(cells: Sequence[Any], setting: Setting) -> _Pool | None:
 
 
 def linear_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-    pool = _pool(cells, setting) if GramTable.fits(*setting.x.shape) else None
+    pool = _pool(cells, setting) if worth_pooling(*setting.x.shape, setting.n_train) else None
     if pool is None or (found := pool.coordinates(pool.weights)) is None:
         return []
     mix, metric = found
     fields = pool.shared_fields(mix)
-    return (
-        [] if fields is None else [_Linear(*fields, table=GramTable(pool.residuals @ mix, pool.dtype), metric=metric)]
-    )
+    return [] if fields is None else [_Linear(*fields, table=grams_of(pool.residuals @ mix, pool.dtype), metric=metric)]
 
 
 def spherical_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.cores import side_by_side
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import call_compiled, signature
 from jaxsl.models.base import Setting
@@ -155,8 +156,8 @@ def _measure(columns: np.ndarray, setting: Setting, splits: Splits) -> tuple[Sca
     """The blocks, and the layout that each belongs to."""
     rows = [(line, held[held != UNUSED]) for line, held in zip(splits.layout, splits.held, strict=True)]
     rows += [(line, np.flatnonzero(rest)) for line, rest in enumerate(splits.owners == len(rows)) if rest.any()]
-    with np.errstate(all="ignore"):  # an overflow fails the condition checks
-        scatters = [scatter_of(columns, setting.y, setting.weights, block) for _, block in rows]
+    quietly = np.errstate(all="ignore")(scatter_of)  # an overflow fails the condition checks
+    scatters = side_by_side(lambda block: quietly(columns, setting.y, setting.weights, block[1]), rows)
     return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array([line for line, _ in rows], np.int32)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast, replace
 from jaxsl.models.base import Outcome, Setting, Shortcut
-from jaxsl.models.gram import GramTable
+from jaxsl.models.gram import Grams, grams_of, worth_pooling
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.ridge_dual import dual_shortcuts
 from jaxsl.models.linear.shared_frame import Reference, SharedColumns, shares_a_frame
@@ -24,7 +24,7 @@ class _RidgeShortcut(Shortcut):
     design: SharedColumns
     test_columns: Float[Array, "points q"]
     y_centre: float
-    table: GramTable | None
+    table: Grams | None
     l2: Float[Array, " penalties"]
     cells: Int[Array, " cells"]
     """Each cell's place among the penalties by widths."""
@@ -63,8 +63,13 @@ class _RidgeShortcut(Shortcut):
     def gram(self, x: Any, y: Any, weights: Array) -> Float[Array, "sets q+1 q+1"]:
         if self.table is not None:
             return self.table(weights)
-        columns = self.columns(x, y, weights).swapaxes(0, 1)
-        return columns @ columns.mT
+        if len(self.design.mix) <= UNROLLED:  # so few columns are handled faster with the rows on the vector lanes
+            columns = self.columns(x, y, weights).swapaxes(0, 1)
+            return columns @ columns.mT
+        design = self.design(x.reshape(y.size, -1)).reshape(*y.shape, -1)
+        rows = jnp.concatenate([design, y[..., None] - self.y_centre], axis=-1).astype(weights.dtype)
+        rows = rows * jnp.sqrt(weights)[..., None]
+        return rows.mT @ rows
 
 
 class _Cholesky(_RidgeShortcut):
@@ -131,13 +136,11 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
         return []
 
     direct_limit = min(direct_limit, 1e12 / condition)  # whitening has magnified the columns' rounding
-    use_table = setting.pooled and len(setting.x) <= 16 * n and GramTable.fits(len(setting.x), q + 1)
+    use_table = setting.pooled and worth_pooling(len(setting.x), q + 1, n)
     mean = float(np.average(setting.y, weights=setting.weights)) if model.intercept else 0.0
 
     def shared(mix: np.ndarray, y_centre: float, use_table: bool, limit: float) -> list[Any]:
-        table = (
-            GramTable(np.column_stack([reference.columns @ mix, setting.y - y_centre]), dtype) if use_table else None
-        )
+        table = grams_of(np.column_stack([reference.columns @ mix, setting.y - y_centre]), dtype) if use_table else None
         design = replace(reference.design, mix=mix)
         places = (l2_of * len(sizes) + size_of).astype(np.int32)
         test_columns = reference.test_columns @ mix

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_seed
+from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled, notice_edits
@@ -115,8 +116,7 @@ def fit_checked(
         inner = settled[:2]
         found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
         described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
-    steps, x, used = int(info.steps), np.asarray(data.x), np.asarray(data.weights)[:, None] > 0
-    used = True if used.all() else used  # a mask makes the reductions far slower
+    steps = int(info.steps)
     return _fit_class(model)(
         model,
         params,
@@ -129,9 +129,14 @@ def fit_checked(
         dtype,
         described,
         labels,
-        np.column_stack([x.min(axis=0, where=used, initial=np.inf), x.max(axis=0, where=used, initial=-np.inf)]),
+        _extent(np.asarray(data.x), np.asarray(data.weights) > 0),
         model.levels_by_column(),
     )
+
+
+def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
+    ends = over_rows(lambda rows: [rows.min(axis=0), rows.max(axis=0)], x if used.all() else x[used])
+    return np.column_stack([ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)])
 
 
 def _fit_class(model: Model) -> type[Fit]:

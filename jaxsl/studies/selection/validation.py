@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsl.core.checks import check_choice, check_seed
+from jaxsl.core.cores import one_blas_thread, over_rows
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.engine.job import root_key
@@ -83,7 +84,7 @@ class Validation:
     ) -> tuple[Record, list[FoldScorer]]:
         """Score bound models on every fold, and give each one's first scorer too. `index` maps the grid to them."""
         entries = len(models) * self.splits.held.size * (self.n_classes or 1)
-        with full_precision(), explain_tracing():
+        with full_precision(), explain_tracing(), one_blas_thread():
             work, scorers = self._work(
                 models, axes, index, predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
             )
@@ -115,7 +116,8 @@ class Validation:
 
     def refit(self, model: Model, scorer: FoldScorer | None = None) -> Fit:
         self.check_unchanged()
-        stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
+        with one_blas_thread():
+            stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
         with full_precision(), explain_tracing():
             return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, stand_in)
 
@@ -132,7 +134,7 @@ def by_fold(record: Record, name: str) -> np.ndarray:
 
 
 def _checksum(x: Any) -> np.ndarray:
-    return np.linspace(1, 2, len(x)) @ x
+    return over_rows(lambda rows: np.linspace(1, 2, len(rows)) @ rows, x)
 
 
 def _complexities(models: Sequence[Model], n_inputs: int) -> np.ndarray:

@@ -106,13 +106,16 @@ def _listed(values: Any) -> list[Any]:
 
 def fields_of(thing: Any) -> Iterator[tuple[Path, Any]]:
     """The path and value of every public field, those of nested modules included."""
-    if isinstance(thing, eqx.Module):
-        items = [(f.name, getattr(thing, f.name)) for f in dataclasses.fields(thing) if f.repr and f.name[0] != "_"]
-    else:
-        items = list(thing.items()) if isinstance(thing, dict) else []
-    for name, value in items:
+    for name, value in _own_fields(thing).items():
         yield (name,), value
         yield from (((name, *path), inner) for path, inner in fields_of(value))
+
+
+def _own_fields(thing: Any) -> dict[str, Any]:
+    if not isinstance(thing, eqx.Module):
+        return thing if isinstance(thing, dict) else {}
+    names = [field.name for field in dataclasses.fields(thing) if field.repr and field.name[0] != "_"]
+    return {name: getattr(thing, name) for name in names}
 
 
 def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any], Path]:
@@ -133,7 +136,7 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
 
 def _set(thing: Any, path: Sequence[str], value: Any) -> Any:
     name, *rest = path
-    current = dict(fields_of(thing)).get((name,), dataclasses.MISSING)
+    current = _own_fields(thing).get(name, dataclasses.MISSING)
     if current is dataclasses.MISSING:
         raise ValueError(f"The grid sets {name!r} on {thing!r}, which has no such field. Use a dict of models instead.")
     if rest:

@@ -145,7 +145,7 @@ class ZeroOne(Loss):
         return (winner(output) != y).astype(output.dtype)
 
     def expected(self, output: Array, target: Array, noise: Array) -> Array:
-        return 1 - (self.encode(output) * target).sum(axis=-1)
+        return 1 - of_class(jnp.broadcast_to(target, output.shape), winner(output))
 
     def encode(self, output: Array) -> Array:
         return membership(winner(output), output.shape[-1])

@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,6 @@ import jax
 from jaxsl.core import storage
 from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
-from jaxsl.engine.chunks import cpu_cores
 from jaxsl.engine.job import NO_REPLICATE, Job, stream_probe
 from jaxsl.engine.processes import from_every_process
 from jaxsl.engine.progress import Progress
@@ -95,8 +93,8 @@ class Plan:
             return None
 
         bar = Progress(self._size, self.progress if jax.process_index() == 0 else False)
-        with postponed_signals(own is not None) as signals, ThreadPoolExecutor(cpu_cores()) as pool, closing(bar):
-            schedule, reason = Schedule(tasks, self._share._replace(start=start, stop=start), self.seed, pool), None
+        with postponed_signals(own is not None) as signals, closing(bar):
+            schedule, reason = Schedule(tasks, self._share._replace(start=start, stop=start), self.seed), None
             for goal in goals:
                 reason = reason_to_stop(goal)
                 if self.rtol is not None and relative_stderr is not None and not signals:
@@ -117,9 +115,8 @@ class Plan:
     def trial(self, work: Work, replicates: int) -> Record:
         """The first few replicates, on this process alone. Several are compiled as the whole run will be."""
         tasks, share = self._tasks(work.jobs, self._size if replicates > 1 else 1), Share(0, 1, 0, replicates)
-        with ThreadPoolExecutor(cpu_cores()) as pool:
-            for task in tasks:
-                task.advance(share.numbers(), self.seed, pool)
+        for task in tasks:
+            task.advance(share.numbers(), self.seed)
         return replace(_filled(work, tasks, share), seed=self.seed)
 
     def _tasks(self, jobs: Sequence[Sequence[Job]], replicates: int) -> list[Task]:

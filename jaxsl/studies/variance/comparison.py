@@ -1,7 +1,6 @@
 """The paired difference between two cells of a study."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.precision import full_precision
-from jaxsl.engine.chunks import cpu_cores
 from jaxsl.engine.job import Job
 from jaxsl.engine.record import Record
 from jaxsl.engine.runner import Task
@@ -129,10 +127,10 @@ def _on_common_replicates(a: Cell, b: Cell, record: Record, design: Design | Non
         (block,) = blocks([case.models[cell.model]], case.setting, design.dtype)
         return [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
 
-    with full_precision(), ThreadPoolExecutor(cpu_cores()) as pool:
+    with full_precision():
         first, second = tiers(a), tiers(b)
         pairs = itertools.zip_longest(first, second, fillvalue=min(first, second, key=len)[-1])
         task = Task([_Both(pair) for pair in pairs], record.replicates, None)
         for share in record.shares:
-            task.advance(share.numbers(), record.seed, pool)
+            task.advance(share.numbers(), record.seed)
         return task.tallies()["cells"]
