@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 		--replicates 100000 --plot sine.png
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,15 +1,22 @@
+import gc
 import json
 import os
 from pathlib import Path
 
 import jax
 import pytest
+import threadpoolctl
 
 from jaxsl.engine import runner
 
-# The tests spend their time compiling, not running. Subprocesses inherit the setting.
-QUICK_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + QUICK_EMITTERS)
+# The tests spend their time tracing and compiling, not running, and already use every core.
+QUICK = ["backend_optimization_level=0", "llvm_disable_expensive_passes", "cpu_parallel_codegen_split_count=1"]
+QUICK += ["cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--xla_{flag}" for flag in QUICK))  # subprocesses inherit these
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+threadpoolctl.threadpool_limits(1)
+gc.set_threshold(100_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
