@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsl.models.adopt import as_model
+from jaxsl.models.classifier import winner
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
 from jaxsl.studies.fits.fit import fit
@@ -111,5 +112,5 @@ class Classifier(ClassifierMixin, _Wrapper):
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        codes = np.argmax(self.predict_log_proba(X), axis=1)
+        codes = winner(self.predict_log_proba(X))
         return self.classes_[codes]

@@ -40,7 +40,10 @@ def assert_same(found, expected):
 
 
 def launch(*arguments):
-    return subprocess.Popen([sys.executable, __file__, *map(str, arguments)], env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    """A restart finds the first start's programs."""
+    cache = {"JAX_COMPILATION_CACHE_DIR": f"{arguments[1]}.cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | cache
+    return subprocess.Popen([sys.executable, __file__, *map(str, arguments)], env=environment)
 
 
 def launch_pair(path, replicates):

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.special
 from sklearn.datasets import load_breast_cancer
 
 import jaxsl as sl
@@ -67,7 +68,7 @@ def test_shortcut_votes_as_train_does_on_unscaled_data(model, dtype):
     fast, plain = both_ways([model], x, y, weights, "zero_one", dtype)
     assert fast.done[:2].all()
     np.testing.assert_array_equal(fast.predictions.argmax(-1)[fast.done], plain.predictions.argmax(-1)[fast.done])
-    proba = np.exp(fast.predictions[fast.done]), np.exp(plain.predictions[fast.done])
+    proba = scipy.special.softmax(fast.predictions[fast.done], axis=-1), np.exp(plain.predictions[fast.done])
     np.testing.assert_allclose(*proba, rtol=0, atol=1e5 * np.finfo(dtype).eps)  # the condition number is about 1e5
     np.testing.assert_allclose(fast.train_error[fast.done], plain.train_error[fast.done], atol=1e-12)
 

@@ -239,3 +239,19 @@ def test_folds_of_many_rows_equal_refits(rare, jobs_run):
         peer = linear_model.LogisticRegression(C=1 / (2 * l2), solver="newton-cholesky", tol=1e-13)
         proba = peer.fit(X[folds != fold], y[folds != fold]).predict_proba(X[folds == fold])
         np.testing.assert_allclose(cv.fold_errors[i, fold], metrics.log_loss(y[folds == fold], proba), rtol=1e-8)
+
+
+@pytest.mark.parametrize("everywhere", [True, False], ids=["in all rows", "in one fold's"])
+def test_separation_by_a_rare_column_is_seen_among_many_rows(everywhere):
+    rng, rows = np.random.default_rng(0), np.arange(900)
+    X = np.column_stack([rng.normal(size=900), rows < 4])
+    y = (X[:, 0] + rng.logistic(size=900) > 0).astype(int)
+    y[:4] = 1, everywhere, 1, 1
+    cv = sl.cross_validate(sl.LogisticRegression(), X, y, folds=rows % 3, grid={"l2": [0.0, 30.0]}, loss="log")
+    assert cv.counts["separated"].tolist() == [3 if everywhere else 1, 0]
+
+
+def test_even_odds_go_to_the_first_class():
+    x, y = np.linspace(0, 1, 42), np.arange(42) % 2
+    study = sl.bias_variance(sl.LogisticRegression(sl.Polynomial(0)), sl.Resampled(x, y, x, y, stratify=True))
+    assert study.details["disagreement"] == 0 and (study.central == [1, 0]).all()

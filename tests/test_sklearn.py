@@ -193,3 +193,9 @@ def test_a_belief_network_gets_the_column_names_and_the_labels():
     frame = pd.DataFrame({"b": [0, 1, 0, 1], "a": [0, 0, 1, 1]})
     fitted = Classifier(model).fit(frame, ["no", "no", "yes", "yes"])
     np.testing.assert_allclose(fitted.predict_proba(frame)[:, 1], [0.1, 0.1, 0.9, 0.9])
+
+
+def test_a_large_grid_over_an_estimator_is_one_program():
+    grid = {"max_depth": range(1, 21), "min_samples_leaf": range(1, 16)}
+    study = sl.bias_variance(DecisionTreeRegressor(), sl.problems.sine(n_test=5), grid=grid, replicates=2)
+    assert np.isfinite(study.error).sum() == 300

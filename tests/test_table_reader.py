@@ -177,3 +177,17 @@ def test_auto_data_match_pandas(reference):
     expected = pd.read_csv(path)
     np.testing.assert_array_equal(data.X, expected.drop(columns=["mpg", "name"]))
     np.testing.assert_array_equal(data.y, expected["mpg"])
+
+
+@pytest.mark.parametrize(
+    ("gap", "options"),
+    [
+        ("-999.0", {"missing": ["-999"]}),
+        ("-999,00", {"missing": ["-999"], "decimal": ","}),
+        ("WEISS", {"missing": ["weiß"]}),
+    ],
+)
+def test_a_missing_value_is_known_however_it_is_spelt(read, gap, options):
+    with pytest.warns(UserWarning, match="dropped 1 of 3"):
+        rows = read(f"x;y\n5;1\n{gap};2\n7;3\n", sep=";", drop_missing=True, **options)
+    assert rows.X["x"].tolist() == [5, 7]

@@ -66,7 +66,7 @@ def test_a_replicate_with_a_failed_fit_is_left_out(products):
     assert products.unreliable.tolist() == [False, True]
     assert abs(products.used[1] - 4000) < 4 * np.sqrt(16_000 * 3 / 16)
     assert sum(products.counts.values()).tolist() == [128_000, 128_000]
-    assert "left out with their replicates" in str(products)
+    assert "fits, left out" in str(products)
 
 
 def test_standard_errors_match_the_scatter_between_seeds():

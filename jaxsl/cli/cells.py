@@ -45,16 +45,21 @@ class Column:
         kind = "string" if sheet.sep else pd.api.types.infer_dtype(cells.astype(object).dropna())
         self._typed = kind in ("integer", "floating", "mixed-integer-float", "decimal", "boolean")
         extra = [fold(text) for text in options.missing or ()]
+        codes = self._parsed(
+            pd.Series([text for text in extra if _reads(text, options.decimal, options.thousands)], dtype=str)
+        )
         if self._typed:
             self._cells = cells.astype(object).where(cells.notna(), np.nan).astype(float)
-            codes = pd.to_numeric(pd.Series(extra, dtype=object), errors="coerce")
             self.missing = self._cells.isna() | self._cells.isin(codes)
             return
         self._cells = cells if sheet.sep else cells.astype(str).where(cells.notna(), "").str.strip()
         lower = self._cells.str.lower()
         self._is_number = self._cells.str.fullmatch(number_pattern(options.decimal, options.thousands))
         self._doubtful = lower.isin(_MISSING_OR_LABEL)
-        self.missing = lower.isin([*_MISSING, *extra])
+        self.missing = lower.isin(_MISSING)
+        if extra:  # -999 may be saved as -999.0
+            numbers = pd.Series(self._parsed(self._cells.where(self._is_number, "nan")), self._cells.index)
+            self.missing |= self._cells.map(fold).isin(extra) | numbers.isin(codes)
         self._numeric = bool(sheet.sep) and (self._is_number | self._doubtful | self.missing).all()
         if self._numeric or not labels:
             self.missing |= self._doubtful
@@ -95,6 +100,9 @@ class Column:
             row = good.idxmin()
             raise self.error(row, f"{cells[row]!r} is not a number. {self._advice(cells[row], good.any())}")
         self._refuse_doubtful_points(cells)
+        return self._parsed(cells)
+
+    def _parsed(self, cells: Any) -> np.ndarray:
         if self._options.thousands:
             cells = cells.str.replace(_GROUPING[self._options.thousands], "", regex=True)
         return cells.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-").to_numpy(object).astype(float)
@@ -144,7 +152,7 @@ class Column:
                 raise self.error(
                     row,
                     f"{label!r} differs only by case or spaces from {other!r} "
-                    f"({'line' if self._sheet.sep else 'row'} {other_row}). If they are one class, add --merge-labels.",
+                    f"({self._sheet.unit} {other_row}). If they are one class, add --merge-labels.",
                 )
         numbers = self._is_number[cells.index]
         for row, label in first.values():
@@ -159,7 +167,7 @@ class Column:
         return cells.to_numpy(object)
 
 
-def _reads(cell: str, decimal: str, thousands: str | None) -> bool:
+def _reads(cell: str, decimal: str | None, thousands: str | None) -> bool:
     return bool(re.fullmatch(number_pattern(decimal, thousands), cell))
 
 

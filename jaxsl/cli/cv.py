@@ -64,11 +64,13 @@ def cv(
     if rows.fold_column is not None:
         arguments["folds"] = rows.fold_column
     result = sl.cross_validate(models.build(rows), rows.X, rows.y, grid=grid, **arguments)
-    report(result, output, out)
-    if save_fit or result.best is None:
-        fit = result.refit()  # a FitError says why, if no cell could be fitted
-        if save_fit:
-            fit.save(save_fit)
+    try:
+        report(result, output, out)
+    finally:  # a plot that fails must not cost the fit
+        if save_fit or result.best is None:
+            fit = result.refit()  # a FitError says why, if no cell could be fitted
+            if save_fit:
+                fit.save(save_fit)
 
 
 def _folding(options: FoldOptions, classify: bool) -> dict[str, Any]:

@@ -26,11 +26,15 @@ class Sheet:
     sep: str | None
     """`None` for Parquet, whose columns have types of their own."""
 
+    @property
+    def unit(self) -> str:
+        return "line" if self.sep else "row"
+
     def error(self, row: Any, column: int, message: str) -> ValueError:
         return ValueError(f"{self.place(row, column)}: {message}")
 
     def place(self, row: Any, column: int) -> str:
-        return f"{self.path}, {'line' if self.sep else 'row'} {row}, column {self.header[column]!r}"
+        return f"{self.path}, {self.unit} {row}, column {self.header[column]!r}"
 
 
 def fold(text: str) -> str:

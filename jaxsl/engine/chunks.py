@@ -20,6 +20,9 @@ _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at 
 _FREE = {"reshape", "scatter", "optimization_barrier", "jit"}  # these do not compute their whole output
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
+# Divisors of one number, so that a short segment holds whole chunks of every task. It is not 32, because rows whose
+# length is a power of two fall on the same lines of the cache.
+_CPU_MEMBERS = 1, 2, 3, 5, 6, 10, 15, 30
 _GPU_CHUNK = 2**18  # batched solvers on CUDA are reported to fail not far above this
 
 
@@ -97,13 +100,12 @@ def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
         size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
         # Several members per group spread the cost of merging. Costly replicates have no need of that, and
         # with one each the engine gets back sooner to report progress or to stop.
-        # Not 32: rows whose length is a power of two fall on the same lines of the cache.
-        members = min(31, 2**25 // cost.work, size)
+        members = max(m for m in _CPU_MEMBERS if m <= max(1, min(2**25 // cost.work, size)))
         slices = min(cpu_cores(), 8)
     else:
         size = limit or min(_GPU_CHUNK, memory // 4 // footprint)
-        members, slices = size // GROUPS, 1
-    members, needed = max(members, 1), math.ceil(replicates / GROUPS)
+        members, slices = 2 ** int(math.log2(max(size // GROUPS, 1))), 1
+    needed = math.ceil(replicates / GROUPS)
     if needed < 8 * members:
         members = _even_share(needed, members)
     groups = min(GROUPS, replicates)

@@ -18,7 +18,7 @@ class Schedule:
 
     def advance(self, limit: int, seconds: float) -> None:
         """Run the next segment, which ends at replicate number `limit` at the latest, for about `seconds` at most."""
-        quantum = max(task.quantum for task in self._tasks)
+        quantum = math.lcm(*(task.quantum for task in self._tasks))
         length = min(max(self.rate * min(seconds, _SEGMENT_SECONDS), 1), _LONGEST_SEGMENT)
         stop = min(limit, self.done.stop + self.done.shards * quantum * math.ceil(length / quantum))
         numbers, began = self.done._replace(start=self.done.stop, stop=stop).numbers(), time.perf_counter()

@@ -1,6 +1,7 @@
 """What the built-in classifiers share."""
 
-from typing import Self
+import functools
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -53,11 +54,14 @@ def of_class(values: Float[Array, "*rows K"], y: Int[Array, "*rows"]) -> Float[A
     return jnp.where(membership(y, values.shape[-1]), values, 0).sum(axis=-1)
 
 
-def winner(scores: Float[Array, "*rows K"]) -> Int[Array, "*rows"]:
-    """The first class of largest score. For a few classes, comparisons are several times faster than `argmax`."""
+def winner(scores: Float[Any, "*rows K"]) -> Int[Any, "*rows"]:
+    """The first class of largest score, in NumPy or JAX. What a solver's rounding alone keeps apart is a tie."""
+    xp, tie = scores.__array_namespace__(), min(jnp.finfo(scores.dtype).eps.item() ** 0.5, 1e-5)
     if scores.shape[-1] > 4:
-        return jnp.argmax(scores, axis=-1)
-    best, top = jnp.zeros(scores.shape[:-1], jnp.int32), scores[..., 0]
-    for k in range(1, scores.shape[-1]):
-        best, top = jnp.where(scores[..., k] > top, k, best), jnp.maximum(top, scores[..., k])
+        return xp.argmax(scores >= scores.max(axis=-1, keepdims=True) - tie, axis=-1)
+    # For a few classes, comparisons are several times faster.
+    classes = [scores[..., k] for k in range(scores.shape[-1])]
+    enough, best = functools.reduce(xp.maximum, classes) - tie, xp.zeros(scores.shape[:-1], xp.int32)
+    for k in reversed(range(len(classes))):
+        best = xp.where(classes[k] >= enough, k, best)
     return best

@@ -91,8 +91,7 @@ class MLP(Model):
 
         def layer(key: PRNGKeyArray, inputs: int, outputs: int) -> Layer:
             bound = (6 / (inputs + outputs)) ** 0.5
-            # Draws in different dtypes are unrelated, and a float32 study must start where a float64 one does.
-            values = jax.random.uniform(key, (inputs + 1, outputs), float, -bound, bound).astype(x.dtype)
+            values = jax.random.uniform(key, (inputs + 1, outputs), x.dtype, -bound, bound)
             return Layer(values[1:], values[0])
 
         return [layer(key, *shape) for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)]

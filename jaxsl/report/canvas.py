@@ -37,7 +37,7 @@ def panels(
         return ax.figure, [ax]
     if count > MOST_PANELS:
         raise ValueError(f"This plot would have {count} panels, and the limit is {MOST_PANELS}. Plot from to_frame().")
-    columns = min(count, 2 if count == 4 else 3)
+    columns = columns_for(count)
     rows, shrink = -(-count // columns), 1.0 if count == 1 else 0.78
     options = {"figsize": (size[0] * columns * shrink, size[1] * rows * shrink), "layout": "constrained"}
     if "matplotlib.pyplot" in sys.modules or "ipykernel" in sys.modules:
@@ -54,6 +54,10 @@ def panels(
     for one in axes[:count]:
         one.spines[["top", "right"]].set_visible(False)
     return figure, axes[:count]
+
+
+def columns_for(panels: int) -> int:
+    return min(panels, 2 if panels == 4 else 3)
 
 
 def finish(figure: Any, path: Target) -> Any:

@@ -6,7 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.report.canvas import BLUE, CYCLE, GREEN, ORANGE, RED, Target, finish, is_numeric, panels, plain, x_positions
+from jaxsl.report.canvas import (
+    BLUE,
+    CYCLE,
+    GREEN,
+    ORANGE,
+    RED,
+    Target,
+    columns_for,
+    finish,
+    is_numeric,
+    panels,
+    plain,
+    x_positions,
+)
 from jaxsl.report.table import describe
 
 _STYLES = {
@@ -90,7 +103,7 @@ def _curves(plot: GridPlot, along: str, ax: Any) -> Any:
     entries = {
         label: handle for panel in axes for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
-    axes[min(len(axes), 2 if len(axes) == 4 else 3) - 1].legend(
+    axes[columns_for(len(axes)) - 1].legend(
         entries.values(), entries, frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1)
     )
     return figure
@@ -105,10 +118,15 @@ def _limits(plot: GridPlot) -> tuple[float, float, bool]:
         return min(shown.min(initial=0), 0), 1, False
     first = values[0][values[0] > 0]
     best, top = (first.min() if len(first) else shown.max()), shown.max()
-    negative = any((values + 2 * stderr < 0)[trusted].any() for values, stderr in plot.series.values())
-    if top < 4 * best or negative:  # a log scale would hide a term that is really below 0
+    if top < 4 * best or any(_is_negative(plot, name) for name in plot.series):
         return min(1.2 * shown.min(), 0), min(1.08 * np.nanmax(values), 3 * top), False
     return max(shown[shown > 0].min() / 2, best / 1e3), min(2 * np.nanmax(values), 100 * top), True
+
+
+def _is_negative(plot: GridPlot, name: str) -> bool:
+    """Whether a term is really below 0 somewhere, which a log scale would hide."""
+    values, stderr = plot.series[name]
+    return bool(((values < -3 * stderr) & ~plot.unreliable).any())
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -132,7 +150,7 @@ def _heat_maps(plot: GridPlot) -> Any:
         values = _finite(plot.series[name][0])
         trusted = values[np.isfinite(values) & (~plot.unreliable | plot.unreliable.all())]
         low, high = (trusted.min(), trusted.max()) if len(trusted) else (0, 1)
-        logarithmic = high > 0 and high > 8 * low
+        logarithmic = high > 0 and high > 8 * low and not _is_negative(plot, name)
         norm = LogNorm(max(low, high / 1e4), high) if logarithmic else Normalize(low, high)
         image = panel.imshow(np.maximum(values, norm.vmin or 0), norm=norm, origin="lower", aspect="auto")
         figure.colorbar(image, ax=panel)

@@ -134,7 +134,8 @@ class Descent(eqx.Module):
     def _start(self, objective: Objective, key: PRNGKeyArray) -> tuple[_State, Callable, Callable]:
         init_key, order_key = jax.random.split(key)
         objective = objective if objective.draws else objective.without_weightless_rows()
-        params = cast(objective.model.init(init_key, objective.x), objective.x.dtype)
+        # Draws in different dtypes are unrelated, and a float32 fit must start where a float64 one does.
+        params = cast(objective.model.init(init_key, objective.x.astype(float)), objective.x.dtype)
         ceiling = _BLOW_UP * jnp.abs(objective(params))
 
         def observe(state: _State, value: Array) -> _State:

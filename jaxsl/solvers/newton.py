@@ -219,8 +219,9 @@ def chord(problem: Likelihood, start: Array, inverse: Array, max_steps: int, tol
     """Newton's steps with one fixed inverse Hessian, each a single pass over the rows; and whether they converged.
 
     Where the true Hessian is near, every step shrinks the promised gain by a like factor, which tells what is left.
+    The design must be whitened.
     """
-    negligible = _negligible(problem, tol)
+    negligible, reach = _negligible(problem, tol), jnp.linalg.norm(problem.design, axis=1).max()
 
     def step(theta: Array) -> tuple[Array, Array]:
         gradient = problem.gradient(theta).reshape(-1)
@@ -229,13 +230,14 @@ def chord(problem: Likelihood, start: Array, inverse: Array, max_steps: int, tol
 
     def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
         (theta, promised), before = step(state[0]), state[1]
-        settled = (promised <= negligible) | ((4 * promised < before) & (promised**2 <= negligible * before))
-        return theta, promised, settled, state[3] + 1
+        gained = (promised <= negligible) | ((4 * promised < before) & (promised**2 <= negligible * before))
+        return theta, promised, gained & (reach * jnp.linalg.norm(theta - state[0]) < 0.01), state[3] + 1
 
     # The first step is outside the loop, so that training sets with one start share its scores.
     first = *step(start), jnp.array(False), jnp.int32(1)
     theta, _, settled, _ = jax.lax.while_loop(lambda state: ~state[2] & (state[3] < max_steps), iterate, first)
-    return theta, settled & problem.present.all()
+    # A row whose score has gone far may be separated, with a gradient that has only underflowed.
+    return theta, settled & problem.present.all() & (reach * jnp.linalg.norm(theta - start) < 10)
 
 
 def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Array, Info]:

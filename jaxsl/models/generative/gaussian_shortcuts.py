@@ -71,11 +71,10 @@ class _Pooled(Shortcut):
         logits = log_or_never(counts)[:, None]
         if self.log_priors is not None:
             logits = jnp.where(counts[:, None] > 0, self.log_priors[None], -jnp.inf)
-        if counts.shape[1] == 2 and votes:  # the commonest case needs no axis over classes for the training rows
+        if counts.shape[1] == 2 and votes:  # the commonest case needs no sum over classes
             margin = scores[:, :, 0] + (logits[..., 1:] - logits[..., :1])
-            losses = ((margin[..., :n] > 0) != (self.y[None, None] == 1)).astype(margin.dtype)
-            margin = margin[..., n:, None]
-            output = jnp.minimum(jnp.concatenate([-margin, margin], axis=-1), 0)
+            output = jnp.minimum(jnp.stack([-margin, margin], axis=-1), 0)
+            losses, output = self.loss(output[:, :, :n], self.y[None, None]), output[:, :, n:]
         else:
             output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
             fitted, output = output[:, :, :n], output[:, :, n:]

@@ -21,7 +21,7 @@ from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
 
-_NEAR = 0.1  # in whitened coordinates, the root mean square change of the scores
+_NEAR = 0.5  # the most that any score may change. Under separation, each Newton step changes some by more.
 
 
 class _Newton(Shortcut):
@@ -124,17 +124,20 @@ def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[
     """For each penalty, from the largest down: a rough fit to all rows, its inverse Hessian, and if it was found."""
     unit = way.problem(columns, y, shares)
 
+    def largest(changes: Array) -> Array:
+        return jnp.where(shares[None] > 0, jnp.abs(changes), 0).max()
+
     def fit(state: tuple[Array, ...], l2: Array) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
         problem = unit._replace(strength=l2 * unit.strength)
         penalty = problem.penalty_hessian()
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
             theta, at, bare, _, steps = state
-            _, gradient, curvature = problem.evaluate(theta, problem.scores(theta))
-            near = jnp.linalg.norm(theta - at) < _NEAR  # to where the Hessian was last taken, which will then do
-            at, bare = jax.lax.cond(near, lambda: (at, bare), lambda: (theta, problem.hessian(curvature) - penalty))
+            _, gradient, curvature = problem.evaluate(theta, scores := problem.scores(theta))
+            near = largest(scores - at) < _NEAR  # to where the Hessian was last taken, which will then do
+            at, bare = jax.lax.cond(near, lambda: (at, bare), lambda: (scores, problem.hessian(curvature) - penalty))
             change = solve_positive(bare + penalty, gradient.reshape(-1)).reshape(theta.shape)
-            return theta - change, at, bare, jnp.linalg.norm(change) < _NEAR / 2, steps + 1
+            return theta - change, at, bare, largest(problem.scores(change)) < _NEAR / 2, steps + 1
 
         start = *state, jnp.array(False), jnp.int32(0)
         theta, at, bare, found, _ = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < 20), step, start)
@@ -142,7 +145,8 @@ def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[
         return (theta, at, bare), (theta, v @ v.T, found)
 
     order, zeros = jnp.argsort(-way.l2), jnp.zeros((way.n_classes - 1, columns.shape[1]), columns.dtype)
-    fits = jax.lax.scan(fit, (zeros, zeros + jnp.inf, jnp.eye(zeros.size, dtype=zeros.dtype)), way.l2[order])[1]
+    start = zeros, unit.scores(zeros) + jnp.inf, jnp.eye(zeros.size, dtype=zeros.dtype)
+    fits = jax.lax.scan(fit, start, way.l2[order])[1]
     return jax.tree.map(lambda array: array[jnp.argsort(order)], fits)
 
 
@@ -188,4 +192,5 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     near: list[Any] = [*fields, start, inverse]
     # A fixed Hessian would hardly move a fit in a direction that its own rows say little about.
     very_near = replace(_VeryNearTheWholeFit(*near), checks_rank=True, limit=min(limit, 100.0 * q))
-    return [*[very_near] * (n >= 100 * q), _NearTheWholeFit(*near), careful]
+    no_row_counts_much = n >= 100 * q and np.einsum("ij,ij->i", columns, columns).max() <= 4 * n / q
+    return [*[very_near] * bool(no_row_counts_much), _NearTheWholeFit(*near), careful]

@@ -17,6 +17,7 @@ from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
+from jaxsl.models.classifier import winner
 from jaxsl.models.linear.bases import Polynomial
 from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, show
@@ -123,7 +124,7 @@ class ClassifierFit(Fit):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row. A tie goes to the first class."""
-        return self.classes[np.argmax(self.predict_log_proba(X), axis=1)]
+        return self.classes[winner(self.predict_log_proba(X))]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         return self._evaluate(adopt.apply, X)

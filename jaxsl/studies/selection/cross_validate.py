@@ -88,6 +88,7 @@ def cross_validate(
 
 def _allowed_gap(result: CrossValidation, double: np.ndarray, validation: Validation) -> np.ndarray:
     """A hundredth of the error, or the rounding of y's spread, or one decision on a knife's edge."""
-    one_row = 1 / (validation.splits.held[0] != UNUSED).sum()
-    least = 1.5 * one_row if result.loss == "zero_one" else 1e-10 * np.var(validation.data.y)
-    return np.where(result.unreliable, np.nan, 0.01 * np.maximum(double, result.error) + least)
+    held = validation.splits.held[0]
+    weights = validation.data.weights[held[held != UNUSED]]
+    least = 1.5 * weights.max() / weights.sum() if result.loss == "zero_one" else 1e-10 * np.var(validation.data.y)
+    return 0.01 * np.fmax(double, result.error) + least

@@ -9,6 +9,7 @@ import numpy as np
 from jaxsl.core.checks import check_whole
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
+from jaxsl.models.classifier import winner
 from jaxsl.models.held_out import UNUSED, FoldScorer
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
@@ -117,7 +118,7 @@ class CrossValidation(GridResult):
         values = self.out_of_fold()
         if self.classes is None:
             return values
-        labels, missing = self.classes[np.argmax(values, axis=1)], np.isnan(values[:, 0])
+        labels, missing = self.classes[winner(values)], np.isnan(values[:, 0])
         return np.where(missing, np.array(None), labels) if missing.any() else labels
 
     def out_of_fold(self, cell: Mapping[str, Any] | None = None, repeat: int = 0) -> np.ndarray:

@@ -15,6 +15,7 @@ from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
 from jaxsl.models.held_out import FoldScorer
+from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.fits.fit import fit_checked
@@ -91,12 +92,12 @@ class Validation:
             return self.plan.execute(work), scorers
 
     def first_fold_in_float64(self, models: Sequence[Model], index: np.ndarray) -> np.ndarray:
-        """Each cell's error there, for models that are not yet bound."""
+        """Each cell's error there, for models that are not yet bound. NaN for a fit that is separated or worse."""
         double = copy.copy(self)
         double.dtype = "float64"
         with full_precision(), explain_tracing():
             record = self.plan.trial(double._work(double.bind(models), [], index, predict=False)[0], 1)
-        return by_fold(record, "error")[..., 0]
+        return np.where(by_fold(record, "status") < Status.SEPARATED.code, by_fold(record, "error"), np.nan)[..., 0]
 
     def _work(
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool

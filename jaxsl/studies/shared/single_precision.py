@@ -12,12 +12,15 @@ _TRIAL_REPLICATES = 64
 TRIAL_ROWS = 2000
 
 
-def try_both_precisions(
-    plan: Plan, single: Work, double: Work, figures: Callable[[Record], tuple[np.ndarray, np.ndarray]]
-) -> None:
-    """For a study over training sets. `figures` gives its results, and by how much each may be off."""
-    (found, _), (expected, allowed) = (figures(plan.trial(work, _TRIAL_REPLICATES)) for work in (single, double))
-    warn_if_apart(found, expected, allowed, stacklevel=3)
+def work_in(
+    dtype: str, build: Callable[[str], Work], plan: Plan, figures: Callable[[Record], tuple[np.ndarray, np.ndarray]]
+) -> Work:
+    """A study's work, after a trial if it is in float32. `figures` gives its results, and how far each may be off."""
+    work, count = build(dtype), min(_TRIAL_REPLICATES, plan.replicates)
+    if dtype == "float32":
+        (found, _), (expected, allowed) = (figures(plan.trial(one, count)) for one in (work, build("float64")))
+        warn_if_apart(found, expected, allowed, stacklevel=3)
+    return work
 
 
 def warn_if_apart(single: np.ndarray, double: np.ndarray, allowed: np.ndarray | float, stacklevel: int) -> None:

@@ -13,7 +13,7 @@ from jaxsl.models.base import Model
 from jaxsl.sources.base import RowSource
 from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import try_both_precisions
+from jaxsl.studies.shared.single_precision import work_in
 from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.result import Study
@@ -69,10 +69,7 @@ def bias_variance(
         design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
         for case in design.cases:
             _warn_of_moved_peak(case.source, case.models, case.setting.x.shape[1])
-        work = _work(design)
-        if design.dtype == "float32":
-            double = _work(Design(model, source, grid, loss, "float64", plan.seed, exclude))
-            try_both_precisions(plan, work, double, _figures)
+        work = work_in(design.dtype, lambda dtype: _work(design.in_precision(dtype)), plan, _figures)
         return Study(plan.execute(work, _relative_stderr), design)
 
 

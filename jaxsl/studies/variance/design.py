@@ -1,5 +1,6 @@
 """What a study of models on sources compares: its grid, with every model bound to every source's data."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -49,7 +50,16 @@ class Design:
         classify = classifies(models)
         self.loss = choose_loss(loss, classify)
         check_programs(len(set(map(signature, self.grid.sources))) * len({signature(m.family()) for m in models}))
-        self.cases = [self._case(source.for_task(classify), models) for source in self.grid.sources]
+        self._unbound = [(source.for_task(classify), models) for source in self.grid.sources]
+        self.cases = [self._case(*pair) for pair in self._unbound]
+
+    def in_precision(self, dtype: str) -> "Design":
+        if dtype == self.dtype:
+            return self
+        other = copy.copy(self)
+        other.dtype = dtype
+        other.cases = [other._case(*pair) for pair in self._unbound]
+        return other
 
     def _case(self, source: Source, models: list[Model]) -> Case:
         test, rows, n_train = survey(source, self.seed)

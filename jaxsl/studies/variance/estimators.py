@@ -69,7 +69,7 @@ class Estimator(Model, OnHost):
         return replace(self, _held=_Held(estimator.set_params(**chosen)), parameters={})
 
     def family(self) -> Self:
-        return replace(self, _held=None)
+        return replace(self, _held=None, parameters={})
 
     def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
         probabilities = self.is_classifier and setting.needs_probabilities

@@ -27,12 +27,12 @@ class Doubts(NamedTuple):
         )
 
 
-def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
+def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> np.ndarray:
     """Whether bias or variance is over twice the other, and larger by over two standard errors.
 
     On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
-    but it shows one to overfit only if another cell has a lower error. The best cell is cleared of a fault that
-    another cell has less of, since that remedy was tried and did harm.
+    but it shows one to overfit only if another cell has a lower error. The `best` cells are cleared of a
+    fault that a simpler or more flexible one has less of, since that remedy was tried and did harm.
     """
 
     def least(values: Any) -> np.ndarray:
@@ -45,9 +45,8 @@ def diagnose(study: "Study", model_axes: tuple[int, ...]) -> np.ndarray:
         underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
         clear = (study.variance - bias > margin) | study.unreliable
         overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
-    beaten = study.error > least(study.error)
-    underfit &= beaten | (bias <= least(bias))
-    overfit &= beaten | (known & (study.variance <= least(study.variance)))
+        underfit &= ~best | ~(bias - least(bias) > np.maximum(margin, bias / 2))
+        overfit &= ~best | (known & ~(study.variance > least(study.variance)))
     return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
 
 

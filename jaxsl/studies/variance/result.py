@@ -116,7 +116,8 @@ class Study(GridResult):
     @property
     def diagnosis(self) -> np.ndarray:
         """For each cell, "underfits" where bias dominates, "overfits" where variance does, and otherwise ""."""
-        return diagnose(self, tuple(i for i, axis in enumerate(self._axes) if not axis.varies_source))
+        model_axes = tuple(i for i, axis in enumerate(self._axes) if not axis.varies_source)
+        return diagnose(self, model_axes, self._mask(self._best))
 
     @property
     def reading(self) -> str:

@@ -22,7 +22,7 @@ from jaxsl.sources.base import RowSource, Source
 from jaxsl.studies.shared.losses import Loss
 from jaxsl.studies.shared.run import Plan, Work
 from jaxsl.studies.shared.sampling import explain_tracing, sample
-from jaxsl.studies.shared.single_precision import try_both_precisions
+from jaxsl.studies.shared.single_precision import work_in
 from jaxsl.studies.variance.design import Case, Design
 from jaxsl.studies.variance.disjoint import fit_several, sets_of
 from jaxsl.studies.variance.estimators import adopt_estimators
@@ -114,10 +114,7 @@ def variance_sources(
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
         design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
-        work = _work(design)
-        if design.dtype == "float32":
-            double = _work(Design(model, source, grid, loss, "float64", plan.seed, exclude))
-            try_both_precisions(plan, work, double, _figures)
+        work = work_in(design.dtype, lambda dtype: _work(design.in_precision(dtype)), plan, _figures)
         return VarianceSplit(plan.execute(work), design.grid.axes)
 
 
