@@ -46,7 +46,7 @@ def kills(path: Path, count: int = 20) -> bool:
     moments, saved = random.Random(0), [0]
     for _ in range(count):
         process = start(10**9, "--checkpoint", str(path))
-        time.sleep(moments.uniform(1, 8))
+        time.sleep(moments.uniform(1, 10))
         process.kill()
         process.communicate()
         saved.append(sl.load(path).replicates if path.exists() else 0)

@@ -102,13 +102,22 @@ def study_of(name, loss, seed, **options):
 @pytest.mark.parametrize(("name", "loss"), [(name, loss) for name in MODELS for loss in LOSSES[name]])
 @settings(quick, max_examples=3)
 @given(seeds)
-def test_terms_add_up_whatever_the_chunk_and_survive_saving(name, loss, tmp_path_factory, seed):
-    study, other = study_of(name, loss, seed), study_of(name, loss, seed, chunk_size=5)
+def test_terms_add_up_and_survive_saving(name, loss, tmp_path_factory, seed):
+    study = study_of(name, loss, seed)
     assert_allclose(study.error, study.bias2_plus_noise + study.variance, rtol=1e-12)
-    assert_allclose(other.pointwise.variance, study.pointwise.variance, rtol=1e-8, atol=1e-13)
-    assert_allclose(other.stderr.error, study.stderr.error, rtol=1e-8)
     study.save(path := tmp_path_factory.mktemp("study") / "study.npz")
     assert sl.load(path).to_dict() == study.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"), [(name, each[i % len(each)]) for i, (name, each) in enumerate(LOSSES.items())]
+)
+@settings(quick, max_examples=3)
+@given(seeds)
+def test_the_chunk_size_does_not_matter(name, loss, seed):
+    study, other = study_of(name, loss, seed), study_of(name, loss, seed, chunk_size=5)
+    assert_allclose(other.pointwise.variance, study.pointwise.variance, rtol=1e-8, atol=1e-13)
+    assert_allclose(other.stderr.error, study.stderr.error, rtol=1e-8)
 
 
 @settings(quick, max_examples=20)

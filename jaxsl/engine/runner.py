@@ -48,7 +48,7 @@ class _Stage:
         tables = _arrange(numbers, len(self.devices), len(self.slices) * self.chunk.groups)
         work = zip(self.slices, np.split(tables, len(self.slices)), strict=True)
         each = side_by_side if self.devices[0].platform == "cpu" and len(self.devices) == 1 else map
-        results = list(each(lambda piece: self._advance_slice(*piece, seed), work))
+        results = list(each(lambda piece: self._advance_slice(piece[0], piece[1], seed), work))
         self.slices = [tallies for tallies, _, _ in results]
         self.kept += [rows for _, _, kept in results for rows in kept]
         return np.sort(np.concatenate([numbers[:0], *(part for _, declined, _ in results for part in declined)]))

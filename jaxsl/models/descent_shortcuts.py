@@ -40,7 +40,7 @@ class _Snapshots(Shortcut):
     x_test: Float[Array, "points d"]
     loss: Callable[[Array, Array], Array]
     dtype: str
-    pool: tuple[Array, Array, Array | None] | None
+    pool: tuple[Any, Any, Any] | None
     """The shared `x`, `y` and, unless they are equal, weights."""
 
     @property

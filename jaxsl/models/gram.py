@@ -35,7 +35,7 @@ class GramTable(eqx.Module):
 class GramRows(eqx.Module):
     """The same matrices from the rows themselves, where their table would be too large."""
 
-    columns: Float[Array, "side n"]
+    columns: Float[Any, "side n"]
 
     def __call__(self, weights: Float[Array, "*sets n"]) -> Float[Array, "*sets side side"]:
         columns = self.columns.reshape(*[1] * (weights.ndim - 1), *self.columns.shape)

@@ -245,7 +245,7 @@ def _pool(cells: Sequence[Any], setting: Setting) -> _Pool | None:
 
 
 def linear_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-    pool = _pool(cells, setting) if worth_pooling(*setting.x.shape, setting.n_train) else None
+    pool = _pool(cells, setting) if worth_pooling(len(setting.x), setting.x.shape[1], setting.n_train) else None
     if pool is None or (found := pool.coordinates(pool.weights)) is None:
         return []
     mix, metric = found

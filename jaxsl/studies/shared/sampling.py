@@ -79,23 +79,29 @@ def counts_of(rows: Int[Array, "sets n"], n_rows: int) -> Int[Array, "sets pool"
 
 def survey(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
     """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
-    key = call_small(replicate_key, np.int64(seed), NO_REPLICATE)
+    key, test_key, *training_keys = call_small(_survey_keys, np.int64(seed))
     if isinstance(source, RowSource):
         return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
-    test, rows = jax.device_get(call_small(_survey, source, key, -(-_REFERENCE_ROWS // n)))
+    test, rows = jax.device_get(call_small(_survey, source, test_key, training_keys, n))
     if not all(np.isfinite(column).all() for column in rows):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
     return _checked(source, test), rows, n
 
 
-def _survey(source: Source, key: PRNGKeyArray, n_sets: int) -> tuple[TestSet, TrainingSet]:
-    test_key, rows_key = jax.random.split(key)
-    sets = jax.vmap(lambda key: draw(source, key))(jax.random.split(rows_key, n_sets))
+def _survey_keys(seed: Array) -> tuple[PRNGKeyArray, ...]:
+    """Apart from the survey, so that they are compiled once for all sources."""
+    test_key, rows_key = jax.random.split(key := replicate_key(seed, NO_REPLICATE))
+    return key, test_key, *jax.vmap(streams)(jax.random.split(rows_key, _REFERENCE_ROWS))[:2]
+
+
+def _survey(source: Source, test_key: PRNGKeyArray, keys: list[PRNGKeyArray], n: int) -> tuple[TestSet, TrainingSet]:
+    """The rows are as many for any `n` up to their number, so that what is computed from them compiles once."""
+    sets = jax.vmap(lambda *keys: sample(source, *keys))(*(stream[: -(-_REFERENCE_ROWS // n)] for stream in keys))
     test = source.test_set(test_key)
     if not isinstance(test, TestSet):
         raise ValueError(f"{type(source).__name__}.test_set must return a jaxsl.TestSet, got {type(test).__name__}.")
-    return test, jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), sets)
+    return test, jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[: max(n, _REFERENCE_ROWS)], sets)
 
 
 def _checked(source: Source, test: TestSet) -> TestSet:

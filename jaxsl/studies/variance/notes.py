@@ -39,7 +39,9 @@ def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> n
         return np.fmin.reduce(values, axis=model_axes, keepdims=True)
 
     known = np.zeros(study.shape, dtype=bool) if study.bias2 is None else ~np.isnan(study.bias2)
-    bias = np.where(known, study.bias2 if known.any() else 0, study.bias2_plus_noise - least(study.bias2_plus_noise))
+    bias: Any = np.where(
+        known, study.bias2 if known.any() else 0, study.bias2_plus_noise - least(study.bias2_plus_noise)
+    )
     margin = 2 * np.hypot(study.stderr.bias2_plus_noise, study.stderr.variance)
     with np.errstate(invalid="ignore"):
         underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
