@@ -1,13 +1,10 @@
-import argparse
 import errno
-import functools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +12,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
-from jaxsl.core import storage
-from jaxsl.core.identity import behaviour
-from jaxsl.engine import runner
+from jaxsl.engine import checkpoint, runner
 
 MODEL = sl.LinearRegression(l2=0.1)
 RNG = np.random.default_rng(0)
@@ -98,52 +93,20 @@ def test_simulations_resume_with_their_rows_and_know_their_function(tmp_path):
             run(other, 300, checkpoint=path)
 
 
-def test_a_function_sees_the_new_value_of_what_it_closes_over():
-    def basis(x):
-        return scale * x
-
-    slopes = []
-    for scale in 1.0, 4.0:  # noqa: B007
-        slopes.append(sl.fit(sl.LinearRegression(basis), [0, 1, 2], [0, 8, 16]).coef[0])
-    np.testing.assert_allclose(slopes, [8, 2])
-
-
-def test_a_functions_settings_are_part_of_its_identity_but_its_logs_are_not():
-    def times(factor):
-        return lambda function: functools.wraps(function)(lambda x: factor * function(x))
-
-    def uses_settings(x):
-        out = {}
-        out["a"] = options.k * table["k"] * x
-        log.append(x)
-        calls["n"] += 1
-        return out
-
-    options, table, log, calls = argparse.Namespace(k=1), {"k": 1}, [], {"n": 0}
-    seen = [behaviour(uses_settings)]
-    uses_settings(1)
-    assert behaviour(uses_settings) == seen[0]
-    for settings in vars(options), table:
-        settings["k"] = 2
-        seen.append(behaviour(uses_settings))
-    seen += [behaviour(times(factor)(jnp.sin)) for factor in (1, 2)]
-    assert len(set(seen)) == 5
-
-
 def test_unreadable_files_are_explained(whole, tmp_path):
     whole.save(good := tmp_path / "good.npz")
     (tmp_path / "cut.npz").write_bytes(good.read_bytes()[:-200])
     (tmp_path / "empty.npz").touch()
     (tmp_path / "text.npz").write_text("a,b\n1,2\n")
     np.savez(tmp_path / "other.npz", a=np.ones(3))
-    np.savez(tmp_path / "newer.npz", header=json.dumps({"format": "jaxsl", "version": 2}))
+    np.savez(tmp_path / "newer.npz", header=json.dumps({"format": "jaxsl", "version": 99}))
     reasons = {
         "cut": "truncated",
         "empty": "truncated",
         "text": "not a file that jaxsl",
         "other": "not a file that jaxsl",
     }
-    for name, reason in (reasons | {"newer": "version 2.*Upgrade"}).items():
+    for name, reason in (reasons | {"newer": "version 99.*Upgrade"}).items():
         before = (path := tmp_path / f"{name}.npz").read_bytes()
         with pytest.raises(ValueError, match=reason):
             sl.load(path)
@@ -156,7 +119,7 @@ def test_the_header_is_json_with_settings_seed_and_versions(whole, tmp_path):
     whole.save(tmp_path / "run.npz")
     with np.load(tmp_path / "run.npz", allow_pickle=False) as file:
         header = json.loads(dict(file)["header"].item())
-    assert (header["version"], header["libraries"]["jax"]) == (1, jax.__version__)
+    assert (header["version"], header["libraries"]["jax"]) == (2, jax.__version__)
     assert header["content"]["fields"]["seed"] == 0
     assert sl.load(tmp_path / "run.npz").to_dict() == whole.to_dict()
 
@@ -176,10 +139,27 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(whole, tmp_path, monkeypat
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(np, "savez", fill_up)
+    with pytest.warns(UserWarning, match=r"run\.npz: No space"):
+        assert study(30_000, checkpoint=path).replicates == 30_000
     with pytest.raises(OSError, match=r"run\.npz: No space"):
-        study(30_000, checkpoint=path)
+        whole.save(path)
     assert_same(sl.load(path), whole)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_write_that_fails_once_is_tried_again(whole, tmp_path, monkeypatch):
+    refusals, replace = [PermissionError(errno.EACCES, "The file is open in another program")], os.replace
+
+    def refuse_once(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", refuse_once)
+    monkeypatch.setattr(checkpoint, "LEAST_SECONDS", 0)
+    with pytest.warns(UserWarning, match="open in another program.*try again"):
+        assert_same(study(checkpoint=tmp_path / "run.npz"), whole)
+    assert_same(sl.load(tmp_path / "run.npz"), whole)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -198,7 +178,7 @@ def test_a_signal_saves_before_it_is_delivered(whole, tmp_path, monkeypatch, num
     assert_same(study(checkpoint=tmp_path / "run.npz"), whole)
 
 
-def test_a_killed_run_resumes_from_its_last_timed_checkpoint(tmp_path, computed):
+def test_a_run_keeps_its_path_until_it_is_killed_and_resumes_from_its_last_checkpoint(tmp_path, computed):
     path = tmp_path / "run.npz"
     code = (
         f"import runpy, jaxsl.engine.checkpoint as c; c.LEAST_SECONDS = 0; "
@@ -207,10 +187,14 @@ def test_a_killed_run_resumes_from_its_last_timed_checkpoint(tmp_path, computed)
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         while not path.exists() and process.poll() is None:
             time.sleep(0.01)
+        with pytest.raises(ValueError, match="in use by another run"):
+            study(checkpoint=path, shard=(1, 2))
+        assert process.poll() is None
         process.kill()
     saved = sl.load(path).replicates
     resumed = study(saved + 20_000, checkpoint=path)
     assert computed[0] == saved
+    assert list(tmp_path.iterdir()) == [path]
     assert_same(resumed, study(saved + 20_000))
 
 
@@ -284,19 +268,3 @@ def test_fits_load_whole_and_ask_for_users_functions(tmp_path):
     np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))
     with pytest.warns(UserWarning, match="model.basis"):
         sl.load(path, sl.LinearRegression(lambda x: jnp.cos(x)))
-
-
-def test_files_of_format_version_1_open():
-    """The study is of the mean of 4 rows with noise_sd 2 and truth x on 0..3; the fit is of y = 1 + x^2."""
-    folder = Path(__file__).parent / "data"
-    old = sl.load(folder / "study_v1.npz")
-    assert (old.replicates, old.axes, old.best) == (4096, {"degree": [0, 1]}, {"degree": 1})
-    assert np.all(np.abs(old.variance - [1, 2]) < 4 * old.stderr.variance)
-    assert abs(old.bias2[0] - 1.25) < 4 * old.stderr.bias2[0] + 1e-3
-    np.testing.assert_allclose(sl.load(folder / "fit_v1.npz").predict([10]), [101])
-
-
-def test_the_classes_that_a_file_can_name_are_distinct():
-    assert {sl.Tuned, sl.LinearRegression} <= set(storage.record_classes())
-    names = [cls.__name__ for cls in storage.record_classes()]
-    assert [name for name in names if names.count(name) > 1] == []

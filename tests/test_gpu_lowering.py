@@ -99,3 +99,30 @@ def test_float32_warns_where_it_is_not_enough():
     x = np.column_stack([t, np.sin(9 * t)])  # the same programs; any warning would fail the test
     sl.cross_validate(model, x, y, dtype="float32")
     sl.variance_sources(model, sl.Resampled(x, y, x, y), replicates=64, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        sl.LinearRegression(sl.Polynomial(2), l2=0.1),
+        sl.LinearRegression(sl.RandomFeatures(3), solver=sl.SGD(tol=None, max_epochs=2)),
+        sl.LogisticRegression(l2=0.1, n_classes=2),
+        sl.QDA(n_classes=2),
+        sl.NaiveBayes(n_classes=2),
+        sl.MLP(3),
+    ],
+    ids=lambda model: model.name,
+)
+def test_the_pure_layer_and_its_gradient_multiply_float32_in_full_precision(model):
+    y, key = np.arange(20) % 2, jax.random.key(0)
+
+    @jax.jit
+    def output(x):
+        params = model.train(key, x, y)[0]
+        return model.apply(params, x).sum(), model.describe(params, x, y, np.ones(20, np.float32))
+
+    traced = jax.jit(jax.value_and_grad(output, has_aux=True)).trace(np.ones((20, 2), np.float32))
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []

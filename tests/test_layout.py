@@ -6,6 +6,7 @@ import jaxsl
 LAYERS = [
     "version",
     "core",
+    "files",
     "solvers",
     "models",
     "models.linear",

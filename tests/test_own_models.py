@@ -10,6 +10,8 @@ import optax
 import pytest
 import scipy.optimize
 import scipy.special
+import scipy.stats
+from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
@@ -226,3 +228,54 @@ def test_a_saved_fit_of_an_own_model_asks_for_the_model(model, tmp_path):
     with pytest.raises(ValueError, match="model=the_model"):
         sl.load(path).predict(X)
     np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))
+
+
+class Counts(Huber):
+    def apply(self, params, x):
+        return jnp.exp(super().apply(params, x))
+
+    def loss(self, output, y):
+        return output - y * jnp.log(output)
+
+
+class HalfSquares(Huber):
+    def loss(self, output, y):
+        return optax.l2_loss(output, y)
+
+
+def test_only_a_fit_by_squared_error_has_a_gaussian_likelihood():
+    for model in Counts(), Huber(50.0):
+        fit = sl.fit(model, X, LABELS)
+        assert not hasattr(fit, "log_likelihood") and not hasattr(fit, "noise_sd")
+    residuals = Y - LinearRegression().fit(X, Y).predict(X)
+    expected = scipy.stats.norm(0, residuals.std()).logpdf(residuals).sum()
+    assert sl.fit(HalfSquares(), X, Y).log_likelihood == pytest.approx(expected)
+
+
+class Derived(sl.Model):
+    width: float
+    gamma: float
+
+    def __init__(self, width=1.0):
+        self.width, self.gamma = width, 1 / width**2
+
+    def train(self, key, x, y, weights):
+        return None, None
+
+    def apply(self, params, x):
+        return jnp.full(len(x), self.gamma)
+
+
+class Scaled(Derived):
+    def __init__(self, scale):
+        super().__init__(2 * scale)
+
+
+def test_a_grid_calls_a_users_constructor_or_says_that_it_cannot():
+    def errors(model, **grid):
+        return sl.cross_validate(model, X, 0 * Y, grid=grid).error
+
+    np.testing.assert_allclose(errors(Derived(), width=[0.5, 2]), [16, 1 / 16])
+    np.testing.assert_allclose(errors(Derived(), gamma=[2, 3]), [4, 9])
+    with pytest.raises(ValueError, match=r"cannot set 'width'.*Scaled.*dict of instances"):
+        errors(Scaled(1.0), width=[0.5, 2])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
-from jaxsl.core import storage
+from jaxsl.files import storage
 from jaxsl.studies.variance.variance_split import VarianceSplit
 
 NAMES = ["inputs", "noise", "learner", "inputs:noise", "inputs:learner", "noise:learner", "inputs:noise:learner"]

@@ -13,7 +13,7 @@ from jaxsl.cli.options import (
     RunOptions,
     SourceOptions,
 )
-from jaxsl.cli.output import check_outputs, report
+from jaxsl.cli.output import checked_outputs, report
 from jaxsl.cli.sources import build_source, count_inputs, has_classes
 
 
@@ -68,11 +68,15 @@ def bias_variance(
     arguments = repeats.arguments() | run.arguments()
     if repeats.shard and not (out or repeats.checkpoint):
         raise ValueError("This --shard would be saved nowhere, so it could not be merged. Add --out or --checkpoint.")
-    check_outputs(output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out, plot_fits=plot_fits)
-    source, rows = build_source(data, sampling, grid, models.classify)
-    if plot_fits and (models.classify or "n_features" in swept(grid) or count_inputs(source) != 1):
-        raise ValueError("--plot-fits needs a regression on one input. Use --plot, or name one column in --features.")
-    study = sl.bias_variance(models.build(rows), source, grid=grid, **arguments)
-    report(study, output, out)
-    if plot_fits:
-        study.plot_fits(plot_fits)
+    with checked_outputs(
+        output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out, plot_fits=plot_fits
+    ):
+        source, rows = build_source(data, sampling, grid, models.classify)
+        if plot_fits and (models.classify or "n_features" in swept(grid) or count_inputs(source) != 1):
+            raise ValueError(
+                "--plot-fits needs a regression on one input. Use --plot, or name one column in --features."
+            )
+        study = sl.bias_variance(models.build(rows), source, grid=grid, **arguments)
+        report(study, output, out)
+        if plot_fits:
+            study.plot_fits(plot_fits)

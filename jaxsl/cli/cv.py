@@ -16,7 +16,7 @@ from jaxsl.cli.options import (
     given,
     refuse,
 )
-from jaxsl.cli.output import check_outputs, report
+from jaxsl.cli.output import checked_outputs, report
 
 _DRAWING = "repeats", "no_shuffle", "systematic", "stratify"
 _COLUMNS = "groups", "fold_column"
@@ -54,23 +54,22 @@ def cv(
     grid = parse_grid(modelling.grid)
     models = Models(modelling, data, grid)
     arguments = _folding(folding, models.classify) | run.arguments()
-    check_outputs(output, [data.file], out=out, save_fit=save_fit)
+    with checked_outputs(output, [data.file], out=out, save_fit=save_fit):
+        from jaxsl.cli.dataset import read_datasets
 
-    from jaxsl.cli.dataset import read_datasets
-
-    columns = {option: name for option, name in given(folding).items() if option in _COLUMNS}
-    rows, _ = read_datasets(data, models.classify, None, **columns)
-    arguments |= {"weights": rows.weights, "groups": rows.groups}
-    if rows.fold_column is not None:
-        arguments["folds"] = rows.fold_column
-    result = sl.cross_validate(models.build(rows), rows.X, rows.y, grid=grid, **arguments)
-    try:
-        report(result, output, out)
-    finally:  # a plot that fails must not cost the fit
-        if save_fit or result.best is None:
-            fit = result.refit()  # a FitError says why, if no cell could be fitted
-            if save_fit:
-                fit.save(save_fit)
+        columns = {option: name for option, name in given(folding).items() if option in _COLUMNS}
+        rows, _ = read_datasets(data, models.classify, None, **columns)
+        arguments |= {"weights": rows.weights, "groups": rows.groups}
+        if rows.fold_column is not None:
+            arguments["folds"] = rows.fold_column
+        result = sl.cross_validate(models.build(rows), rows.X, rows.y, grid=grid, **arguments)
+        try:
+            report(result, output, out)
+        finally:  # a plot that fails must not cost the fit
+            if save_fit or result.best is None:
+                fit = result.refit()  # a FitError says why, if no cell could be fitted
+                if save_fit:
+                    fit.save(save_fit)
 
 
 def _folding(options: FoldOptions, classify: bool) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,24 @@ _SAVED = "out", "save_fit"
 _PLOT_FORMATS = ".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 
 
-def check_outputs(options: OutputOptions, inputs: Iterable[Path | None], **others: Path | None) -> None:
-    """Fail now for a file that could not be written after the run. `others` are further outputs, by option name."""
-    taken = {"an input file": [path for path in inputs if path]}
-    for name, path in ({"csv": options.csv, "plot": options.plot} | others).items():
-        if path is not None:
-            if problem := _problem(path, name.startswith("plot"), taken):
-                raise ValueError(f"{flag(name)} {path}: {problem}")
-            taken[f"the file of {flag(name)}"] = [path]
-            if name in _SAVED:
-                from jaxsl.core.storage import prepare
+@contextmanager
+def checked_outputs(options: OutputOptions, inputs: Iterable[Path | None], **others: Path | None) -> Iterator[None]:
+    """Fail now for a file that could not be written after the run. `others` are further outputs, by option name.
 
-                prepare(path, flag(name))
+    A saved result's path is kept from other runs meanwhile, so that two shards cannot both write to it.
+    """
+    taken = {"an input file": [path for path in inputs if path]}
+    with ExitStack() as locks:
+        for name, path in ({"csv": options.csv, "plot": options.plot} | others).items():
+            if path is not None:
+                if problem := _problem(path, name.startswith("plot"), taken):
+                    raise ValueError(f"{flag(name)} {path}: {problem}")
+                taken[f"the file of {flag(name)}"] = [path]
+                if name in _SAVED:
+                    from jaxsl.files.storage import reserved
+
+                    locks.enter_context(reserved(path, flag(name)))
+        yield
 
 
 def report(result: Any, options: OutputOptions, out: Path | None = None) -> None:

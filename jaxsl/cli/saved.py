@@ -7,7 +7,7 @@ import typer
 
 import jaxsl as sl
 from jaxsl.cli.options import Out, OutputOptions
-from jaxsl.cli.output import check_outputs, report
+from jaxsl.cli.output import checked_outputs, report
 
 
 def show(
@@ -27,8 +27,8 @@ def show(
       jaxsl show run.npz --json
       jaxsl show run.npz --csv cells.csv --plot run.png
     """
-    check_outputs(output, [file])
-    _report(sl.load(file), output)
+    with checked_outputs(output, [file]):
+        _report(sl.load(file), output)
 
 
 def merge(
@@ -50,8 +50,8 @@ def merge(
     """
     if out is None:
         raise ValueError("Name the file for the merged result with --out.")
-    check_outputs(output, parts, out=out)
-    _report(sl.merge(parts), output, out)
+    with checked_outputs(output, parts, out=out):
+        _report(sl.merge(parts), output, out)
 
 
 def _report(result: Any, output: OutputOptions, out: Path | None = None) -> None:

@@ -1,14 +1,19 @@
 """The numeric settings that drivers run under."""
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.checks import is_traced
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -21,6 +26,27 @@ def full_precision() -> Iterator[None]:
     """
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         yield
+
+
+class FullPrecisionMethods(eqx.Module):
+    """A base for jaxsl's classes of the pure layer, whose products are never in TF32, also outside any driver."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, member in list(vars(cls).items()):
+            if inspect.isfunction(member) and cls.__module__.startswith("jaxsl.") and not name.startswith("_"):
+                setattr(cls, name, never_tf32(member))
+
+
+def never_tf32(function: Function) -> Function:
+    """A decorator. A GPU multiplies float32 with about three digits unless the precision is set while tracing."""
+
+    @functools.wraps(function)
+    def in_full_precision(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(Function, in_full_precision)
 
 
 def refuse_tracers(*arguments: Any) -> None:

@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -11,14 +10,13 @@ import jax
 import numpy as np
 
 from jaxsl.core.code_space import make_room
-from jaxsl.core.identity import behaviour, is_library
 from jaxsl.core.lapack import without_deadlock
+from jaxsl.core.traces import trace
+from jaxsl.core.users_code import users_code
 
 Tree = TypeVar("Tree")
 
-_behaviours: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _traced: list[Hashable] = []  # since there was last known to be room for more code
-_edits: list[str] = []  # its length is part of every skeleton
 
 
 def replace(module: Tree, **changes: Any) -> Tree:
@@ -42,47 +40,38 @@ def is_traceable(leaf: Any) -> bool:
     return isinstance(leaf, float) or eqx.is_array(leaf)
 
 
+class _Static:
+    """A leaf that is part of a program. An object that has no hash, such as a dataclass, is known by its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = type(value), value if isinstance(value, Hashable) else id(value)  # 1 equals True, but for its type
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
 def split(tree: Any) -> tuple[list[Any], Hashable]:
     """The traceable leaves, and a hashable skeleton from which `join` rebuilds the tree."""
     leaves, structure = jax.tree.flatten(tree)
-    # The type keeps 1 apart from True, which are equal and hash alike.
-    static = tuple(None if is_traceable(leaf) else (type(leaf), leaf) for leaf in leaves)
+    static = tuple(None if is_traceable(leaf) else _Static(leaf) for leaf in leaves)
     arrays = [np.asarray(leaf) if isinstance(leaf, float) else leaf for leaf in leaves if is_traceable(leaf)]
-    return arrays, (structure, static, len(_edits))
+    return arrays, (structure, static)
 
 
 def join(arrays: Any, skeleton: Any) -> Any:
-    structure, static, _ = skeleton
+    structure, static = skeleton
     supply = iter(arrays)
-    return jax.tree.unflatten(structure, [next(supply) if entry is None else entry[1] for entry in static])
+    return jax.tree.unflatten(structure, [next(supply) if entry is None else entry.value for entry in static])
 
 
 def signature(tree: Any) -> Hashable:
     """Equal for two trees exactly when one compiled program serves both."""
     arrays, skeleton = split(tree)
     return skeleton, tuple((array.shape, array.dtype) for array in arrays)
-
-
-def notice_edits(tree: Any) -> None:
-    """Compile anew if a user's function or class in `tree` now reads other values than it did.
-
-    JAX knows a function by its address, so it would keep the old value of a global or a closed-over variable.
-    """
-    for code in _code_in(tree):
-        if type(code).__weakrefoffset__ and _behaviours.setdefault(code, digest := behaviour(code)) != digest:
-            _behaviours[code] = digest
-            _edits.append(digest)
-
-
-def _code_in(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, eqx.Module):
-        yield from [] if is_library(type(tree)) else [type(tree)]
-        yield from _code_in(list(vars(tree).values()))
-    elif isinstance(tree, dict | list | tuple):
-        for part in tree.values() if isinstance(tree, dict) else tree:
-            yield from _code_in(part)
-    elif callable(tree) and isinstance(tree, Hashable):
-        yield tree
 
 
 def cast(tree: Tree, dtype: Any) -> Tree:
@@ -93,13 +82,31 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 def call_compiled(function: Any, *args: Any) -> Any:
     """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
     _after_compiling()
-    return _call(*split((function, args)))
+    return _call(*_as_it_is_now(function, args))
 
 
 def call_small(function: Any, *args: Any) -> Any:
     """`call_compiled` for work so small that optimising its code would take longer than running it."""
     _after_compiling()
-    return _call_unoptimised(*split((function, args)))
+    return _call_unoptimised(*_as_it_is_now(function, args))
+
+
+def compile_small(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `call_small`, for a function of arrays that is known not to change."""
+    return lambda *arrays: _call_unoptimised(*split((function, arrays)), None)
+
+
+def _as_it_is_now(function: Any, args: tuple[Any, ...]) -> tuple[list[Any], Hashable, Hashable]:
+    """The arrays, the skeleton, and a key that changes when a user's function in it computes something else."""
+    arrays, skeleton = split((function, args))
+    if not (names := users_code(args) or users_code(function)):
+        return arrays, skeleton, None
+    return arrays, skeleton, trace(lambda arrays: _rebuilt_call(arrays, skeleton), arrays, names).key
+
+
+def _rebuilt_call(arrays: list[Any], skeleton: Hashable) -> Any:
+    function, args = join(arrays, skeleton)
+    return function(*args)
 
 
 def _after_compiling() -> None:
@@ -109,8 +116,11 @@ def _after_compiling() -> None:
 
 
 def shape_of(function: Any, *args: Any) -> Any:
-    """The shapes that `call_compiled` would return. The trace is cached, and nothing is compiled."""
-    return _call.eval_shape(*split((function, args)))
+    """The shapes that `call_compiled` would return. Nothing is compiled."""
+    arrays, skeleton = split((function, args))
+    if users_code((function, args)):
+        return jax.eval_shape(lambda arrays: _rebuilt_call(arrays, skeleton), arrays)
+    return _call.eval_shape(arrays, skeleton, None)
 
 
 def compiler_options(platform: str | None = None) -> dict[str, Any]:
@@ -124,16 +134,14 @@ def compiler_options(platform: str | None = None) -> dict[str, Any]:
     return {"xla_cpu_use_fusion_emitters": False} | barriers
 
 
-def _rebuild_and_call(arrays: list[Any], skeleton: Hashable) -> Any:
-    def call(arrays: list[Any]) -> Any:
-        function, args = join(arrays, skeleton)
-        return function(*args)
-
+def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashable) -> Any:
     _traced.append(skeleton)
-    return without_deadlock(call, jax.default_backend())(arrays)
+    return without_deadlock(lambda arrays: _rebuilt_call(arrays, skeleton), jax.default_backend())(arrays)
 
 
-_call = jax.jit(_rebuild_and_call, static_argnums=1, compiler_options=compiler_options())
+_call = jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=compiler_options())
 _call_unoptimised = jax.jit(
-    _rebuild_and_call, static_argnums=1, compiler_options=compiler_options() | {"xla_backend_optimization_level": 0}
+    _rebuild_and_call,
+    static_argnums=(1, 2),
+    compiler_options=compiler_options() | {"xla_backend_optimization_level": 0},
 )

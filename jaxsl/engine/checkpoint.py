@@ -4,12 +4,13 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jaxsl.core import storage
 from jaxsl.engine.record import Record, differences
+from jaxsl.files import storage
 
 LEAST_SECONDS = 2.0
 _OVERHEAD = 0.02  # of the run's time
@@ -18,24 +19,35 @@ _OVERHEAD = 0.02  # of the run's time
 class Checkpoint:
     def __init__(self, path: storage.FilePath, blank: Record) -> None:
         self.path, self.saved = path, None
+        for function in blank.identity.functions or ():  # computed now, so that no write is timed with a compilation
+            _ = function.outputs
         self._due = time.monotonic() + LEAST_SECONDS
         if not os.path.exists(path):
             return
         saved = storage.read(path)
         found = differences(saved, blank) if isinstance(saved, Record) else ["it holds a fit"]
         if found:
-            raise ValueError(
-                f"The checkpoint {path} is of another study (its value against this call's): {'; '.join(found)}. "
-                "It was left as it is. Restore those settings, or choose another path."
-            )
+            raise self.refusal(found)
         self.saved = saved
 
+    def refusal(self, reasons: list[str]) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self.path} is of another study (its value against this call's): {'; '.join(reasons)}. "
+            "It was left as it is. Restore those settings, or choose another path."
+        )
+
     def save(self, snapshot: Callable[[], Record], *, now: bool = False) -> None:
+        """A write that fails must not end the run: a viewer may have the file open, or a disk be full for a while."""
         began = time.monotonic()
-        if now or began >= self._due:
+        if not now and began < self._due:
+            return
+        try:
             storage.write(self.path, snapshot())
-            ended = time.monotonic()
-            self._due = ended + max(LEAST_SECONDS, (ended - began) / _OVERHEAD)
+        except OSError as error:
+            sequel = "Keep the result with its save method." if now else "The run goes on, and will try again."
+            warnings.warn(f"{error.strerror} {sequel}", stacklevel=2)
+        ended = time.monotonic()
+        self._due = ended + max(LEAST_SECONDS, (ended - began) / _OVERHEAD)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +18,9 @@ NO_REPLICATE = 2**32 - 1
 
 class Job(eqx.Module):
     """A function of a chunk of replicates, and how to summarise its outputs."""
+
+    users_code: Hashable = eqx.field(default=(), static=True, kw_only=True)
+    """Changes when a user's function in the job computes something else, so that the job is compiled again."""
 
     @abc.abstractmethod
     def __call__(self, keys: PRNGKeyArray, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:

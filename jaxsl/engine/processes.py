@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxsl.core import storage
+from jaxsl.files import storage
 
 
 def from_every_process(content: Any) -> list[Any]:

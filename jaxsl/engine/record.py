@@ -1,14 +1,16 @@
 """Everything that a run has computed. Results, checkpoints and saved files are all made from it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxsl.engine.tallies import GROUPS, merge
+from jaxsl.files.identity import Identity, differing
 
 
 class Share(NamedTuple):
@@ -26,6 +28,11 @@ class Share(NamedTuple):
     @property
     def size(self) -> int:
         return self._before(self.stop) - self._before(self.start)
+
+    @property
+    def first(self) -> int:
+        """The lowest replicate number, for a share that starts at 0."""
+        return GROUPS * self.shard
 
     def numbers(self) -> np.ndarray:
         places = np.arange(self._before(self.start), self._before(self.stop))
@@ -50,6 +57,8 @@ class Record:
     """A sample of the random streams, which shift between some versions of JAX."""
     stopped_by: str | None = None
     """`"rtol"`, `"max_seconds"` or `"interruption"`, if that ended the run."""
+    identity: Identity = field(default_factory=Identity)
+    """The models, the sources and the grid, to compare with those of another run."""
 
     @property
     def replicates(self) -> int:
@@ -74,23 +83,22 @@ class Record:
 
 def differences(first: Record, second: Record) -> list[str]:
     """Why two records are not of the same study, in words. Empty if they are."""
-    found = [f"{name} is {a} against {b}" for name, a, b in _compare(_facts(first), _facts(second))]
+    found = list(differing(_facts(first), _facts(second))) or first.identity.differences(second.identity)
+    found = found or list(differing(first.settings, second.settings))
     if not found and not all(map(_close, *(jax.tree.leaves(record.arrays) for record in (first, second)))):
         found = ["the test points or their true values differ"]
     return found[:4]
 
 
+def warn_if_partly_checked(records: Sequence[Record], stacklevel: int) -> None:
+    """For records in which `differences` has found none."""
+    caveats = (a.identity.caveat(b.identity) for a, b in itertools.pairwise(records))
+    if caveat := next(filter(None, caveats), None):
+        warnings.warn(caveat, stacklevel=stacklevel + 1)
+
+
 def _facts(record: Record) -> dict[str, Any]:
-    settings = dict(record.settings)
-    run = {"the kind of study": record.kind, "seed": record.seed, "this JAX version's first draws": record.streams}
-    return run | settings.pop("identity", {}) | settings
-
-
-def _compare(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    for name in first | second:
-        a, b = (str(facts.get(name, "absent")) for facts in (first, second))
-        if a != b:
-            yield name, a[:80], b[:80]
+    return {"the kind of study": record.kind, "seed": record.seed, "this JAX version's first draws": record.streams}
 
 
 def _close(first: Any, second: Any) -> bool:
@@ -100,9 +108,11 @@ def _close(first: Any, second: Any) -> bool:
 def combine(records: Sequence[Record], names: Sequence[str] = ()) -> Record:
     """The record of all their replicates, which must be of one study and must not overlap."""
     named = list(zip(names or [f"part {i}" for i in range(len(records))], records, strict=True))
-    for name, record in named[1:]:
-        if found := differences(records[0], record):
-            raise ValueError(f"{named[0][0]} and {name} are not parts of the same study: {'; '.join(found)}.")
+    # A record with fingerprints is checked against the others that have them, whichever comes first.
+    known = [(name, record) for name, record in named if record.identity.functions is not None] or named
+    for name, record in named:
+        if found := differences(known[0][1], record):
+            raise ValueError(f"{known[0][0]} and {name} are not parts of the same study: {'; '.join(found)}.")
     shares = sorted(((share, name) for name, record in named for share in record.shares))
     for (a, a_name), (b, b_name) in itertools.pairwise(shares):
         if a.shards != b.shards or (a.shard == b.shard and b.start < a.stop):
@@ -114,6 +124,7 @@ def combine(records: Sequence[Record], names: Sequence[str] = ()) -> Record:
         tallies = merge(record.tallies for record in records)
     return replace(
         records[-1],
+        identity=known[-1][1].identity,
         shares=_joined([share for share, _ in shares]),
         tallies=tallies,
         kept=_kept_in_order([record for record in records if record.replicates] or records[:1]),

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.data import Schema, encode
-from jaxsl.core.precision import floating
+from jaxsl.core.precision import FullPrecisionMethods, floating
 from jaxsl.core.trees import replace
 from jaxsl.models.held_out import FoldScorer, Splits
 from jaxsl.solvers.descent import Descent, GradientDescent, Objective
@@ -33,7 +33,7 @@ def changes(cls: type, parent: type) -> set[str]:
     return {name for name in names if not name.startswith(("__", "_abc"))} - _CAPABILITIES
 
 
-class Model(eqx.Module):
+class Model(FullPrecisionMethods):
     """Hyperparameters only, with two pure methods: `train` and `apply`.
 
     Write those two. Or write `init`, `apply`, `loss` and perhaps `penalty`, and `train` minimises

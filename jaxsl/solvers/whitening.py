@@ -6,6 +6,8 @@ import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
+from jaxsl.core.precision import never_tf32
+
 UNROLLED = 16
 """Up to this size, elimination is written out with the batch on the vector lanes, which beats LAPACK on a CPU."""
 
@@ -20,6 +22,7 @@ def whitener(gram: Float[Array, "*batch p p"]) -> Float[Array, "*batch p p"]:
 
 
 @whitener.defjvp
+@never_tf32  # this rule is traced when a gradient is taken, which can be after the model's methods have returned
 def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     v = whitener(*primals)
     change = v.mT @ (tangents[0] + tangents[0].mT) @ v / 2

@@ -3,10 +3,10 @@
 import abc
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.core.data import Schema
+from jaxsl.core.precision import FullPrecisionMethods
 
 
 class TrainingSet(NamedTuple):
@@ -32,7 +32,7 @@ class TestSet(NamedTuple):
     """Whether the points are the rows being resampled, each scored only by the fits that left it out."""
 
 
-class Source(eqx.Module):
+class Source(FullPrecisionMethods):
     """Write `sample` and `test_set`. A source of class labels also has `classes`. Its fields can be swept by a grid."""
 
     @abc.abstractmethod

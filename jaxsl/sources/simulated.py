@@ -6,13 +6,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
 from jaxsl.core.data import read_features
 from jaxsl.core.draws import draw_labels
-from jaxsl.core.identity import is_library
 from jaxsl.core.precision import floating
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 
@@ -52,18 +50,6 @@ class _Design(Source):
                     f"n_train is {self.n_train}, but the fixed design has {len(self.inputs)} rows. "
                     "Leave n_train out, or give inputs as a function (key, n)."
                 )
-
-    def check(self) -> None:
-        """A function is traced once, so NumPy's random numbers would be the same in every replicate."""
-        n = (self.n_train or 64) if callable(self.inputs) else len(self.inputs)
-        for name in "inputs", "errors":
-            if callable(draw := getattr(self, name, None)) and not is_library(draw) and n <= 2**20:
-                first, second = (np.asarray(draw(jax.random.key(0), n)) for _ in range(2))
-                if not np.array_equal(first, second, equal_nan=True):
-                    raise ValueError(
-                        f"{name}(key, n) gave different values for one key. Draw from the key with jax.random: "
-                        "NumPy's random numbers would be drawn once, and repeated in every training set."
-                    )
 
     def _training_inputs(self, key: PRNGKeyArray) -> Float[Array, "n d"]:
         if callable(self.inputs) and self.n_train is None:

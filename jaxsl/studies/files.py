@@ -9,11 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core import storage
-from jaxsl.core.identity import identity
 from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import root_key
-from jaxsl.engine.record import Record, combine
+from jaxsl.engine.record import Record, combine, warn_if_partly_checked
+from jaxsl.files import storage
 from jaxsl.models import adopt
 from jaxsl.solvers.status import Status
 from jaxsl.studies.fits.result import Fit
@@ -41,8 +40,8 @@ def load(path: storage.FilePath, model: Any = None) -> Any:
     content = storage.read(path)
     if isinstance(content, Record):
         return _RESULTS[content.kind](content)
-    fit = dataclasses.replace(content["fit"], status=Status(content["fit"].status))
-    return fit if model is None else _with_model(fit, adopt.as_model(model), content["identity"])
+    fit = dataclasses.replace(content, status=Status(content.status))
+    return fit if model is None else _with_model(fit, adopt.as_model(model))
 
 
 def merge(parts: Iterable[Any]) -> Any:
@@ -58,23 +57,14 @@ def merge(parts: Iterable[Any]) -> Any:
         if not isinstance(record, Record):
             raise ValueError(f"{name} holds a fit. Only the shards of a study can be merged.")
     record = combine(records, names)
+    warn_if_partly_checked(records, stacklevel=2)
     if len(record.shares) < record.shares[0].shards:
         warnings.warn(record.notes()[0], stacklevel=2)
     return _RESULTS[record.kind](record)
 
 
-def _stand_in(fit: Fit) -> np.ndarray:
-    """Rows to bind a model to, with the range and the categories of the training inputs."""
-    categories = {column: np.array(levels) for column, levels in (fit.categories or {}).items()}
-    n = 2 * max([32, *map(len, categories.values())])
-    x = np.ones((n, fit.schema.width)) if fit.extent is None else np.linspace(fit.extent[:, 0], fit.extent[:, 1], n)
-    for column, levels in categories.items():
-        x[:, column] = np.resize(levels[np.isfinite(levels)], n)
-    return x
-
-
-def _with_model(fit: Fit, model: Any, saved_identity: dict[str, str]) -> Fit:
-    x = _stand_in(fit)
+def _with_model(fit: Fit, model: Any) -> Fit:
+    x = fit._example_inputs()
     y = np.zeros(len(x), float if fit.labels is None else np.int32)
     with full_precision():
         model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
@@ -82,7 +72,10 @@ def _with_model(fit: Fit, model: Any, saved_identity: dict[str, str]) -> Fit:
     structure, leaves = jax.tree.structure(shapes), jax.tree.leaves(fit.params)
     if structure.num_leaves != len(leaves):
         raise ValueError("model is not the one that was fitted: its parameters have another structure.")
-    if changed := [path for path, text in identity("model", model).items() if saved_identity.get(path) != text]:
-        message = f"{changed[-1]} is not as it was when the fit was saved, or Python's version has changed."
+    given = dataclasses.replace(fit, model=model, params=jax.tree.unflatten(structure, leaves))._identified()
+    if found := fit.identity.differences(given.identity):
+        message = f"model is not as it was when the fit was saved: {'; '.join(found[:4])}."
         warnings.warn(f"{message} Predictions use the model given here.", stacklevel=3)
-    return dataclasses.replace(fit, model=model, params=jax.tree.unflatten(structure, leaves))
+    elif caveat := fit.identity.caveat(given.identity):
+        warnings.warn(caveat, stacklevel=3)
+    return given

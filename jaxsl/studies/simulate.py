@@ -13,16 +13,18 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.code_space import check_programs
-from jaxsl.core.identity import identity
+from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.storage import FilePath
-from jaxsl.core.trees import cast, notice_edits, signature
+from jaxsl.core.trees import cast, replace, signature
 from jaxsl.engine.chunks import host_memory, measure
-from jaxsl.engine.job import Job, streams
+from jaxsl.engine.job import Job, replicate_key, streams
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
+from jaxsl.files.identity import Identity
+from jaxsl.files.storage import FilePath
 from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.sources.base import Source
+from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.cells import Cells, alike
 from jaxsl.studies.shared.grid import Axis, Grid, fields_of
 from jaxsl.studies.shared.result import GridResult, beside
@@ -47,11 +49,14 @@ class _Statistics(Job):
     keeps: bool
 
     def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[dict[str, Array], Array]:
-        def replicate(key: PRNGKeyArray) -> dict[str, Array]:
-            data = cast(draw(self.source, key), self.dtype)
-            return self.cells.map(lambda cell: _named(self.statistic(streams(key)[2], *data, **cast(cell, self.dtype))))
+        return jax.vmap(self.replicate)(keys), jnp.ones(len(keys), dtype=bool)
 
-        return jax.vmap(replicate)(keys), jnp.ones(len(keys), dtype=bool)
+    def replicate(self, key: PRNGKeyArray) -> dict[str, Array]:
+        data = cast(draw(self.source, key), self.dtype)
+        return self.cells.map(lambda cell: _named(self.statistic(streams(key)[2], *data, **cast(cell, self.dtype))))
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(["statistic"], lambda number, job: job.replicate(replicate_key(0, number)), self)
 
     def tally(self, outputs: dict[str, Array], used: Array, numbers: Array) -> Tallies:
         return {
@@ -182,7 +187,6 @@ def simulate(
     refuse_tracers(source, grid, seed)
     plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
     dtype = check_dtype(dtype)
-    notice_edits(statistic)
     if not callable(statistic):
         raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
     sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
@@ -202,15 +206,19 @@ def simulate(
         places = [tuple(place) for place in np.argwhere(expanded.source_index == s)]
         cells = [{expanded.axes[i].name: values[i][place[i]] for i in passed} for place in places]
         for block in alike(cells):
-            jobs.append([_Statistics(statistic, Cells([cells[i] for i in block]), one, dtype, bool(keep))])
+            jobs.append(_Statistics(statistic, Cells([cells[i] for i in block]), one, dtype, bool(keep)))
             for i in block:
                 index[places[i]], count = count, count + 1
-    check_programs(len({signature(job) for (job,) in jobs}))
+    check_programs(len(set(map(signature, jobs))))
     with full_precision(), explain_tracing():
-        _check_outputs([job for (job,) in jobs], plan.replicates if keep else 0)
-        whose = expanded.identity() | identity("statistic", statistic)
-        settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep), "identity": whose}
-        record = plan.execute(Work(jobs, list, Record("simulate", settings, {"index": index})), _relative_stderr)
+        # The sources come first, so that a change in one is not laid to the statistic, which is traced with it.
+        of_sources, of_jobs = probes.of_sources(expanded.sources), [job.fingerprint() for job in jobs]
+        jobs = [replace(job, users_code=own.key) for job, own in zip(jobs, of_jobs, strict=True)]
+        _check_outputs(jobs, plan.replicates if keep else 0)
+        identity = Identity.of(expanded.given | {"statistic": statistic}, probes.distinct([*of_sources, *of_jobs]))
+        settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep)}
+        blank = Record("simulate", settings, {"index": index}, identity=identity)
+        record = plan.execute(Work([[job] for job in jobs], list, blank), _relative_stderr)
     return Simulation(record, expanded.axes)
 
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxsl.core.checks import check_choice, check_real, is_traced, real
 from jaxsl.core.data import Schema
-from jaxsl.core.identity import is_library
 from jaxsl.core.trees import replace
+from jaxsl.core.users_code import is_builtin
 from jaxsl.models.base import Model, input_matrix, training_arrays, weighted_mean
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.solvers.descent import Objective, check_solver
@@ -82,7 +82,7 @@ class LinearModel(Model):
 
     @property
     def weights_repeat_rows(self) -> bool:
-        return is_library(type(as_basis(self.basis)))  # a user's `draw` might read the rows
+        return is_builtin(type(as_basis(self.basis)))  # a user's `draw` might read the rows
 
     @property
     def score_shape(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from jaxsl.core.checks import check_real, check_whole, real, whole
-from jaxsl.core.precision import floating
+from jaxsl.core.precision import FullPrecisionMethods, floating
 from jaxsl.core.trees import shape_of
 from jaxsl.models.base import input_matrix, weighted_mean
 
@@ -22,7 +22,7 @@ MAX_COLUMNS = 20_000
 """Solvers hold square matrices of this side, 3 GiB each in float64."""
 
 
-class Basis(eqx.Module):
+class Basis(FullPrecisionMethods):
     """Columns that may depend on a `state`, which is fixed when training starts and kept with the parameters."""
 
     @property

@@ -13,7 +13,8 @@ from jaxsl.core.checks import check_seed
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled, notice_edits
+from jaxsl.core.trees import call_compiled, call_small
+from jaxsl.core.users_code import is_builtin
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
 from jaxsl.models import adopt
@@ -61,7 +62,6 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     """
     refuse_tracers(model, seed)
     model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_seed(seed)
-    notice_edits(model)
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))
@@ -117,7 +117,7 @@ def fit_checked(
         found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
         described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
     steps = int(info.steps)
-    return _fit_class(model)(
+    return _fit_class(model, inner[0], data.y)(
         model,
         params,
         Status.from_code(info.status),
@@ -131,7 +131,7 @@ def fit_checked(
         labels,
         _extent(np.asarray(data.x), np.asarray(data.weights) > 0),
         model.levels_by_column(),
-    )
+    )._identified()
 
 
 def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -139,12 +139,25 @@ def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
     return np.column_stack([ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)])
 
 
-def _fit_class(model: Model) -> type[Fit]:
+def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
     if isinstance(model, GaussianClassifier):
         return GaussianFit
     if isinstance(model, BeliefNetwork):
         return NetworkFit
-    return ClassifierFit if model.is_classifier else RegressionFit
+    if model.is_classifier:
+        return ClassifierFit
+    own = getattr(chosen, "inner", chosen)
+    has_own_loss = not is_builtin(type(own)) and getattr(type(own), "loss", Model.loss) is not Model.loss
+    is_gaussian = not has_own_loss or not callable(own.loss) or call_small(_is_squared_error, chosen, np.shape(y))
+    return RegressionFit if is_gaussian else Fit
+
+
+def _is_squared_error(model: Model, shape: tuple[int, ...]) -> Array:
+    """Whether the loss is `a + b * (output - y)^2`. With any other, a Gaussian likelihood is not the model's."""
+    outputs, ys = jnp.array([[1.0, 2.0, 1.5, 3.0, 0.2, 1e4, -7.0], [1.0, 1.0, 2.0, 0.5, 40.0, 3.0, 1.0]])
+    losses = jax.vmap(lambda output, y: model.loss(jnp.full(shape, output), jnp.full(shape, y)).mean())(outputs, ys)
+    a, b = losses[0], losses[1] - losses[0]
+    return (b > 0) & jnp.allclose(losses, a + b * (outputs - ys) ** 2)
 
 
 def _train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Any, ...]:

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core import storage
 from jaxsl.core.data import Schema, read_features
-from jaxsl.core.identity import identity
+from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import call_compiled
+from jaxsl.core.users_code import users_code
 from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
+from jaxsl.files import storage
+from jaxsl.files.encoding import survives_saving
+from jaxsl.files.identity import Identity
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
@@ -25,6 +28,7 @@ from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
 from jaxsl.studies.fits import pictures
 from jaxsl.studies.fits.generalization import Generalization, generalization
+from jaxsl.studies.shared.probes import refuse_changes
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,6 +53,8 @@ class Fit(Tabular):
     """`(d, 2)`: the least and greatest training value of each input."""
     categories: dict[int, tuple[float, ...]] | None = None
     """For each categorical input, by position, the numbers that stand for its categories."""
+    identity: Identity = field(default_factory=Identity)
+    """The model as it was fitted, with the fingerprint of any function of the user's that it predicts with."""
 
     def __getattr__(self, name: str) -> Any:
         if name in (described := vars(self).get("described", {})):
@@ -71,7 +77,32 @@ class Fit(Tabular):
 
     def save(self, path: storage.FilePath) -> None:
         """Write one `.npz` file, with no pickle, that `jaxsl.load` opens."""
-        storage.write(path, {"fit": self, "identity": identity("model", self.model)})
+        if lost := [name for name in self.schema.names or () if not survives_saving(name)]:
+            raise ValueError(
+                f"A file cannot hold the column name {lost[0]!r}. Name the columns with text, numbers or dates, as in "
+                "X.rename(columns=str), and fit again."
+            )
+        storage.write(path, self)
+
+    def _identified(self) -> Self:
+        """This fit, with the `identity` that its model has now."""
+        return replace(self, identity=Identity.of({"model": self.model}, self._functions()))
+
+    def _functions(self) -> list[Fingerprint]:
+        if not (names := users_code(self.model, "model")):
+            return []
+        with full_precision():
+            return [Fingerprint.of(names, _predictions, self.model, self.dtype, self.params, self._example_inputs())]
+
+    def _example_inputs(self) -> np.ndarray:
+        """Rows with the range and the categories of the training inputs, which a fit does not keep."""
+        categories = {column: np.array(levels) for column, levels in (self.categories or {}).items()}
+        n = 2 * max([32, *map(len, categories.values())])
+        low, high = (1.0, 1.0) if self.extent is None else self.extent.T
+        x = low + (high - low) * np.random.RandomState(0).random_sample((n, self.schema.width))
+        for column, levels in categories.items():
+            x[:, column] = np.resize(levels[np.isfinite(levels)], n)
+        return x
 
     def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
         return self.on_codes(read_features(X, like=self.schema)[0], function)
@@ -79,6 +110,7 @@ class Fit(Tabular):
     def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
         self.chosen_model().check_categories(x, "X", self.schema)
+        refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")
         with full_precision():
             return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
 
@@ -181,6 +213,10 @@ class ClassifierFit(Fit):
     ) -> Any:
         """For one input, draw each class's posterior probability, and the true one if `problem` is given."""
         return pictures.posteriors(self, problem, limits, path, ax)
+
+
+def _predictions(number: Array, model: Model, dtype: str, params: Any, x: Array) -> tuple[Array, Array]:
+    return adopt.apply(model, dtype, params, x), _discriminants(model, dtype, params, x)
 
 
 def _discriminants(model: Any, dtype: str, params: Any, x: Array) -> Array:

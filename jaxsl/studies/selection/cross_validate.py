@@ -79,7 +79,7 @@ def cross_validate(
     )
     bound = validation.bind(models)
     record, scorers = validation.run(bound, cells.labelled_axes(), cells.model_index)
-    result = CrossValidation(record, Live(validation, bound, scorers, cells.axes))
+    result = CrossValidation(record, Live(validation, bound, scorers, cells.axes, validation.functions(bound)))
     if validation.dtype == "float32":
         double = validation.first_fold_in_float64(models, cells.model_index)
         warn_if_apart(result.fold_errors[..., 0], double, _allowed_gap(result, double, validation), stacklevel=2)

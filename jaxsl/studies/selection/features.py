@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxsl.core.checks import check_whole
 from jaxsl.core.precision import refuse_tracers
-from jaxsl.core.trees import notice_edits
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model
 from jaxsl.models.columns import OnColumns
@@ -122,7 +121,7 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
 
 def _prepare(model: Any, X: Any, y: Any, options: dict[str, Any]) -> tuple[Model, Validation]:
     refuse_tracers(model)
-    notice_edits(model := as_model(model))
+    model = as_model(model)
     return model, Validation(model.is_classifier, X, y, **options)
 
 

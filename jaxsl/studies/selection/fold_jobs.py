@@ -21,6 +21,7 @@ from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.blocks import Plain, blocks, sharing
 from jaxsl.studies.shared.cells import Cells, alike
 from jaxsl.studies.shared.losses import Loss
+from jaxsl.studies.shared.probes import keys_of
 
 
 class FoldJob(Job):
@@ -130,7 +131,14 @@ class _Lazy(Sequence[FoldJob]):
 
 
 def fold_tasks(
-    models: Sequence[Model], data: TrainingSet, splits: Splits, loss: Loss, dtype: str, classes: Any, predict: bool
+    models: Sequence[Model],
+    data: TrainingSet,
+    splits: Splits,
+    loss: Loss,
+    dtype: str,
+    classes: Any,
+    predict: bool,
+    functions: Sequence[Any],
 ) -> Iterator[tuple[list[int], Sequence[FoldJob]]]:
     """The positions of each block of cells, and its jobs, fastest first."""
     sizes = np.unique((splits.owners != UNUSED).sum(axis=1)[splits.layout] - (splits.held != UNUSED).sum(axis=1))
@@ -138,7 +146,7 @@ def fold_tasks(
     setting = Setting(x, y, weights, True, int(sizes[-1]), x, loss, dtype, classes, folded=True)
 
     def job(scorer: FoldScorer) -> FoldJob:
-        return FoldJob(scorer, len(splits.layout), predict)
+        return FoldJob(scorer, len(splits.layout), predict, users_code=keys_of(functions))
 
     def general(cells: list[Model], shortcuts: list[Shortcut] | None = None) -> list[FoldJob]:
         ways = cells[0].shortcuts(cells, setting) if shortcuts is None else shortcuts

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsl.core.checks import check_whole
+from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
@@ -31,6 +32,12 @@ class Live(NamedTuple):
     models: list[Model]
     scorers: list[FoldScorer]
     axes: list[Axis]
+    functions: list[Fingerprint | None]
+
+    def model(self, number: int) -> Model:
+        """One of the models, if it still computes what it did."""
+        self.validation.check_code(self.models[number], self.functions[number])
+        return self.models[number]
 
 
 class CrossValidation(GridResult):
@@ -109,8 +116,8 @@ class CrossValidation(GridResult):
 
     def refit(self, cell: Mapping[str, Any] | None = None) -> Fit:
         """A cell such as `cv.simplest`, by default the best, trained on all rows."""
-        (validation, models, scorers, _), number = self._alive(), self._model_number(cell)
-        return announce(validation.refit(models[number], scorers[number]))
+        live, number = self._alive(), self._model_number(cell)
+        return announce(live.validation.refit(live.model(number), live.scorers[number]))
 
     @functools.cached_property
     def predictions(self) -> np.ndarray:
@@ -131,9 +138,9 @@ class CrossValidation(GridResult):
         check_whole("repeat", repeat, high=self._repeats - 1)
         record, number = self._record, self._model_number(cell)
         if "predictions" not in record.kept[0]:  # those of every cell would have been too many to keep
-            validation, models, *_ = self._alive()
-            validation.check_unchanged()
-            record, number = validation.run([models[number]], [], np.array(0))[0], 0
+            live = self._alive()
+            live.validation.check_unchanged()
+            record, number = live.validation.run([live.model(number)], [], np.array(0))[0], 0
         values, status = (
             np.concatenate([block[name] for block in record.kept], axis=1)[:, record.arrays["order"][number]]
             for name in ("predictions", "status")

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.checks import check_choice, check_whole, is_traced
-from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled, notice_edits, replace
+from jaxsl.core.precision import full_precision, never_tf32, refuse_tracers
+from jaxsl.core.trees import call_compiled, replace
 from jaxsl.engine.job import root_key
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model, training_arrays
@@ -33,6 +33,7 @@ _STARTS = np.log(np.logspace(-5, 1, 7))
 _BOUNDS = np.log(1e-12), np.log(1e6)
 
 
+@never_tf32
 def cv_loss(
     model: Any, key: PRNGKeyArray, x: Any, y: Any, weights: Any = None, *, folds: Any = 5, loss: str | None = None
 ) -> Float[Array, ""]:
@@ -80,11 +81,14 @@ class Penalties(Tabular):
     def __init__(self, model: LinearModel, errors: Any, steps: int, converged: bool, validation: Validation) -> None:
         self.model, self.l2, (self.start_error, self.error) = model, np.array(model.l2), map(float, errors)
         self.steps, self.converged, self._validation = steps, converged, validation
+        (self._bound,) = validation.bind([model])
+        (self._function,) = validation.functions([self._bound])
 
     @functools.cached_property
     def fit(self) -> Fit:
         """`model` trained on all rows."""
-        return announce(self._validation.refit(self._validation.bind([self.model])[0]))
+        self._validation.check_code(self._bound, self._function)
+        return announce(self._validation.refit(self._bound))
 
     def table(self) -> Table:
         names = (self.model.basis is None and self._validation.schema.names) or range(len(self.l2))
@@ -111,7 +115,6 @@ def tune_penalties(
         raise ValueError(
             "model must be a LinearRegression or LogisticRegression with solver=None and penalize_intercept=False."
         )
-    notice_edits(model)
     limit = {"maxiter": check_whole("max_steps", max_steps, low=1), "ftol": 1e-7, "gtol": 1e-6}
     validation = Validation(model.is_classifier, X, y, loss=_smooth_loss(loss, model).name, **options)
     bound, data, splits = validation.bind([model])[0], validation.data, validation.splits

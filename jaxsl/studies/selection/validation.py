@@ -10,6 +10,7 @@ import numpy as np
 from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.cores import one_blas_thread, over_rows
 from jaxsl.core.data import read_features, read_target, read_weights
+from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
@@ -21,6 +22,7 @@ from jaxsl.sources.folds import Folding
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import fold_tasks
+from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.cells import alike
 from jaxsl.studies.shared.losses import choose_loss
 from jaxsl.studies.shared.run import Plan, Work
@@ -102,7 +104,9 @@ class Validation:
     def _work(
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool
     ) -> tuple[Work, list[FoldScorer]]:
-        tasks = fold_tasks(models, self.data, self.splits, self.loss, self.dtype, self.labels, predict)
+        tasks = fold_tasks(
+            models, self.data, self.splits, self.loss, self.dtype, self.labels, predict, self.functions(models)
+        )
         positions, jobs = zip(*tasks, strict=True)
         settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
         arrays = {
@@ -121,6 +125,16 @@ class Validation:
             stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
         with full_precision(), explain_tracing():
             return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, stand_in)
+
+    def functions(self, models: Sequence[Model]) -> list[Fingerprint | None]:
+        """The fingerprints of the user's code in bound models."""
+        with full_precision(), explain_tracing():
+            return probes.of_models(models, self.dtype, self.data, len(self.data.y), self.data.x)
+
+    def check_code(self, model: Model, before: Fingerprint | None) -> None:
+        """Before fitting a model again, long after it was cross-validated."""
+        pair = map(probes.distinct, ([before], self.functions([model])))
+        probes.refuse_changes(*pair, "it was cross-validated", "cross-validate it again")
 
     def check_unchanged(self) -> None:
         """A large X is not copied, so work that was put off must not meet other numbers in it."""

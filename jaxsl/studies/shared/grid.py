@@ -11,8 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.core.identity import identity
-from jaxsl.core.trees import notice_edits, replace
+from jaxsl.studies.shared.constructors import with_field
 
 MAX_CELLS = 100_000
 
@@ -50,14 +49,9 @@ class Grid:
         paths = {key: _resolve(key, named) for key in grid or {}}
         for key, values in (grid or {}).items():
             self.axes.append(Axis(key, _listed(values), next(iter(paths[key]))[0] == "source"))
-        self._given = given | {"grid": {key: _listed(values) for key, values in (grid or {}).items()}}
-        notice_edits(self._given)
+        self.given = given | {"grid": {key: _listed(values) for key, values in (grid or {}).items()}}
         self.sources, self.source_index = self._expand("source", named["source"], paths)
         self.models, self.model_index = self._expand("model", named["model"], paths)
-
-    def identity(self) -> dict[str, str]:
-        """What a checkpoint must agree on, the data and users' functions included."""
-        return {path: text for name, thing in self._given.items() for path, text in identity(name, thing).items()}
 
     def labelled_axes(self) -> list[list[Any]]:
         """The axes as JSON."""
@@ -143,7 +137,7 @@ def _set(thing: Any, path: Sequence[str], value: Any) -> Any:
         value = _set(current, rest, value)
     elif isinstance(current, float | jax.Array) and isinstance(value, Real) and not isinstance(value, bool):
         value = float(value) if np.asarray(current).dtype.kind == "f" else value
-    return {**thing, name: value} if isinstance(thing, dict) else replace(thing, **{name: value})
+    return {**thing, name: value} if isinstance(thing, dict) else with_field(thing, name, value)
 
 
 def index_of(axes: Sequence[Axis], setting: Mapping[str, Any]) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core import storage
 from jaxsl.engine.record import Record
+from jaxsl.files import storage
 from jaxsl.report.table import Tabular, describe, show
 from jaxsl.studies.shared.grid import Axis, label
 

@@ -4,23 +4,26 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from jaxsl.core import storage
 from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
 from jaxsl.engine.job import NO_REPLICATE, Job, stream_probe
 from jaxsl.engine.processes import from_every_process
 from jaxsl.engine.progress import Progress
-from jaxsl.engine.record import Record, Share, combine
+from jaxsl.engine.record import Record, Share, combine, warn_if_partly_checked
 from jaxsl.engine.runner import Task
 from jaxsl.engine.schedule import Schedule
 from jaxsl.engine.tallies import Tallies
+from jaxsl.files import storage
+from jaxsl.studies.shared.recompute import stored_replicates_agree
 
 _FIRST_TEST = 256
 
@@ -64,14 +67,25 @@ class Plan:
             if jax.process_count() > 1:
                 path = Path(checkpoint)
                 self._own_path = path.with_stem(f"{path.stem}.{jax.process_index()}-of-{jax.process_count()}")
-            storage.prepare(self._own_path or checkpoint, "checkpoint")
+            self._reserve_paths().close()  # to refuse a bad path before any work
+
+    def _reserve_paths(self) -> ExitStack:
+        paths = {self._own_path, self._path if jax.process_index() == 0 else None}
+        with ExitStack() as locks:
+            for path in filter(None, paths):
+                locks.enter_context(storage.reserved(path, "checkpoint"))
+            return locks.pop_all()
 
     def execute(self, work: Work, relative_stderr: Callable[[Record], float] | None = None) -> Record:
         """`relative_stderr` is what `rtol` bounds."""
+        with self._reserve_paths():
+            return self._execute(work, relative_stderr)
+
+    def _execute(self, work: Work, relative_stderr: Callable[[Record], float] | None) -> Record:
         blank = replace(work.blank, seed=self.seed, requested=self.replicates, streams=stream_probe())
         own = None if self._own_path is None else Checkpoint(self._own_path, blank)
         whole = Checkpoint(self._path, blank) if self._path is not None and self._path != self._own_path else None
-        earlier = None if own is None else self._resumable(own)
+        earlier = None if own is None else self._resumable(own, work._replace(blank=blank))
         start = 0 if earlier is None else earlier.shares[0].stop
         goals = self._goals(reached=max(from_every_process(start)))
         tasks = self._tasks(work.jobs, self._size) if start < self.replicates else []
@@ -122,7 +136,7 @@ class Plan:
     def _tasks(self, jobs: Sequence[Sequence[Job]], replicates: int) -> list[Task]:
         return [Task(ways, max(replicates, 1), self.chunk_size) for ways in jobs]
 
-    def _resumable(self, checkpoint: Checkpoint) -> Record | None:
+    def _resumable(self, checkpoint: Checkpoint, work: Work) -> Record | None:
         if (saved := checkpoint.saved) is None:
             return None
         held = [f"{share.shard}/{share.shards}" for share in saved.shares]
@@ -136,7 +150,20 @@ class Plan:
                 f"The checkpoint {checkpoint.path} has already passed replicates={self.replicates:,}. Ask for "
                 f"{saved.shares[0].stop:,} or more, read it with jaxsl.load, or choose another path."
             )
-        return replace(saved, requested=self.replicates)
+        # Without fingerprints, only computing a replicate again can show that a function has changed.
+        if saved.identity.functions is None and not stored_replicates_agree(saved, partial(self._compute, work)):
+            suspects = " or ".join(function.name for function in work.blank.identity.functions or ())
+            cause = f"{suspects} has changed" if suspects else "this version of jaxsl has corrected the model"
+            raise checkpoint.refusal([f"a replicate that it holds now comes out otherwise, so {cause}"])
+        warn_if_partly_checked([saved, work.blank], stacklevel=5)
+        return replace(saved, requested=self.replicates, identity=work.blank.identity)
+
+    def _compute(self, work: Work, numbers: np.ndarray) -> Record:
+        """These replicates alone, in a record whose `shares` are left empty."""
+        tasks = self._tasks(work.jobs, self._size)
+        for task in tasks:
+            task.advance(numbers, self.seed)
+        return _filled(work, tasks, Share(0, 1, 0, 0))
 
     def _goals(self, reached: int) -> Iterator[int]:
         """`rtol` is tested at fixed counts, so where a run stops depends on neither chunks nor timing."""

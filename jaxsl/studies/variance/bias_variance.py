@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.storage import FilePath
 from jaxsl.engine.record import Record
+from jaxsl.files.storage import FilePath
 from jaxsl.models.base import Model
 from jaxsl.sources.base import RowSource
 from jaxsl.studies.shared.run import Plan, Work

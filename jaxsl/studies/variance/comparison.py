@@ -124,8 +124,10 @@ def _on_common_replicates(a: Cell, b: Cell, record: Record, design: Design | Non
 
     def tiers(cell: Cell) -> list[Predictions]:
         case = design.cases[cell.case]
+        design.check_unchanged(cell.case)
         (block,) = blocks([case.models[cell.model]], case.setting, design.dtype)
-        return [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
+        jobs = [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
+        return [case.marked(job, [cell.model]) for job in jobs]
 
     with full_precision():
         first, second = tiers(a), tiers(b)

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.checks import check_real
 from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, read_weights
-from jaxsl.core.identity import identity
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
+from jaxsl.files.identity import Identity
 from jaxsl.models.probabilities import check_probabilities
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.grid import label
@@ -90,10 +90,9 @@ def decompose(
     axes = [["model", [label(name) for name in named], False]] if named is predictions else []
     index = np.arange(len(named)).reshape([-1] * len(axes))
     settings = {"axes": axes, "loss": rule.name, "exclude": [], "source_notes": [_NOTE], "inputs": ["test point"]}
-    settings |= {"trained": False, "identity": identity("predictions", outputs)}
-    blank = Record(
-        "bias_variance", settings, {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
-    )
+    settings |= {"trained": False}
+    facts = {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
+    blank = Record("bias_variance", settings, facts, identity=Identity.of({"predictions": outputs}))
     fields: tuple[Any, ...] = None, None, test, rule, excluded_statuses(()), outputs
     with full_precision():
         return Study(plan.execute(Work([[_Given(*fields)]], list, blank)))

@@ -2,22 +2,26 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxsl.core.code_space import check_programs
-from jaxsl.core.precision import check_dtype
-from jaxsl.core.trees import signature
+from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.core.precision import check_dtype, full_precision
+from jaxsl.core.trees import replace, signature
 from jaxsl.engine.chunks import host_memory
+from jaxsl.engine.host import runs_on_host
 from jaxsl.engine.job import Job
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import GROUPS, Tallies, take
+from jaxsl.files.identity import Identity
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model, Setting, Shortcut
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import RowSource, Source, TestSet
+from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
+from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.blocks import blocks
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import choose_loss
@@ -25,9 +29,11 @@ from jaxsl.studies.shared.run import Work
 from jaxsl.studies.shared.sampling import check_source, survey
 from jaxsl.studies.shared.statuses import excluded_statuses
 from jaxsl.studies.variance.disjoint import sets_of
-from jaxsl.studies.variance.estimators import adopt_estimators
+from jaxsl.studies.variance.estimators import adopt_estimators, estimator_fingerprint
 
 _COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Case(NamedTuple):
@@ -37,6 +43,12 @@ class Case(NamedTuple):
     test: TestSet
     setting: Setting
     models: list[Model]
+    functions: list[Fingerprint | None]
+    """Of the user's code in each model, and last in the source."""
+
+    def marked(self, job: AnyJob, positions: list[int]) -> AnyJob:
+        """A job for some of the models, which is compiled again if the user's code in it has changed."""
+        return replace(job, users_code=probes.keys_of([self.functions[i] for i in (*positions, -1)]))
 
 
 class Design:
@@ -77,7 +89,8 @@ class Design:
             model.check_labels(source.classes)
             model.check_categories(test.x, "The test set", schema)  # `bind` sees only the training rows
         pooled = isinstance(source, RowSource) and sets_of(source) == 1
-        return Case(source, test, Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes), bound)
+        setting = Setting(*rows, pooled, n_train, test.x, self.loss, self.dtype, source.classes)
+        return Case(source, test, setting, bound, _functions(source, setting, bound))
 
     def work(self, kind: str, job: Callable[[Shortcut, Case], Job], pooled: bool = True, **settings: Any) -> Work:
         """A task for each block, with a job for each way of fitting it. Its tallies are by case and cell."""
@@ -89,14 +102,21 @@ class Design:
             return [_in_cell_order([(block.positions, next(supply)) for block in own]) for own in found]
 
         owned = [(case, block) for case, own in zip(self.cases, found, strict=True) for block in own]
-        jobs = [[job(way, case) for way in block.ways] for case, block in owned]
-        return Work(jobs, collect, Record(kind, self._settings() | settings, self._arrays()))
+        jobs = [[case.marked(job(way, case), block.positions) for way in block.ways] for case, block in owned]
+        identity = Identity.of(self.grid.given, probes.distinct([f for case in self.cases for f in case.functions]))
+        return Work(jobs, collect, Record(kind, self._settings() | settings, self._arrays(), identity=identity))
+
+    def check_unchanged(self, number: int) -> None:
+        """Before fitting one case's models again, long after the study."""
+        case = self.cases[number]
+        with full_precision():
+            before, now = case.functions, _functions(case.source, case.setting, case.models)
+            probes.refuse_changes(*map(probes.distinct, (before, now)), "the study was run", "run the study again")
 
     def _settings(self) -> dict[str, Any]:
         """What the results need to be read, as JSON."""
         return {
             "axes": self.grid.labelled_axes(),
-            "identity": self.grid.identity(),
             "loss": self.loss.name,
             "dtype": self.dtype,
             "exclude": [status.value for status in Status if self.excluded[status.code]],
@@ -111,6 +131,14 @@ class Design:
             "source_index": self.grid.source_index,
             "model_index": self.grid.model_index,
         }
+
+
+def _functions(source: Source, setting: Setting, models: list[Model]) -> list[Fingerprint | None]:
+    traceable = [None if runs_on_host(model) else model for model in models]
+    rows = TrainingSet(setting.x, setting.y, setting.weights)
+    found = probes.of_models(traceable, setting.dtype or "float64", rows, setting.n_train, setting.x_test)
+    found = [own or estimator_fingerprint(model, setting) for own, model in zip(found, models, strict=True)]
+    return [*found, *probes.of_sources([source])]
 
 
 def _in_cell_order(parts: list[tuple[list[int], Tallies]]) -> Tallies:

@@ -12,14 +12,17 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_whole
 from jaxsl.core.data import Schema
+from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import replace
 from jaxsl.engine.host import OnHost
 from jaxsl.engine.job import replicate_key
+from jaxsl.files.settings import holds_code
 from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
 from jaxsl.models.estimator_fit import fit_and_predict, seeded_parameters
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source
+from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.studies.shared.probes import example_rows
 from jaxsl.studies.variance.predictions import fit_chunk
 
 _AS_GIVEN = ...
@@ -132,3 +135,16 @@ def adopt_estimators(model: Any) -> Any:
         raise ValueError(f"model must be a regressor or a classifier, and {type(model).__name__} is neither.")
     names = [name for name in model.get_params() if name not in seeded_parameters(model)]
     return Estimator(_Held(model), dict.fromkeys(names, _AS_GIVEN), bool(is_classifier(model)))
+
+
+def estimator_fingerprint(model: Model, setting: Setting) -> Fingerprint | None:
+    """Of a user's own estimator, or one that holds a user's function. It cannot be traced, so its outputs decide."""
+    if not isinstance(model, Estimator) or not holds_code(model.estimator):
+        return None
+
+    def output(number: int) -> Array:
+        data = example_rows(number, TrainingSet(setting.x, setting.y, setting.weights), setting.n_train)
+        way = model.shortcuts([model], setting)[0]
+        return way(replicate_key(0, number)[None], *(column[None] for column in data)).predictions
+
+    return Fingerprint(f"model ({model.name})", None, output)

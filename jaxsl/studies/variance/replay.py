@@ -22,7 +22,7 @@ from jaxsl.studies.variance.predictions import fit_chunk
 
 def sample_fits(design: Design, case: int, model: int, count: int) -> np.ndarray:
     """The test predictions of the first `count` replicates of one cell, less those that the study leaves out."""
-    source, test, _, models = design.cases[case]
+    source, test, _, models, _ = design.cases[case]
     way = Plain(Cells([models[model]]), test.x, design.loss, design.dtype)
     numbers = np.arange(check_whole("count", count, low=1, high=1000))
     with full_precision():

@@ -156,6 +156,7 @@ class Study(GridResult):
         if self._design is None:
             raise ValueError("A file holds no models or data. Use jaxsl.replay(source, replicate, model, seed=...).")
         (case, model), grid = self._place(self._index(cell)), self._design.grid
+        self._design.check_unchanged(case)
         return replay(grid.sources[case], replicate, grid.models[model], seed=self.seed, dtype=self._design.dtype)
 
     def _index(self, cell: Mapping[str, Any] | None) -> tuple[int, ...]:
@@ -167,7 +168,8 @@ class Study(GridResult):
     def _sample_fits(self, case: int, model: int, count: int) -> np.ndarray:
         if self._design is None:
             return np.empty((0, len(self._tests[case].x)))
-        source, _, setting, models = self._design.cases[case]
+        self._design.check_unchanged(case)
+        source, _, setting, models, _ = self._design.cases[case]
         if runs_on_host(models[model]):
             return host_fits(models[model], source, setting, self.seed, count)
         return sample_fits(self._design, case, model, count)

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.storage import FilePath
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
+from jaxsl.files.storage import FilePath
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Shortcut
 from jaxsl.solvers.status import Status

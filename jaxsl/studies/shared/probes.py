@@ -1,0 +1,92 @@
+"""Calls a user's functions as a study or a fit does, to take their fingerprints.
+
+A probe's first argument is the number of an example. It is traced in every driver call, and run only for a file.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.core.trees import signature
+from jaxsl.core.users_code import is_builtin, users_code
+from jaxsl.engine.job import replicate_key, streams
+from jaxsl.models import adopt
+from jaxsl.models.base import Model
+from jaxsl.models.linear.bases import as_basis
+from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.studies.shared.sampling import draw
+
+_STRIDE = 7919  # a prime, so that an example's rows are spread over the data
+
+
+def fingerprints(name: str, cells: Sequence[Any], take: Callable[[list[str], Any], Fingerprint]) -> list[Any]:
+    """For each cell, `take(names, cell)`, or `None` if it has no user's code. Cells of one program share theirs."""
+    found: dict[Hashable, Fingerprint | None] = {}
+    signatures = list(map(signature, cells))
+    for key, cell in zip(signatures, cells, strict=True):
+        if key not in found:
+            found[key] = take(names, cell) if (names := users_code(cell, name)) else None
+    return [found[key] for key in signatures]
+
+
+def distinct(found: Sequence[Fingerprint | None]) -> tuple[Fingerprint, ...]:
+    return tuple(fingerprint for fingerprint in dict.fromkeys(found) if fingerprint is not None)
+
+
+def keys_of(found: Sequence[Fingerprint | None]) -> tuple[Hashable, ...]:
+    """For a job's `users_code`."""
+    return tuple(fingerprint.key for fingerprint in distinct(found))
+
+
+def of_sources(sources: Sequence[Source]) -> list[Fingerprint | None]:
+    return fingerprints("source", sources, lambda names, source: Fingerprint.of(names, _sample, source))
+
+
+def of_models(
+    models: Sequence[Model | None], dtype: str, rows: TrainingSet, n_train: int, x_test: Any
+) -> list[Fingerprint | None]:
+    """For bound models, whose training sets are `n_train` rows like `rows`."""
+
+    def take(names: list[str], model: Any) -> Fingerprint:
+        if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
+            return Fingerprint.of(names, _columns, model.basis, rows, n_train, x_test)
+        return Fingerprint.of(names, _fit, model, dtype, rows, n_train, x_test)
+
+    return fingerprints("model", models, take)
+
+
+def refuse_changes(before: Sequence[Fingerprint], now: Sequence[Fingerprint], event: str, remedy: str) -> None:
+    """For work that is done later than the result that it belongs to."""
+    for old, new in zip(before, now, strict=False):
+        if not old.same_program(new):
+            raise ValueError(
+                f"{new.name} computes something else than when {event}: a value that it reads has changed. "
+                f"Restore that value, or {remedy}."
+            )
+
+
+def example_rows(number: Any, rows: TrainingSet, n: int) -> TrainingSet:
+    """`n` of the rows, others for each example."""
+    places = (number * n + jnp.arange(n)) * _STRIDE % len(rows.y)
+    return TrainingSet(*(jnp.asarray(column)[places] for column in rows))
+
+
+def _sample(number: Array, source: Source) -> Any:
+    key = replicate_key(0, number)
+    return draw(source, key), source.test_set(key)
+
+
+def _columns(number: Array, basis: Any, rows: TrainingSet, n: int, x_test: Array) -> Any:
+    basis, (x, _, weights) = as_basis(basis), example_rows(number, rows, n)
+    drawn = basis.draw(replicate_key(0, number), x)
+    states = drawn, basis.condition(drawn, x, weights, shift=True)
+    return [(basis.columns(state, x), basis.columns(state, x_test), basis.conversion(state)) for state in states]
+
+
+def _fit(number: Array, model: Model, dtype: str, rows: TrainingSet, n: int, x_test: Array) -> Any:
+    params, info = adopt.train(model, dtype, streams(replicate_key(0, number))[2], *example_rows(number, rows, n))
+    return adopt.apply(model, dtype, params, x_test), jax.lax.convert_element_type(info.status, jnp.int32)
