@@ -63,6 +63,14 @@ def widened_for_skew(stderr: np.ndarray, groups: Moments, whole: Moments, weight
     return np.where(skewed, np.maximum(stderr, unit * (limit - seen + freedom) / 1.96), stderr)
 
 
+def widened_for_bias(stderr: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """A standard error whose 95% interval still holds the true value if the estimate is off by `bias` on average.
+
+    A biased estimate misses on one side only, so the interval must reach the bias plus the one-sided 95% limit.
+    """
+    return np.maximum(stderr, (bias + 1.645 * stderr) / 1.96)
+
+
 def resampled_means(groups: Moments, draws: int = 256, at_once: int = 64) -> Iterator[Moments]:
     """Counts and means over groups drawn with replacement, `at_once` draws to an array."""
     present = groups.n.reshape(len(groups.n), -1).any(axis=1)

@@ -19,7 +19,7 @@ from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, stderr_over
 from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.predictions import Fits, Predictions
-from jaxsl.studies.variance.terms import HEADINGS, Estimates, Terms, estimate, standard_errors
+from jaxsl.studies.variance.terms import HEADINGS, Terms, difference, estimate, standard_errors
 
 
 class Cell(NamedTuple):
@@ -53,7 +53,7 @@ class Comparison(Tabular):
         self.used, self._left_out = int(sizes.sum()), record.replicates - int(sizes.sum())
 
         first, second = (estimate(part, cell.test, cell.loss) for part, cell in zip(tallies, (a, b), strict=True))
-        gap = Estimates(first.weights, {}, *jax.tree.map(np.subtract, first[2:], second[2:]))
+        gap = difference(first, second)
         train = [[merged(part["train_error"]).mean for part in tallies] for merged in (total, all_but_one)]
         terms = gap.terms | {"train_error": np.subtract(*train[0])}
         stderr = standard_errors(gap, sizes) | {

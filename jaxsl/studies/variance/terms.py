@@ -14,8 +14,10 @@ from jaxsl.studies.shared.uncertainty import (
     resampled_means,
     stderr_over_points,
     total,
+    widened_for_bias,
     widened_for_skew,
 )
+from jaxsl.studies.variance.close_votes import own_bias
 
 HEADINGS = {
     "bias2": "bias²",
@@ -48,6 +50,8 @@ class Estimates(NamedTuple):
     """The terms without each group, on a first axis."""
     draws: dict[str, Any]
     """Those that jump, on resamples of the groups."""
+    own_bias: dict[str, Any]
+    """For those that jump, the size of the bias that the estimate itself may have."""
 
 
 class Summary(NamedTuple):
@@ -107,13 +111,35 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
 
     resamples = [resample(moments) for moments in resampled_means(groups)] if loss.jumps else []
     draws = {name: np.concatenate([resample[name] for resample in resamples]) for name in loss.jumps}
-    return Estimates(weights, pointwise, terms, variants(all_but_one(groups)), draws)
+    bias = {}
+    if loss.jumps:
+        bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
+    return Estimates(weights, pointwise, terms, without=variants(all_but_one(groups)), draws=draws, own_bias=bias)
+
+
+def difference(first: Estimates, second: Estimates) -> Estimates:
+    """The first estimates less the second, which come from the same replicates. It has no pointwise terms."""
+
+    def less(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        return {name: a[name] - b[name] for name in a}
+
+    draws, bias = less(first.draws, second.draws), {}
+    for name, gap in draws.items():
+        # The biases may have either sign, so their sizes add. But cells that vote alike make the same mistakes, so
+        # the sum is reduced by the factor by which pairing reduces the resamples' spread.
+        unpaired = np.hypot(first.draws[name].std(axis=0), second.draws[name].std(axis=0))
+        bias[name] = (first.own_bias[name] + second.own_bias[name]) * np.fmin(gap.std(axis=0) / unpaired, 1)
+        bias[name] = np.where(gap.any(axis=0), bias[name], 0)
+    terms, without = less(first.terms, second.terms), less(first.without, second.without)
+    return Estimates(first.weights, {}, terms, without=without, draws=draws, own_bias=bias)
 
 
 def standard_errors(found: Estimates, sizes: np.ndarray) -> dict[str, Any]:
     """From having finitely many replicates, in groups of these sizes."""
     stderr = {name: jackknife(found.terms[name], values, sizes) for name, values in found.without.items()}
-    stderr |= {name: values.std(axis=0, ddof=1) for name, values in found.draws.items()}
+    stderr |= {
+        name: widened_for_bias(values.std(axis=0, ddof=1), found.own_bias[name]) for name, values in found.draws.items()
+    }
     stderr = {name: np.where(sizes.sum(axis=0) > 2, values, np.nan) for name, values in stderr.items()}
     return stderr | {"noise": np.where(np.isnan(found.terms["noise"]), np.nan, 0.0)}
 
@@ -122,7 +148,8 @@ def standard_errors(found: Estimates, sizes: np.ndarray) -> dict[str, Any]:
 def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     whole, train, worst = (total(tallies[name]) for name in ("predictions", "train_error", "worst"))
     found = estimate(tallies, test, loss)
-    (weights, pointwise, terms, _, _), stderr = found, standard_errors(found, tallies["train_error"].n)
+    weights, pointwise, terms = found.weights, found.pointwise, found.terms
+    stderr = standard_errors(found, tallies["train_error"].n)
     if loss.squares_the_mean:
         stderr["bias2"] = widened_for_skew(stderr["bias2"], tallies["predictions"], whole, weights)
         stderr["bias2_plus_noise"] = stderr["bias2"]
