@@ -18,9 +18,6 @@ _CLOSE = 2.0
 _SUSPECT = 3.0
 """A lead of more standard errors than this is almost never chance, even among many test points."""
 
-_SAFETY = 2.0
-"""The drift is itself an estimate, and is lowest just when the most votes were overturned."""
-
 _QUARTER = np.sqrt(3)
 """A quarter of the replicates has four times the variance of all: that of all, and three times as much again."""
 
@@ -84,7 +81,8 @@ def _from_one_sided_votes(contests: Contests, stakes: np.ndarray) -> tuple[np.nd
     """
     drift = _summed(stakes * ndtr(-contests.lead / _QUARTER))
     suspect = (contests.lead < _SUSPECT) & (stakes * drift[:, None, None] < 0)
-    return _SAFETY * np.abs(drift), _summed(np.abs(stakes) * suspect)
+    # The drift is doubled because it comes out lowest just when the most votes were overturned.
+    return 2 * np.abs(drift), _summed(np.abs(stakes) * suspect)
 
 
 def _from_tied_votes(contests: Contests, stakes: np.ndarray) -> np.ndarray:
@@ -113,4 +111,5 @@ def _from_lucky_leaders(contests: Contests, shares: np.ndarray) -> np.ndarray:
     """
     z = np.minimum(contests.lead / _QUARTER, 10)
     overshoot = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - z * ndtr(-z)
-    return _summed(shares * _QUARTER * contests.stderr * np.where(z < 10, overshoot, 0))
+    drift = _summed(shares * _QUARTER * contests.stderr * np.where(z < 10, overshoot, 0))
+    return 1.25 * drift  # at a tie, the luckier the leaders were, the smaller the drift comes out
