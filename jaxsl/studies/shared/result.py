@@ -35,6 +35,10 @@ class GridResult(Tabular):
     def _labels(self) -> dict[str, list[Any]]:
         return {axis.name: [label(value) for value in axis.values] for axis in self._axes}
 
+    def _labelled_axes(self) -> list[Axis]:
+        """The axes as a saved result has them, so that what is said of them is the same after loading."""
+        return [axis._replace(values=[label(value) for value in axis.values]) for axis in self._axes]
+
     def _cell_columns(self) -> dict[str, list[Any]]:
         """Each axis's value for every cell, in flat order."""
         places = np.indices(self.shape).reshape(len(self.shape), int(np.prod(self.shape)))
@@ -69,6 +73,11 @@ class GridResult(Tabular):
         for cell in cells:
             mask[cell] = True
         return mask
+
+    def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
+        """The mask of chosen cells for a table or plot. Only models are chosen among, so one alone gets no mark."""
+        had_choice = any(len(axis.values) > 1 and not axis.varies_source for axis in self._axes)
+        return self._mask(cells if had_choice else [])
 
 
 def beside(cells: Mapping[str, Any], results: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
-"""A bias-variance study in plain words: what its cells suffer from, and what to know before trusting it."""
+"""What to know before trusting a bias-variance study, in plain words."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxsl.studies.shared.grid import Axis
 from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_notes
+from jaxsl.studies.variance.diagnosis import advice_on_tails
 from jaxsl.studies.variance.terms import heavy_tail_limit
 
 if TYPE_CHECKING:
@@ -27,46 +30,9 @@ class Doubts(NamedTuple):
         )
 
 
-def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> np.ndarray:
-    """Whether bias or variance is over twice the other, and larger by over two standard errors.
-
-    On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
-    but it shows one to overfit only if another cell has a lower error. The `best` cells are cleared of a
-    fault that a simpler or more flexible one has less of, since that remedy was tried and did harm.
-    """
-
-    def least(values: Any) -> np.ndarray:
-        return np.fmin.reduce(values, axis=model_axes, keepdims=True)
-
-    known = np.zeros(study.shape, dtype=bool) if study.bias2 is None else ~np.isnan(study.bias2)
-    bias: Any = np.where(
-        known, study.bias2 if known.any() else 0, study.bias2_plus_noise - least(study.bias2_plus_noise)
-    )
-    margin = 2 * np.hypot(study.stderr.bias2_plus_noise, study.stderr.variance)
-    with np.errstate(invalid="ignore"):
-        underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
-        clear = (study.variance - bias > margin) | study.unreliable
-        overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
-        underfit &= ~best | ~(bias - least(bias) > np.maximum(margin, bias / 2))
-        overfit &= ~best | (known & ~(study.variance > least(study.variance)))
-    return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
-
-
-def reading(diagnosis: np.ndarray, names: list[str]) -> str:
-    advice = {
-        "underfits": "Bias dominates (underfitting){}. Flexibility, or a smaller penalty, lowers it.",
-        "overfits": "Variance dominates (overfitting){}. More rows, a simpler model or a larger penalty lower it.",
-    }
-    sentences = []
-    for kind, sentence in advice.items():
-        if found := [name for name, own in zip(names, diagnosis.flat, strict=True) if own == kind]:
-            listed = "; ".join(found) if len(found) <= 4 else f"{len(found)} cells, from {found[0]} to {found[-1]}"
-            sentences.append(sentence.format(f" at {listed}" if listed else ""))
-    return " ".join(sentences)
-
-
-def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, Any]) -> list[str]:
+def notes(study: "Study", axes: Sequence[Axis], doubts: Doubts, observed: bool, settings: dict[str, Any]) -> list[str]:
     share = np.max(study.largest_share, where=doubts.heavy_tail, initial=0)
+    taming = advice_on_tails(study, axes, doubts.heavy_tail) if doubts.heavy_tail.any() else ""
     applicable = [
         (True, "± is one standard error, from having finitely many replicates."),
         (
@@ -86,8 +52,7 @@ def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, An
         (
             doubts.heavy_tail.any(),
             f"unreliable: one replicate carries up to {share:.1%} of a cell's variance. The variance is heavy-tailed "
-            "and may be infinite, so its standard error means little. A penalty, a simpler model or more training "
-            "rows would tame it.",
+            f"and may be infinite, so its standard error means little. {taming}",
         ),
         (doubts.separated.any(), SEPARATED_NOTE),
         (
@@ -105,4 +70,4 @@ def notes(study: "Study", doubts: Doubts, observed: bool, settings: dict[str, An
             f"Up to {study.dropped_points.max():,} test points had fewer than two usable fits, and were dropped.",
         ),
     ]
-    return [note for applies, note in applicable if applies]
+    return [note.strip() for applies, note in applicable if applies]

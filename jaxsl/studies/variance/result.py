@@ -21,9 +21,10 @@ from jaxsl.studies.shared.result import GridResult, pad_and_stack
 from jaxsl.studies.shared.statuses import status_counts
 from jaxsl.studies.variance.comparison import Cell, Comparison
 from jaxsl.studies.variance.design import Design
+from jaxsl.studies.variance.diagnosis import diagnose, reading
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
 from jaxsl.studies.variance.estimators import host_fits
-from jaxsl.studies.variance.notes import Doubts, diagnose, notes, reading
+from jaxsl.studies.variance.notes import Doubts, notes
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
 from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
 
@@ -102,7 +103,7 @@ class Study(GridResult):
             columns["test ±"] = [f"{float(f'{value:.2g}'):g}" for value in self.test_stderr.error.flat]
         if (self.used < self.replicates).any():
             columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
-        marks = zip(self._mask(self._best if self.error.size > 1 else []).flat, self.unreliable.flat, strict=True)
+        marks = zip(self._marked(self._best).flat, self.unreliable.flat, strict=True)
         columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
         return Table(self._title(), self._with_cells(columns), [note for note in (self.reading, *self.notes) if note])
 
@@ -111,7 +112,8 @@ class Study(GridResult):
         """What to know before trusting the numbers. The table ends with these."""
         observed = any(test.observed for test in self._tests)
         settings = self._record.settings
-        return self._record.notes() + notes(self, self._doubts, observed, settings) + disjoint_notes(settings)
+        own = notes(self, self._labelled_axes(), self._doubts, observed, settings)
+        return self._record.notes() + own + disjoint_notes(settings)
 
     @property
     def diagnosis(self) -> np.ndarray:
@@ -122,7 +124,7 @@ class Study(GridResult):
     @property
     def reading(self) -> str:
         """The diagnosis in plain words. Empty if neither term is seen to dominate in any cell."""
-        return reading(self.diagnosis, [self._describe(index) for index in np.ndindex(self.shape)])
+        return reading(self, self._labelled_axes(), [self._describe(index) for index in np.ndindex(self.shape)])
 
     def compare(self, a: Any, b: Any) -> Comparison:
         """The terms of cell `a` less those of cell `b`, with the standard errors that their pairing earns.
@@ -200,7 +202,7 @@ class Study(GridResult):
         """
         series = self._shown()
         series = {"error": series.pop("error")} | series
-        best = self._mask(self._best if self.error.size > 1 else [])
+        best = self._marked(self._best)
         plot = GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
         return plot.draw(path, x, ax)
 

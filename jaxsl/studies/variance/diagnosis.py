@@ -1,0 +1,116 @@
+"""Which cells of a study underfit or overfit, and the sentences that say so."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxsl.studies.shared.grid import Axis
+from jaxsl.studies.variance.remedies import Evidence, Remedy, allowed
+
+if TYPE_CHECKING:
+    from jaxsl.studies.variance.result import Study
+
+_FOR_BIAS: dict[Remedy, str] = {"simplicity": "flexibility", "penalty": "a smaller penalty"}
+_FOR_VARIANCE: dict[Remedy, str] = {"rows": "more rows", "simplicity": "a simpler model", "penalty": "a larger penalty"}
+_FOR_TAILS: dict[Remedy, str] = {"penalty": "a penalty", "simplicity": "a simpler model", "rows": "more training rows"}
+
+
+def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> np.ndarray:
+    """Whether bias or variance is over twice the other, and larger by over two standard errors.
+
+    On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
+    but it shows one to overfit only if another cell has a lower error. A `best` cell gets no label if another cell
+    has less of its larger term, since lowering that term was tried and raised the error.
+    """
+
+    def least(values: Any) -> np.ndarray:
+        return np.fmin.reduce(values, axis=model_axes, keepdims=True)
+
+    known = np.zeros(study.shape, dtype=bool) if study.bias2 is None else ~np.isnan(study.bias2)
+    bias: Any = np.where(
+        known, study.bias2 if known.any() else 0, study.bias2_plus_noise - least(study.bias2_plus_noise)
+    )
+    margin = 2 * np.hypot(study.stderr.bias2_plus_noise, study.stderr.variance)
+    with np.errstate(invalid="ignore"):
+        underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
+        clear = (study.variance - bias > margin) | study.unreliable
+        overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
+        underfit &= ~best | ~(bias - least(bias) > np.maximum(margin, bias / 2))
+        overfit &= ~best | (known & ~(study.variance > least(study.variance)))
+        if study.train_error is not None:
+            underfit &= ~_cured_the_other_way(study, bias, study.train_error, model_axes)
+            overfit &= ~_cured_the_other_way(study, study.variance, -study.train_error, model_axes)
+    return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
+
+
+def _cured_the_other_way(study: "Study", term: np.ndarray, fault: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """The cells that are improved on only by going further into the fault that their label would name.
+
+    Whatever the grid's keys mean, the training error tells how closely a cell fits. `fault` is that error for
+    underfitting, and its negative for overfitting. If the only cells with less variance and less error fit more
+    closely still, then fitting too closely is not what is wrong.
+    """
+    further, back = np.zeros(study.shape, dtype=bool), np.zeros(study.shape, dtype=bool)
+    for axis in axes:
+        for i in range(study.shape[axis]):
+            other_term, other_error, other_fault, other_stderr = (
+                np.take(values, [i], axis=axis) for values in (term, study.error, fault, study.stderr.train_error)
+            )
+            better = (other_term < term) & (other_error < study.error)
+            # Fits that interpolate have training errors that differ by rounding alone.
+            margin = 2 * np.hypot(study.stderr.train_error, other_stderr) + 1e-9 * np.abs(other_error)
+            is_further = other_fault > fault + margin
+            further |= better & is_further
+            back |= better & ~is_further
+    return further & ~back
+
+
+def reading(study: "Study", axes: Sequence[Axis], names: list[str]) -> str:
+    """The diagnosis in words, with the remedies that the table allows. `names` describes the cells in flat order."""
+    diagnosis, sentences = study.diagnosis, []
+    bias = "bias2_plus_noise" if study.bias2 is None or np.isnan(study.bias2).all() else "bias2"
+    for label, opening, term, wording in (
+        ("underfits", "Bias dominates (underfitting)", bias, _FOR_BIAS),
+        ("overfits", "Variance dominates (overfitting)", "variance", _FOR_VARIANCE),
+    ):
+        cells = np.asarray(diagnosis == label)
+        if not cells.any():
+            continue
+        sentences.append(f"{opening}{_where(cells, names)}.")
+        evidence = _evidence(study, axes, term)
+        remedies = allowed(list(wording), evidence, cells, more=label == "overfits")
+        if remedies:
+            sentences.append(f"{_either([wording[r] for r in remedies])} lower{'s' * ('rows' not in remedies)} it.")
+        if len(remedies) < len(wording) and not np.isnan(evidence.values).all():
+            lowest = int(np.nanargmin(evidence.values))
+            if not study.unreliable.flat[lowest]:
+                sentences.append(f"In this study it is least at {names[lowest]}.")
+    return " ".join(sentences)
+
+
+def advice_on_tails(study: "Study", axes: Sequence[Axis], heavy: np.ndarray) -> str:
+    """A sentence on what can tame the variance of the `heavy` cells. Empty if the table rules out every remedy."""
+    remedies = allowed(list(_FOR_TAILS), _evidence(study, axes, "variance"), heavy)
+    return f"{_either([_FOR_TAILS[remedy] for remedy in remedies])} can tame it." if remedies else ""
+
+
+def _evidence(study: "Study", axes: Sequence[Axis], term: str) -> Evidence:
+    # An unreliable cell's standard error is no excuse for a rise that the table plainly shows.
+    stderr = np.where(study.unreliable, 0, np.nan_to_num(getattr(study.stderr, term)))
+    return Evidence(axes, values=getattr(study, term), stderr=stderr, error=study.error)
+
+
+def _where(cells: np.ndarray, names: list[str]) -> str:
+    places = np.flatnonzero(cells)
+    found = [names[place] for place in places]
+    if len(found) <= 4:
+        return f" at {'; '.join(found)}" if found[0] else ""
+    if places[-1] - places[0] + 1 == len(places):
+        return f" at {len(found)} cells, from {found[0]} to {found[-1]}"
+    return f" at {len(found)} cells, among them {found[0]} and {found[-1]}"
+
+
+def _either(phrases: list[str]) -> str:
+    """Such as "A, b or c", to start a sentence."""
+    return " or ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]])).capitalize()

@@ -1,0 +1,83 @@
+"""Which of the usual remedies for bias or variance a study's own cells allow.
+
+The usual remedies can fail. Near the interpolation threshold, for one, more rows or fewer coefficients raise the
+variance. So where the grid tried a remedy, the result decides whether it is advised.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxsl.studies.shared.grid import Axis
+
+Remedy = Literal["rows", "simplicity", "penalty"]
+
+SETTINGS: dict[str, tuple[Remedy, int]] = {
+    "n_train": ("rows", +1),
+    "l2": ("penalty", +1),
+    "shrinkage": ("penalty", +1),
+    "smoothing": ("penalty", +1),
+    "degree": ("simplicity", -1),
+    "count": ("simplicity", -1),
+    "hidden": ("simplicity", -1),
+    "n_features": ("simplicity", -1),
+}
+"""By grid key: the remedy for variance that it sets, and whether a larger value gives more of it (+1) or less (-1)."""
+
+_NOT_REMEDIES = {"noise_sd", "signal", "n_test"}
+"""Keys that are known to change neither the model nor the number of rows."""
+
+
+class Evidence(NamedTuple):
+    """What a study's table shows of one term, with an axis for each of `axes`."""
+
+    axes: Sequence[Axis]
+    values: np.ndarray
+    stderr: np.ndarray
+    error: np.ndarray
+
+
+def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, more: bool = True) -> list[Remedy]:
+    """Return those of `remedies` that the table does not speak against, at any cell that the mask `cells` marks.
+
+    With `more=False` they are applied in reverse, as for bias: less simplicity, and less penalty.
+    """
+    tried: set[Remedy] = set()
+    failed: set[Remedy] = set()
+    in_doubt: set[Remedy] = set()
+    for position, axis in enumerate(evidence.axes):
+        key = axis.name.rpartition(".")[2]
+        if len(axis.values) == 1 or key in _NOT_REMEDIES:
+            continue
+        if key in SETTINGS and all(isinstance(value, int | float) for value in axis.values):
+            remedy, sign = SETTINGS[key]
+            tried.add(remedy)
+            order = np.argsort(np.array(axis.values, dtype=float) * (sign if more else -sign))
+            if _fails(evidence, cells, position, order):
+                failed.add(remedy)
+        else:
+            # This axis may well be a remedy under another name, and nothing says which way it runs.
+            in_doubt.update(("rows",) if axis.varies_source else ("simplicity", "penalty"))
+    if "penalty" in failed:  # a penalty is one way to make a model simpler
+        in_doubt.add("simplicity")
+    return [remedy for remedy in remedies if remedy not in failed | (in_doubt - tried)]
+
+
+def _fails(evidence: Evidence, cells: np.ndarray, axis: int, order: np.ndarray) -> bool:
+    """Whether moving along `axis`, in `order`, fails to lower the term from any of `cells`."""
+    lines = (
+        np.moveaxis(array, axis, -1)[..., order].reshape(-1, len(order))
+        for array in (evidence.values, evidence.stderr, evidence.error, cells)
+    )
+    for values, stderr, error, marked in zip(*lines, strict=True):
+        # A model that lacks the key is repeated along its axis, which shows nothing. Nor does a cell with no value.
+        shown = ~np.isnan(values) & np.append(True, error[1:] != error[:-1])
+        values, stderr, places = values[shown], stderr[shown], np.flatnonzero(marked[shown])
+        if len(values) < 2:
+            continue
+        for i in np.minimum(places, len(values) - 2):  # the last cell is judged by the step that led to it
+            rises = values[i + 1] > values[i] + 2 * np.hypot(stderr[i], stderr[i + 1])
+            if rises or not (values[i + 1 :] < values[i]).any():
+                return True
+    return False
