@@ -349,3 +349,12 @@ def test_bad_arguments_are_refused_before_compiling(arguments, message, compilat
     with pytest.raises(ValueError, match=message):
         sl.cross_validate(**{"model": RIDGE, "X": X, "y": Y} | arguments)
     assert compilations == []
+
+
+@pytest.mark.parametrize(("limits", "marked"), [([99.0], False), ([1.0, 99.0], False), ([98.0, 99.0], True)])
+def test_a_row_is_marked_only_if_there_was_another_to_choose(limits, marked):
+    cv = sl.cross_validate(Fragile(), X[:60], np.arange(60.0), folds=np.arange(60) % 4, grid={"limit": limits})
+    assert cv.best is not None
+    assert ("best" in str(cv)) == ("optimistic" in str(cv)) == marked
+    assert marked or "simplest" not in str(cv)
+    assert any(line.get_label() == "best" for ax in cv.plot().axes for line in ax.lines) == marked

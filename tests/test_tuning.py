@@ -95,12 +95,24 @@ def test_copies_share_a_fold_and_rows_of_weight_0_never_count():
     assert np.isfinite(errors[0]).all()
 
 
-def test_weights_equal_repeated_rows():
+def test_weights_train_as_repeated_rows_do():
     train, key = eqx.filter_jit(sl.Tuned(Shrunk(), {"share": [0.0, 1.0, np.inf]}, folds=3).train), jax.random.key(1)
     rows = RNG.integers(60, size=60)
     repeated, info = train(key, X[rows], Y[rows] + 3, np.ones(60))
-    weighted, _ = train(key, X, Y + 3, 1.0 * np.bincount(rows, minlength=60))
-    assert_allclose(repeated.errors[:2], weighted.errors[:2], rtol=1e-5)
+    counts, y = 1.0 * np.bincount(rows, minlength=60), Y + 3
+    weighted, _ = train(key, X, y, counts)
+    numbers = np.asarray(
+        draw_folds(jax.random.split(key)[0], TrainingSet(*map(jnp.asarray, (X, y, counts))), 3, False, True)
+    )
+    held = [(numbers == fold) & (counts > 0) for fold in range(3)]
+    means = [np.average(y, weights=counts * ~part) for part in held]
+    errors = [
+        [np.average((y - share * mean) ** 2, weights=counts * part) for share in (0, 1)]
+        for mean, part in zip(means, held, strict=True)
+    ]
+    # The folds and their errors are the same. But each copy has weight 1, so among copies the folds count equally.
+    assert_allclose(repeated.errors[:2], np.mean(errors, axis=0), rtol=1e-5)
+    assert_allclose(weighted.errors[:2], np.average(errors, 0, [counts[part].mean() for part in held]), rtol=1e-5)
     assert np.isnan(repeated.errors[2]) and (repeated.choice, info.status) == (1, 0)
     assert train(key, X[0 * rows], Y[0 * rows], np.ones(60))[1].status == sl.Status.DIVERGED.code
 

@@ -40,7 +40,8 @@ def cross_validate(
         folds: A number, `"loo"` to leave one out, an array with each row's fold number, or a scikit-learn splitter.
         grid: Maps fields of the model, its basis or its solver to their values.
         loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
-        weights: One per row, for training and for scoring. A row of weight 0 is in no fold.
+        weights: One per row, for training and for scoring. A fold counts by the mean weight of its rows. A row of
+            weight 0 is in no fold.
         shuffle: False makes each fold a run of consecutive rows.
         stratify: Give every fold the data's class proportions, which is the default for a classifier.
         systematic: Deal the rows out in turn, so that row `i` is in fold `i % folds`; if stratified, class by class.

@@ -46,7 +46,7 @@ def fit_folds(
     trains: Bool[Array, "folds n"],
     held: Bool[Array, "folds n"],
 ) -> tuple[Float[Array, ""], PyTree, Info]:
-    """The mean error of the folds that hold rows out, NaN if a fit failed; and every fold's parameters and `Info`."""
+    """The error as `cross_validate` defines it, NaN if a fit failed; and every fold's parameters and `Info`."""
     if not model.heeds_weights:  # copies and weights make the folds' sizes traced, so padding cannot be avoided
         raise ValueError(
             f"Inner folds are padded with copies of rows at weight 0, which {model.name} might count twice. Make sure "
@@ -67,4 +67,6 @@ def fit_folds(
 
     errors, params, info = jax.vmap(fit)(trains, held)
     errors = jnp.where(jnp.asarray(info.status) >= Status.SINGULAR.code, jnp.nan, errors)
-    return mean_loss(errors, held.any(axis=1).astype(errors.dtype)), params, info
+    # A fold counts by the mean weight of its rows, and so not at all if it holds none out.
+    fold_weights = jnp.where(held, (weights / weights.max())[None], 0).sum(axis=1) / jnp.maximum(held.sum(axis=1), 1)
+    return mean_loss(errors, fold_weights.astype(errors.dtype)), params, info

@@ -44,9 +44,11 @@ class CrossValidation(GridResult):
     """The error on held-out rows, for each cell of the grid.
 
     Attributes:
-        error: The plain mean over folds of `fold_errors`. NaN if any fold's fit diverged or is singular.
-        stderr: The standard deviation of `fold_errors`, over the root of the number of folds in one repeat.
-        train_error: The mean over folds of the error on the rows trained on.
+        error: The mean of `fold_errors`, in which a fold counts by the mean weight of its rows. NaN if any fold's fit
+            diverged or is singular.
+        stderr: Its standard error. With equal weights, the standard deviation of `fold_errors` over the root of the
+            number of folds in one repeat.
+        train_error: The plain mean over folds of the error on the rows trained on.
         fold_errors: Each fold's weighted mean loss, on a last axis.
         best: The setting of least error.
         simplest: Of the settings within one standard error of the best, that with the fewest coefficients and then
@@ -70,11 +72,10 @@ class CrossValidation(GridResult):
         times_held = np.bincount(record.arrays["held"][record.arrays["held"] != UNUSED])
         self._repeats = int(times_held.max())
         independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
-        with np.errstate(invalid="ignore", over="ignore"):
-            self.error, self.train_error = (np.asarray(e.mean(axis=-1)) for e in (self.fold_errors, train_errors))
-            self.stderr, self._train_stderr = (
-                np.asarray(e.std(axis=-1, ddof=1) / np.sqrt(independent)) for e in (self.fold_errors, train_errors)
-            )
+        equal = np.ones(self.folds)
+        fold_weights = record.arrays.get("fold_weights", equal)  # older files have none
+        self.error, self.stderr = _mean_and_stderr(self.fold_errors, fold_weights, independent)
+        self.train_error, self._train_stderr = _mean_and_stderr(train_errors, equal, independent)
         self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
         self._failed = np.asarray(failed.any(axis=-1))
         self._overconfident = separated(self.counts, self.loss)
@@ -158,7 +159,9 @@ class CrossValidation(GridResult):
         return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} folds"
 
     def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
-        return self._mask(cells if self.error.size > 1 else [])
+        """The cells to point out: none unless two or more models were compared, and one has a finite error."""
+        compared = np.unique(self._record.arrays["model_index"][~np.isnan(self.error)])
+        return self._mask(cells if len(compared) > 1 and np.isfinite(self.error).any() else [])
 
     def table(self) -> Table:
         columns = {"error": estimates(self.error, self.stderr)}
@@ -225,3 +228,12 @@ class CrossValidation(GridResult):
             self._title(), loss_title(self.loss), self._labels(), series, self._marked(self._best), self.unreliable
         )
         return plot.draw(path, x, ax)
+
+
+def _mean_and_stderr(errors: np.ndarray, weights: np.ndarray, independent: float) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean over the last axis, and its standard error. One repeat has `independent` folds."""
+    folds = len(weights)
+    with np.errstate(invalid="ignore", over="ignore"):
+        mean = (weights * errors).sum(axis=-1, keepdims=True) / weights.sum()
+        variance = folds / (folds - 1) * ((weights / weights.sum() * (errors - mean)) ** 2).sum(axis=-1)
+        return mean[..., 0], np.asarray(np.sqrt(variance * folds / independent))

@@ -15,7 +15,7 @@ from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
-from jaxsl.models.held_out import FoldScorer
+from jaxsl.models.held_out import UNUSED, FoldScorer
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
@@ -59,6 +59,7 @@ class Validation:
         arrays: tuple[Any, ...] = x.copy() if x.size <= _MOST_COPIED else x, y, read_weights(weights, len(x))
         self.data, self._checksum = TrainingSet(*arrays), _checksum(x) if x.size > _MOST_COPIED else None
         self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
+        self._fold_weights = _mean_weights(np.asarray(self.data.weights), self.splits.held)
         self.plan = Plan(len(self.splits.layout), self.seed, chunk_size, progress)
 
     @property
@@ -113,6 +114,7 @@ class Validation:
             "model_index": index,
             "order": np.argsort(np.concatenate(positions)),
             "held": self.splits.held,
+            "fold_weights": self._fold_weights,
             "complexity": _complexities(models, self.schema.width),
         }
         blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
@@ -146,6 +148,11 @@ def by_fold(record: Record, name: str) -> np.ndarray:
     """One of the kept scores, with the grid's axes and then one over folds."""
     joined = np.concatenate([block[name] for block in record.kept], axis=1)
     return joined.T[record.arrays["order"][record.arrays["model_index"]]]
+
+
+def _mean_weights(weights: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The mean weight of each fold's rows, relative to the heaviest row, so that equal weights give exactly 1."""
+    return np.mean(weights[held] / weights.max(), axis=1, where=held != UNUSED)
 
 
 def _checksum(x: Any) -> np.ndarray:
