@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
+from jaxsl.solvers.pace import may_hold_back
 from tests.regression_oracles import OPTIONS, name_of, ridge
 
 RNG = np.random.default_rng(0)
@@ -166,3 +167,62 @@ def test_a_fixed_number_of_steps_can_be_differentiated_in_the_rate(x64):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         sl.SGD(**arguments)
+
+
+def after(pause, rate):
+    return lambda step: jnp.where(step < pause, 0.0, rate)
+
+
+EVERY_FOURTH = optax.chain(optax.sgd(0.02), optax.apply_every(4))
+
+
+@pytest.mark.parametrize(
+    ("solver", "atol"),
+    [
+        (sl.GradientDescent(optimizer=EVERY_FOURTH), 1e-6),
+        (sl.GradientDescent(optimizer=optax.MultiSteps(optax.adam(0.05), 4)), 1e-6),
+        (sl.GradientDescent(after(50, 0.1)), 1e-6),
+        (sl.GradientDescent(optimizer=optax.sgd(optax.exponential_decay(1e-14, 10, 10.0, end_value=0.1))), 1e-6),
+        (sl.SGD(after(50, 0.1), batch_size=12, tol=1e-8), 1e-6),
+        (sl.SGD(optimizer=EVERY_FOURTH, batch_size=12, tol=1e-8, max_epochs=4000), 1e-6),
+        (sl.SGD(optimizer=lambda rate: optax.MultiSteps(optax.sgd(rate), 4), learning_rate=0.1, batch_size=5), 1e-2),
+    ],
+    ids=["apply_every", "MultiSteps", "pause", "slow warm-up", "SGD pause", "SGD apply_every", "SGD MultiSteps"],
+)
+def test_a_step_that_is_held_back_is_not_convergence(solver, atol):
+    fit = descend(solver)
+    assert fit.status == "converged"
+    assert_allclose(theta(fit), np.r_[ridge(X, Y, WEIGHTS, 0.8)], atol=atol)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [
+        sl.GradientDescent(optax.cosine_decay_schedule(0.02, 20), max_steps=200),
+        sl.SGD(optimizer=optax.sgd(optax.exponential_decay(0.01, 10, 0.5)), max_epochs=200),
+    ],
+    ids=["to zero", "towards zero"],
+)
+def test_a_rate_that_dies_away_too_soon_is_not_convergence(solver):
+    with pytest.warns(sl.FitWarning, match="max_steps.*schedule"):
+        fit = sl.fit(Level(solver), X, np.ones(12))
+    assert fit.params < 0.9
+
+
+def test_a_steep_direction_does_not_hide_a_flat_one_that_is_unfinished():
+    solver = sl.GradientDescent(optax.cosine_decay_schedule(0.01, 300), optimizer=optax.adam, max_steps=400)
+    with pytest.warns(sl.FitWarning, match="max_steps"):
+        fit = sl.fit(sl.LinearRegression(solver=solver), X * [1e5, 1], 10 * Y)
+    assert abs(fit.coef[1] - ridge(X, 10 * Y, np.ones(12), 0.0)[0][1]) > 1
+
+
+def test_a_schedule_stops_at_the_first_short_step_once_it_has_arrived():
+    model = Level(sl.GradientDescent(after(5, 0.1), tol=1e-6))
+    path = 1 - 0.8 ** np.arange(200)
+    assert sl.fit(model, X, np.ones(12)).steps == 5 + 1 + np.argmax(np.diff(path) < 1e-6)
+    assert sl.fit(model, X, np.zeros(12)).steps == 2  # it starts at the minimum
+
+
+def test_optimisers_with_a_constant_rate_are_judged_by_their_steps_alone():
+    steady = [optax.sgd(0.1, 0.9), optax.adam(0.1), optax.adamw(0.1), optax.rmsprop(0.1), optax.lbfgs()]
+    assert not any(may_hold_back(jax.eval_shape(optimizer.init, jnp.zeros(2))) for optimizer in steady)

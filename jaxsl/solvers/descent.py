@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.draws import shuffle_by_sorting, shuffle_by_swaps
 from jaxsl.core.trees import cast
+from jaxsl.solvers.pace import Pace, may_hold_back
 from jaxsl.solvers.status import Info, Status, all_finite
 
 _BLOW_UP = 1e6
@@ -77,6 +78,20 @@ def check_solver(solver: Any) -> None:
         raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {solver!r}.")
 
 
+def _cast_memory(memory: optax.OptState, dtype: Any) -> optax.OptState:
+    """An optimiser's state in `dtype`, but for the sums of `optax.MultiSteps`, which insists on its own dtype."""
+
+    def is_multi_steps(part: Any) -> bool:
+        return isinstance(part, optax.MultiStepsState)
+
+    def cast_part(part: Any) -> Any:
+        if is_multi_steps(part):
+            return part._replace(inner_opt_state=_cast_memory(part.inner_opt_state, dtype))
+        return cast(part, dtype)
+
+    return jax.tree.map(cast_part, memory, is_leaf=is_multi_steps)
+
+
 class _State(NamedTuple):
     params: PyTree
     memory: optax.OptState
@@ -84,6 +99,8 @@ class _State(NamedTuple):
     settled: Array
     diverged: Array
     history: Array | None
+    pace: Pace | None
+    """Kept only if the optimiser can take short steps far from a minimum."""
 
 
 class Descent(eqx.Module):
@@ -99,7 +116,7 @@ class Descent(eqx.Module):
             check_real("learning_rate", self.learning_rate, low=0, strict=True)
         if self.tol is not None:
             check_real("tol", self.tol, low=0)
-        if isinstance(self.optimizer, optax.GradientTransformation):
+        if isinstance(self.optimizer, optax.GradientTransformation | optax.MultiSteps):
             if self.learning_rate is not None:
                 raise ValueError(
                     "This optimizer is already built, so learning_rate would have no effect. "
@@ -147,10 +164,19 @@ class Descent(eqx.Module):
             params, memory, value = self._step(objective, key, state.params, state.memory)
             state = observe(state, value)
             if self.tol is not None:
-                # A warm-up schedule starts at rate 0, so the first step proves nothing.
-                moved = optax.tree.norm(optax.tree.sub(params, state.params))
-                state = state._replace(settled=(moved < self.tol) & (state.steps > 0))
+                state = judge(state, optax.tree.norm(optax.tree.sub(params, state.params)))
             return state._replace(params=params, memory=memory, steps=state.steps + 1)
+
+        def judge(state: _State, moved: Array) -> _State:
+            # Momentum has yet to build up, so the first step proves nothing.
+            short = (moved < self.tol) & (state.steps > 0)
+            if state.pace is None:
+                return state._replace(settled=short)
+            on_all_rows = objective.without_weightless_rows() if objective.draws else objective
+            slope = optax.tree.norm(jax.grad(on_all_rows)(state.params))
+            pace = state.pace.including(moved, slope)
+            confirmed = pace.confirms(moved, slope, self.tol, optax.tree.norm(state.params))
+            return state._replace(settled=short & confirmed, pace=pace)
 
         def advance(state: _State, count: int | Array) -> _State:
             if self.tol is None:
@@ -166,16 +192,21 @@ class Descent(eqx.Module):
 
         history = jnp.full(self.limit + 1, jnp.nan, ceiling.dtype) if self.history else None
         no = jnp.array(False)
-        memory = cast(self._transformation().init(params), objective.x.dtype)
-        return _State(params, memory, jnp.int32(0), no, no, history), advance, finish
+        memory = _cast_memory(self._transformation().init(params), objective.x.dtype)
+        zero = jnp.zeros((), ceiling.dtype)
+        pace = Pace(zero, zero) if self.tol is not None and may_hold_back(memory) else None
+        state = _State(params, memory, steps=jnp.int32(0), settled=no, diverged=no, history=history, pace=pace)
+        return state, advance, finish
 
     def _repeat(self, step: Callable, running: Callable, state: _State) -> _State:
         return jax.lax.while_loop(running, step, state)
 
     def _transformation(self) -> optax.GradientTransformationExtraArgs:
         optimizer = self.optimizer or optax.sgd
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if callable(optimizer):
             optimizer = optimizer(0.01 if self.learning_rate is None else self.learning_rate)
+        if isinstance(optimizer, optax.MultiSteps):  # it has the methods of a transformation, but is not one
+            return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
         return optax.with_extra_args_support(optimizer)
 
     def _update(self, function: Callable, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
@@ -190,7 +221,8 @@ class GradientDescent(Descent):
 
     Args:
         learning_rate: A number (0.01 if left out) or an optax schedule.
-        tol: Stop once a step moves the parameters less than this, in Euclidean norm. With `None`, take exactly
+        tol: Stop once a step moves the parameters less than this, in Euclidean norm. Under a schedule, or an optimiser
+            that saves up its updates, the gradient must have become small too. With `None`, take exactly
             `max_steps` steps, with no warning; such a fit can also be differentiated in reverse mode.
         max_steps: The step limit.
         optimizer: An optax function such as `optax.adam`, which is given `learning_rate`, or a built optimiser.
@@ -229,7 +261,8 @@ class SGD(Descent):
     Args:
         learning_rate: A number (0.01 if left out) or an optax schedule.
         batch_size: Rows per step. The last batch of an epoch may be smaller.
-        tol: Stop once an epoch moves the parameters less than this. With `None`, run exactly `max_epochs`.
+        tol: Stop once an epoch moves the parameters less than this, with the same check of the gradient as in
+            `GradientDescent`. With `None`, run exactly `max_epochs`.
         max_epochs: The epoch limit.
         optimizer: As for `GradientDescent`.
         history: Record the objective at every epoch.
