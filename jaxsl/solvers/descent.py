@@ -164,18 +164,18 @@ class Descent(eqx.Module):
             params, memory, value = self._step(objective, key, state.params, state.memory)
             state = observe(state, value)
             if self.tol is not None:
-                state = judge(state, optax.tree.norm(optax.tree.sub(params, state.params)))
+                state = judge(state, optax.tree.norm(optax.tree.sub(params, state.params)), self.tol)
             return state._replace(params=params, memory=memory, steps=state.steps + 1)
 
-        def judge(state: _State, moved: Array) -> _State:
+        def judge(state: _State, moved: Array, tol: float) -> _State:
             # Momentum has yet to build up, so the first step proves nothing.
-            short = (moved < self.tol) & (state.steps > 0)
+            short = (moved < tol) & (state.steps > 0)
             if state.pace is None:
                 return state._replace(settled=short)
             on_all_rows = objective.without_weightless_rows() if objective.draws else objective
             slope = optax.tree.norm(jax.grad(on_all_rows)(state.params))
             pace = state.pace.including(moved, slope)
-            confirmed = pace.confirms(moved, slope, self.tol, optax.tree.norm(state.params))
+            confirmed = pace.confirms(moved, slope, tol, optax.tree.norm(state.params))
             return state._replace(settled=short & confirmed, pace=pace)
 
         def advance(state: _State, count: int | Array) -> _State:
@@ -202,11 +202,11 @@ class Descent(eqx.Module):
         return jax.lax.while_loop(running, step, state)
 
     def _transformation(self) -> optax.GradientTransformationExtraArgs:
-        optimizer = self.optimizer or optax.sgd
-        if callable(optimizer):
-            optimizer = optimizer(0.01 if self.learning_rate is None else self.learning_rate)
+        given, rate = self.optimizer or optax.sgd, 0.01 if self.learning_rate is None else self.learning_rate
+        optimizer: Any = given(rate) if callable(given) else given
+        init, update = optimizer.init, optimizer.update
         if isinstance(optimizer, optax.MultiSteps):  # it has the methods of a transformation, but is not one
-            return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+            return optax.GradientTransformationExtraArgs(init, update)
         return optax.with_extra_args_support(optimizer)
 
     def _update(self, function: Callable, params: PyTree, memory: Any) -> tuple[PyTree, Any, Array]:
