@@ -41,12 +41,13 @@ class Status(StrEnum):
 _ADVICE = {
     Status.CONVERGED: "The solver met its stopping rule.",
     Status.MAX_STEPS: (
-        "The solver reached its step limit while the parameters were still moving. "
-        "Raise max_steps or max_epochs, set standardize=True, or set tol=None to take a fixed number of steps."
+        "The solver reached its step limit before it had settled at a minimum. "
+        "Raise max_steps or max_epochs, set standardize=True, or set tol=None to take a fixed number of steps. "
+        "If the learning rate follows a schedule, check that it does not fall to 0 too soon."
     ),
     Status.RANK_DEFICIENT: (
-        "The data do not determine every coefficient, so the solution of least norm was taken. "
-        "Drop redundant columns, add rows, or set l2 > 0."
+        "The data do not determine every coefficient, so a regression took the solution of least norm, and LDA or QDA "
+        "ignored the redundant columns. Drop redundant columns, add rows, or in a regression set l2 > 0."
     ),
     Status.SEPARATED: (
         "A hyperplane separates classes, so the likelihood has no maximum and the size of the coefficients "
@@ -56,8 +57,8 @@ _ADVICE = {
         "A class has no training rows, so it gets probability 0. Add rows of it, or resample with stratify=True."
     ),
     Status.SINGULAR: (
-        "A covariance matrix is singular: a class has too few rows, or its columns are constant or collinear. "
-        "Set shrinkage > 0, or drop those columns."
+        "A covariance matrix is singular: a class has too few rows, or columns are constant or collinear within it. "
+        "Drop those columns, or set shrinkage > 0. Shrinkage depends on the columns' units, so standardise them first."
     ),
     Status.DIVERGED: (
         "The numbers overflowed, or the objective grew a millionfold. "

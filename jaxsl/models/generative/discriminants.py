@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxsl.core.checks import check_real, real
 from jaxsl.models.base import Setting, Shortcut
-from jaxsl.models.generative.gaussian import POINT_MASS, ClassMoments, GaussianClassifier, nearness_to_singular, nonzero
+from jaxsl.models.generative.covariance import Spread, whiten
+from jaxsl.models.generative.gaussian import POINT_MASS, ClassMoments, GaussianClassifier, nonzero
 from jaxsl.models.generative.gaussian_shortcuts import linear_shortcuts, quadratic_shortcuts, spherical_shortcuts
 from jaxsl.models.probabilities import check_priors
-from jaxsl.solvers.whitening import whitener
 
 
 class _FullCovariance(GaussianClassifier):
@@ -33,23 +33,31 @@ class _FullCovariance(GaussianClassifier):
         return -float(self.shrinkage)
 
     def _whiten(
-        self, scatter: Float[Array, "k d d"], divisors: Array, present: Array, centre: Array
+        self, scatter: Float[Array, "k d d"], divisors: Array, present: Array, moments: ClassMoments
     ) -> tuple[Array, Array]:
         d, shrinkage = scatter.shape[-1], jnp.asarray(self.shrinkage, scatter.dtype)
-        identity = jnp.eye(d, dtype=scatter.dtype)[None]
-        sphere = jnp.trace(scatter, axis1=1, axis2=2)[:, None, None] / d * identity
+        sphere = jnp.trace(scatter, axis1=1, axis2=2)[:, None, None] / d * jnp.eye(d, dtype=scatter.dtype)[None]
         shrunk = ((1 - shrinkage) * scatter + shrinkage * sphere) / nonzero(divisors)[:, None, None]
-        v = whitener(jnp.where(present[:, None, None], shrunk, identity))
-        regular = (nearness_to_singular(jnp.diagonal(shrunk, axis1=1, axis2=2), v, centre[None]) < 1) & (divisors > 0)
-        return jnp.where(regular[:, None, None], v, identity), (present & ~regular).any()
+        spread = Spread(
+            covariances=shrunk,
+            enough_rows=divisors > 0,
+            within=scatter.sum(axis=0) / moments.counts.sum(),
+            means=moments.means,
+            centre=moments.centre,
+        )
+        return whiten(spread, present)
 
 
 class QDA(_FullCovariance):
     """Quadratic discriminant analysis: each class has its own mean and covariance.
 
+    If a covariance is singular, columns that are constant, or combinations of earlier ones, over all training rows
+    are ignored, and the status is `rank_deficient`.
+
     Args:
         priors: One per class, in sorted order. By default, the classes' shares of the weight.
-        shrinkage: A covariance `S` becomes `(1 - shrinkage) * S + shrinkage * trace(S) / d * I`.
+        shrinkage: A covariance `S` becomes `(1 - shrinkage) * S + shrinkage * trace(S) / d * I`. This depends
+            on the columns' units, so put them on one scale first.
         ddof: The divisor of a covariance is `n_k - ddof`. 0 gives the maximum-likelihood fit.
 
     >>> import jaxsl as sl
@@ -58,9 +66,9 @@ class QDA(_FullCovariance):
     """
 
     def estimate_spread(self, moments: ClassMoments) -> tuple[Array, Array]:
-        shares, counts, _, residuals, centre = moments
+        shares, counts, _, residuals, _ = moments
         scatter = (shares.T[:, :, None] * residuals[None]).mT @ residuals
-        return self._whiten(scatter, counts - jnp.asarray(self.ddof, counts.dtype), counts > 0, centre)
+        return self._whiten(scatter, counts - jnp.asarray(self.ddof, counts.dtype), counts > 0, moments)
 
     def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
         return quadratic_shortcuts(cells, setting)
@@ -73,10 +81,10 @@ class LDA(_FullCovariance):
     """
 
     def estimate_spread(self, moments: ClassMoments) -> tuple[Array, Array]:
-        shares, counts, _, residuals, centre = moments
+        shares, counts, _, residuals, _ = moments
         scatter = (shares.sum(axis=1, keepdims=True) * residuals).T @ residuals
         divisor = jnp.where(counts > 0, counts - jnp.asarray(self.ddof, counts.dtype), 0).sum(keepdims=True)
-        return self._whiten(scatter[None], divisor, jnp.ones(1, bool), centre)
+        return self._whiten(scatter[None], divisor, jnp.ones(1, bool), moments)
 
     def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
         return linear_shortcuts(cells, setting)

@@ -24,7 +24,8 @@ class GaussianParams(NamedTuple):
     whitener: Array
     """Upper-triangular `V` with `V @ V.T` the inverse covariance, `(K, d, d)`; or its diagonal, `(K, d)`.
 
-    An axis of length 1 is shared. A diagonal entry of 0 marks a column that is ignored.
+    An axis of length 1 is shared. A diagonal entry of 0 marks a column that is ignored. Densities read only the
+    upper triangle. Below it, an ignored column's row holds the coefficients that give it from the earlier columns.
     """
     logits: Float[Array, " K"]
     """The log of each class's total weight. A class that has none keeps placeholders in the other fields."""
@@ -122,7 +123,9 @@ class GaussianClassifier(Classifier):
             self.gaussian_columns(x), y.astype(jnp.int32), weights, model.classes_count, self.dtype or x.dtype
         )
         whitener, singular = self.estimate_spread(moments)
-        status = Status.SINGULAR.where(singular, Status.MISSING_CLASS.where((moments.counts == 0).any()))
+        # A diagonal covariance treats each column alone, so ignoring a constant one is no compromise.
+        status = Status.RANK_DEFICIENT.where(whitener.ndim == 3 and ignored_columns(whitener).any())
+        status = Status.SINGULAR.where(singular, Status.MISSING_CLASS.where((moments.counts == 0).any(), status))
         status = Status.DIVERGED.where(~jnp.isfinite(moments.squares()[1]).all(), status)
         return GaussianParams(moments.means, whitener, log_or_never(moments.counts), moments.centre), Info(status)
 
@@ -152,7 +155,9 @@ class GaussianClassifier(Classifier):
 
     def draw(self, params: GaussianParams, key: PRNGKeyArray, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         """One row of inputs from each class of `y`."""
-        return params.centre[None] + draw_normal(key, y, params.means, _roots(params.whitener))
+        v = params.whitener
+        means = params.means @ _completion(v) if v.ndim == 3 else params.means
+        return params.centre[None] + draw_normal(key, y, means, _roots(v))
 
     def covariances(self, params: GaussianParams) -> Float[Array, "K d d"]:
         roots, (n_classes, d) = _roots(params.whitener), params.means.shape
@@ -164,17 +169,35 @@ class GaussianClassifier(Classifier):
         described = {"priors": jnp.exp(log_priors), "means": params.centre[None] + params.means}
         if len(v) == 1 and len(log_priors) == 2:  # with a shared covariance, the log-odds are linear
             step = params.means[1] - params.means[0]
-            coef = v[0] @ (step @ v[0]) if v.ndim == 3 else v[0] ** 2 * step
+            coef = jnp.triu(v[0]) @ (step @ jnp.triu(v[0])) if v.ndim == 3 else v[0] ** 2 * step
             middle = params.centre + params.means.mean(axis=0)
             described |= {"coef": coef, "intercept": log_priors[1] - log_priors[0] - coef @ middle}
         return described
 
 
+def ignored_columns(whitener: Float[Array, "K d d"]) -> Bool[Array, " d"]:
+    """The columns that LDA or QDA has left out. They are the same for every class."""
+    return whitener[0].diagonal() == 0
+
+
+def _completion(whitener: Float[Array, "K d d"]) -> Float[Array, "d d"]:
+    """Times this matrix, a centred row keeps the columns that are used, and gets the ignored ones that they imply."""
+    return jnp.where(ignored_columns(whitener)[None], whitener[0].T, jnp.eye(whitener.shape[-1], dtype=whitener.dtype))
+
+
 def _roots(whitener: Array) -> Array:
+    """`root.T @ root` is the covariance of all the columns, the ignored ones included."""
     if whitener.ndim == 2:
         return jnp.where(whitener > 0, 1 / nonzero(whitener), 0)
     identity = jnp.broadcast_to(jnp.eye(whitener.shape[-1], dtype=whitener.dtype), whitener.shape)
-    return jax.lax.linalg.triangular_solve(whitener, identity, left_side=True)
+    invertible = jnp.where(ignored_columns(whitener)[None, :, None], identity, whitener)
+    return jax.lax.linalg.triangular_solve(invertible, identity, left_side=True) @ _completion(whitener)
+
+
+def rounding_variance(variances: Any, locations: Any) -> Any:
+    """For each column, the variance that may be mere rounding: of the covariance, or of data at these `locations`."""
+    noise = variances * jnp.finfo(variances.dtype).eps.item() ** 0.8
+    return noise + (locations * (4 * jnp.finfo(locations.dtype).eps.item())) ** 2
 
 
 def nearness_to_singular(variances: Any, whitener: Any, locations: Any) -> Any:
@@ -182,6 +205,4 @@ def nearness_to_singular(variances: Any, whitener: Any, locations: Any) -> Any:
 
     It sums the variance inflation factors, so it does not depend on the columns' units.
     """
-    noise = variances * jnp.finfo(variances.dtype).eps.item() ** 0.8
-    blur = (locations * (4 * jnp.finfo(locations.dtype).eps.item())) ** 2
-    return ((noise + blur) * (whitener**2).sum(axis=-1)).sum(axis=-1)
+    return (rounding_variance(variances, locations) * (whitener**2).sum(axis=-1)).sum(axis=-1)

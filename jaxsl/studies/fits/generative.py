@@ -15,7 +15,7 @@ from jaxsl.core.precision import floating, full_precision
 from jaxsl.core.trees import call_compiled, cast
 from jaxsl.engine.job import root_key
 from jaxsl.models.generative.belief_network import BeliefNetwork, Queries
-from jaxsl.models.generative.gaussian import GaussianClassifier, GaussianParams
+from jaxsl.models.generative.gaussian import GaussianClassifier, GaussianParams, ignored_columns
 from jaxsl.models.generative.network import Network
 from jaxsl.report.canvas import Target
 from jaxsl.sources.generative import ClassConditional
@@ -54,7 +54,12 @@ class FittedClasses(ClassConditional):
         params = self._params
         if params.tables or (params.whitener.ndim == 2 and not params.whitener.all()):
             return None
-        return params.centre[None] + params.means, self._model.covariances(self._arrays())
+        means, covariances = params.centre[None] + params.means, self._model.covariances(self._arrays())
+        if params.whitener.ndim == 2:
+            return means, covariances
+        # Ignored columns say nothing more about the class, and would make the covariances singular.
+        used = np.flatnonzero(~ignored_columns(params.whitener))
+        return (means[:, used], covariances[:, used][:, :, used]) if len(used) else None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,7 +70,7 @@ class GaussianFit(ClassifierFit):
 
     @property
     def covariances(self) -> np.ndarray:
-        """`(K, d, d)`, over the Gaussian columns."""
+        """`(K, d, d)`, over the Gaussian columns. They are singular if the fit ignores a column."""
         with full_precision():
             return np.array(call_compiled(type(self.model).covariances, self.model, self.params))
 
@@ -82,7 +87,7 @@ class GaussianFit(ClassifierFit):
         return self._evaluate(_log_densities, X)
 
     def densities(self, X: Any) -> np.ndarray:
-        """`(n, K)` class-conditional densities `p(x | k)`."""
+        """`(n, K)` class-conditional densities `p(x | k)`, of the columns that the fit does not ignore."""
         return np.exp(self.log_densities(X))
 
     def log_evidence(self, X: Any) -> np.ndarray:
