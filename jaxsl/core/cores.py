@@ -4,8 +4,8 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from threadpoolctl import ThreadpoolController
 _ENTRIES_PER_THREAD = 2**20
 
 _libraries = functools.cache(ThreadpoolController)
-_lock, _limit = threading.Lock(), ExitStack()
-_holders = 0
+_limiting = threading.Lock()
+_this_thread = threading.local()
 
 
 def cpu_cores() -> int:
@@ -27,25 +27,36 @@ def cpu_cores() -> int:
 def one_blas_thread() -> Iterator[None]:
     """BLAS's own threads would fight ours for the cores, and they spin on long after each call.
 
-    The setting belongs to the whole process, so the last caller to leave restores it.
+    The setting belongs to the whole process, and threadpoolctl lets only the thread that changed it change it back.
+    So one caller at a time sets and restores it, and callers that come meanwhile leave it alone.
     """
-    global _holders
-    with _lock:
-        if not _holders:
-            _limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
-        _holders += 1
-    try:
+    if not _limiting.acquire(blocking=False):
         yield
+        return
+    try:
+        with _libraries().limit(limits=1, user_api="blas"):
+            yield
     finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                _limit.close()
+        _limiting.release()
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """One for each process, because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(workers, "jaxsl", initializer=lambda: setattr(_this_thread, "in_pool", True))
 
 
 def side_by_side(function: Callable[[Any], Any], pieces: Iterable[Any]) -> list[Any]:
-    with one_blas_thread(), ThreadPoolExecutor(cpu_cores()) as pool:
-        return list(pool.map(function, pieces))
+    """`function` of each piece, in order. No piece is still running when this returns or raises."""
+    if hasattr(_this_thread, "in_pool"):  # workers that wait for their own pool could wait for ever
+        return list(map(function, pieces))
+    with one_blas_thread():
+        pool, futures = _pool(cpu_cores(), os.getpid()), []
+        try:
+            futures.extend(pool.submit(function, piece) for piece in pieces)
+            return [future.result() for future in futures]
+        finally:
+            wait([future for future in futures if not future.cancel()])
 
 
 def over_rows(function: Callable[[np.ndarray], Any], x: np.ndarray) -> np.ndarray:
