@@ -1,6 +1,8 @@
 """The entry point. Modules of this package import JAX and pandas on use, so that help is instant."""
 
+import functools
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -47,6 +49,10 @@ for _command in bias_variance, cv, show, merge, info:
 
 def main() -> None:
     keep_compilations()
+    # Under Python's own handler, the library lets a compilation finish before Ctrl-C acts. The command need not wait,
+    # because it skips Python's shutdown.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, functools.partial(signal.default_int_handler))
     try:
         app(prog_name="jaxsl")
     except SystemExit as stop:

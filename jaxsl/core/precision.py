@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.checks import is_traced
+from jaxsl.core.interrupts import finishing_compilations
 
 
 @contextmanager
@@ -17,9 +18,9 @@ def full_precision() -> Iterator[None]:
 
     Both settings are local to the thread and restored on exit. The float64 scope is only sound when it is
     outermost, and arrays that leave it decay to float32. So drivers enter it and return NumPy, and the pure
-    layer never enters it.
+    layer never enters it. All that drivers compile is compiled here, so this is also where Ctrl-C is made safe.
     """
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"), finishing_compilations():
         yield
 
 
