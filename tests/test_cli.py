@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import warnings
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -238,7 +239,13 @@ def test_help_imports_neither_jax_nor_pandas(line, shown, tmp_path):
     assert "typer" in imported and not imported & {"jax", "pandas"}
 
 
-def test_the_real_command_keeps_its_compilations(sine, tmp_path):
+def test_the_real_command_keeps_its_compilations_and_heals_a_truncated_one(sine, tmp_path):
     result = python_m_jaxsl(f"bias-variance {SINE} --json", tmp_path)
     np.testing.assert_allclose(json.loads(result.stdout)["error"], sine.error, rtol=1e-10)
-    assert any((tmp_path / "jaxsl").iterdir())
+    entries = {path: path.read_bytes() for path in (tmp_path / "jaxsl").iterdir()}
+    damaged = min(entries, key=lambda path: ("rebuild" not in path.name, len(entries[path])))
+    damaged.write_bytes(entries.pop(damaged)[:100])
+    again = python_m_jaxsl(f"bias-variance {SINE} --json", tmp_path)
+    assert again.stdout == result.stdout and "Warning" not in again.stderr
+    assert zlib.decompress(damaged.read_bytes())
+    assert {path: path.read_bytes() for path in entries} == entries

@@ -14,6 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 import jaxsl as sl
+from jaxsl.cli.cache import heal
 
 INTERRUPTED = 130
 
@@ -52,7 +53,7 @@ class _Sectioned(TyperCommand):
 def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+        warnings.showwarning = _show_warning
         try:
             yield
         except BrokenPipeError:
@@ -67,6 +68,11 @@ def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
         except sl.FitError as error:  # last, because looking up the name imports JAX
             _say("Error", error)
             raise typer.Exit(2) from error
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    if not heal(str(message)):
+        _say("Warning", message)
 
 
 def _say(kind: str, message: Any) -> None:
