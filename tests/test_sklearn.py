@@ -1,5 +1,7 @@
 """jaxsl models inside scikit-learn, and scikit-learn estimators inside jaxsl."""
 
+import warnings
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,15 +10,21 @@ import numpy as np
 import pandas as pd
 import pytest
 from mlxtend.evaluate import bias_variance_decomp
+from sklearn import config_context
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.dummy import DummyClassifier
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.ensemble import AdaBoostRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import RFECV
+from sklearn.linear_model import Lasso, LassoCV, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from sklearn.utils import check_random_state
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxsl as sl
@@ -199,3 +207,115 @@ def test_a_large_grid_over_an_estimator_is_one_program():
     grid = {"max_depth": range(1, 21), "min_samples_leaf": range(1, 16)}
     study = sl.bias_variance(DecisionTreeRegressor(), sl.problems.sine(n_test=5), grid=grid, replicates=2)
     assert np.isfinite(study.error).sum() == 300
+
+
+class GlobalDice(Dice):
+    def fit(self, X, y):
+        self.value_ = np.random.normal()
+        return self
+
+
+class Fussy(Dice):
+    """Warns if its first row is positive. Its work lets another thread run."""
+
+    def fit(self, X, y):
+        Ridge().fit(X, y)
+        if X[0, 0] > 0:
+            warnings.warn("not yet", ConvergenceWarning, stacklevel=1)
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        LassoCV(alphas=[0.01, 0.3, 1], cv=KFold(2, shuffle=True)),
+        LassoCV(alphas=[0.01, 0.3, 1], cv=KFold(2, shuffle=True, random_state=check_random_state(None))),
+        GridSearchCV(make_pipeline(Ridge()), {"ridge": [Dice()]}, cv=2),
+        GlobalDice(),
+    ],
+    ids=["splitter", "splitter with the global generator", "candidate", "global generator"],
+)
+def test_a_seed_gives_one_answer_wherever_the_randomness_is(estimator):
+    def variance(global_seed):
+        np.random.seed(global_seed)
+        study = sl.bias_variance(estimator, REAL, replicates=8)
+        assert np.random.random() == np.random.RandomState(global_seed).random()
+        return study.variance
+
+    assert variance(1) == variance(2) > 0
+
+
+def predictions_by_hand(fit, source, replicates):
+    draws = (sl.replay(source, number) for number in range(replicates))
+    return np.mean([fit(draw.x, draw.y, draw.weights).predict(X[20:]) for draw in draws], axis=0)
+
+
+WEIGHTED = sl.Resampled(X[:20], Y[:20], X[20:], Y[20:], weights=np.random.default_rng(1).random(20) ** 4 * 10)
+PENALTIES = [0.01, 0.1, 0.3, 1, 3]
+
+
+def scaled_ridge(x, y, w, alpha=1.0):
+    pipeline = make_pipeline(StandardScaler(), Ridge(alpha))
+    return pipeline.fit(x, y, standardscaler__sample_weight=w, ridge__sample_weight=w)
+
+
+def plain_ridge(x, y, w, alpha=1.0):
+    return Ridge(alpha).fit(x, y, w)
+
+
+def searched(fit):
+    def search(x, y, w):
+        def error(alpha, train, test):
+            return np.average(
+                (fit(x[train], y[train], w[train], alpha).predict(x[test]) - y[test]) ** 2, weights=w[test]
+            )
+
+        return fit(x, y, w, min(PENALTIES, key=lambda alpha: sum(error(alpha, *rows) for rows in KFold(2).split(x))))
+
+    return search
+
+
+def search_of(estimator, name):
+    return GridSearchCV(estimator, {name: PENALTIES}, cv=2, scoring="neg_mean_squared_error")
+
+
+@pytest.mark.parametrize("routing", [False, True])
+@pytest.mark.parametrize(
+    ("estimator", "by_hand"),
+    [
+        (make_pipeline(StandardScaler(), Ridge()), scaled_ridge),
+        (search_of(Ridge(), "alpha"), searched(plain_ridge)),
+        (search_of(make_pipeline(StandardScaler(), Ridge()), "ridge__alpha"), searched(scaled_ridge)),
+        (TransformedTargetRegressor(Ridge()), plain_ridge),
+        (RFECV(Ridge(), min_features_to_select=3, cv=2), plain_ridge),
+    ],
+    ids=["pipeline", "search", "search of a pipeline", "target", "elimination"],
+)
+def test_weights_reach_the_fits_and_the_scores_inside_a_wrapper(estimator, by_hand, routing):
+    with config_context(enable_metadata_routing=routing):
+        study = sl.bias_variance(estimator, WEIGHTED, replicates=4)
+    np.testing.assert_allclose(study.central, predictions_by_hand(by_hand, WEIGHTED, 4))
+
+
+def test_a_users_own_request_is_kept_and_an_estimator_without_routing_runs():
+    def by_hand(x, y, w):
+        return make_pipeline(StandardScaler(), Ridge()).fit(x, y, ridge__sample_weight=w)
+
+    with config_context(enable_metadata_routing=True), joblib.parallel_config("threading", n_jobs=2):
+        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), Ridge())
+        study = sl.bias_variance({"own": pipeline, "boost": AdaBoostRegressor(n_estimators=2)}, WEIGHTED, replicates=4)
+    np.testing.assert_allclose(study.central[0], predictions_by_hand(by_hand, WEIGHTED, 4))
+
+
+def test_a_search_whose_predictor_takes_no_weights_is_refused():
+    search = GridSearchCV(make_pipeline(StandardScaler(), KNeighborsRegressor()), {})
+    with pytest.raises(ValueError, match=r"KNeighborsRegressor\.fit takes no sample_weight"):
+        sl.bias_variance(search, WEIGHTED)
+
+
+def test_fits_in_threads_count_their_own_warnings_and_leave_the_filters():
+    before = list(warnings.filters), warnings.showwarning
+    with joblib.parallel_config("threading", n_jobs=4):
+        study = sl.bias_variance(Fussy(), REAL, replicates=128)
+    assert (warnings.filters, warnings.showwarning) == before
+    assert study.counts["max_steps"] == sum(sl.replay(REAL, number).x[0, 0] > 0 for number in range(128))

@@ -1,25 +1,35 @@
 """One fit of a scikit-learn estimator. joblib's workers import this module, so it must not import JAX."""
 
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from jaxsl.models.estimator_parts import seeded_clone
+from jaxsl.models.estimator_weights import fit_weighted
 
-def seeded_parameters(estimator: Any) -> list[str]:
-    return sorted(name for name in estimator.get_params() if name.rpartition("__")[2] == "random_state")
+_one_fit_at_a_time = threading.RLock()
 
 
-def _weight_arguments(estimator: Any) -> list[str]:
-    """The arguments of `fit` that take weights: in a pipeline, one for each step that has them."""
-    from sklearn.pipeline import Pipeline
-    from sklearn.utils.validation import has_fit_parameter
+@contextmanager
+def _own_process_state(seeds: np.random.SeedSequence, config: dict[str, Any]) -> Iterator[None]:
+    """Seed NumPy's global generator for one fit, and give it the caller's scikit-learn settings.
 
-    if not isinstance(estimator, Pipeline):
-        return ["sample_weight"] * has_fit_parameter(estimator, "sample_weight")
-    if not _weight_arguments(estimator.steps[-1][1]):
-        return []
-    return [f"{name}__{argument}" for name, step in estimator.steps for argument in _weight_arguments(step)]
+    Threads share that generator and the warning filters, which scikit-learn itself changes as it fits. So fits in
+    threads take turns, and only processes fit side by side.
+    """
+    from sklearn import config_context
+
+    with _one_fit_at_a_time, config_context(**config):
+        before = np.random.get_state(legacy=False)
+        np.random.seed(seeds.spawn(1)[0].generate_state(1)[0])
+        try:
+            yield
+        finally:
+            np.random.set_state(before)
 
 
 def fit_and_predict(
@@ -29,36 +39,41 @@ def fit_and_predict(
     x_test: np.ndarray,
     classes: np.ndarray | None,
     probabilities: bool,
+    config: dict[str, Any],
 ) -> tuple[np.ndarray, bool]:
     """What `apply` would give for the training rows and then the test points, and whether the fit converged."""
-    from sklearn.base import clone
-    from sklearn.exceptions import ConvergenceWarning
-
     x, y, weights = data
-    points, arguments = np.concatenate([x, x_test]), {}
-    if (weights != 1).any() and not (arguments := dict.fromkeys(_weight_arguments(estimator), weights)):
-        raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight. Leave the source's weights out.")
+    points, seeds = np.concatenate([x, x_test]), np.random.SeedSequence(seed.tolist())
     if classes is not None and len(present := np.unique(y[weights > 0])) == 1:  # many estimators refuse one class
         return _by_class(np.ones((len(points), 1)), classes[present], classes), True
 
-    names = seeded_parameters(estimator)
-    states = np.random.SeedSequence(seed.tolist()).generate_state(len(names)) >> 1
-    fitted: Any = clone(estimator)
-    fitted.set_params(**dict(zip(names, states.tolist(), strict=True)))
+    with _own_process_state(seeds, config):
+        fitted, converged = _fit(estimator, seeds, x.copy(), y.copy() if classes is None else classes[y], weights)
+        if classes is None:
+            output = np.asarray(fitted.predict(points), float).reshape(len(points))
+        elif probabilities:
+            output = _by_class(fitted.predict_proba(points), fitted.classes_, classes)
+        else:
+            output = np.where(np.reshape(fitted.predict(points), (-1, 1)) == classes[None], 0, -np.inf)
+    return output, converged
+
+
+def _fit(
+    estimator: Any, seeds: np.random.SeedSequence, x: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[Any, bool]:
+    from sklearn.exceptions import ConvergenceWarning
+
+    fitted = seeded_clone(estimator, seeds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        fitted.fit(x.copy(), y.copy() if classes is None else classes[y], **arguments)
+        if (weights != 1).any():
+            fit_weighted(fitted, estimator, x, y, weights)
+        else:
+            fitted.fit(x, y)
     others = [one for one in caught if not issubclass(one.category, ConvergenceWarning)]
     for one in others:
         warnings.showwarning(one.message, one.category, one.filename, one.lineno)
-
-    if classes is None:
-        output = np.asarray(fitted.predict(points), float).reshape(len(points))
-    elif probabilities:
-        output = _by_class(fitted.predict_proba(points), fitted.classes_, classes)
-    else:
-        output = np.where(np.reshape(fitted.predict(points), (-1, 1)) == classes[None], 0, -np.inf)
-    return output, len(others) == len(caught)
+    return fitted, len(others) == len(caught)
 
 
 def _by_class(proba: np.ndarray, known: np.ndarray, classes: np.ndarray) -> np.ndarray:

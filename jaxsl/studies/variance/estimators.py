@@ -17,7 +17,8 @@ from jaxsl.core.trees import replace
 from jaxsl.engine.host import OnHost
 from jaxsl.engine.job import replicate_key
 from jaxsl.models.base import Model, Outcome, Setting, Shortcut, mean_loss
-from jaxsl.models.estimator_fit import fit_and_predict, seeded_parameters
+from jaxsl.models.estimator_fit import fit_and_predict
+from jaxsl.models.estimator_parts import cloned, seeded_parameters
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
 from jaxsl.studies.variance.predictions import fit_chunk
@@ -61,11 +62,8 @@ class Estimator(Model, OnHost):
     train = apply = _refuse
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        from sklearn.base import clone
-
         schema.refuse_text()
-        chosen: Any = clone({k: v for k, v in self.parameters.items() if v is not _AS_GIVEN}, safe=False)
-        estimator: Any = clone(self.estimator)
+        estimator, chosen = cloned([self.estimator, {k: v for k, v in self.parameters.items() if v is not _AS_GIVEN}])
         return replace(self, _held=_Held(estimator.set_params(**chosen)), parameters={})
 
     def family(self) -> Self:
@@ -85,12 +83,14 @@ class _HostFits(Shortcut, OnHost):
 
     def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
         import joblib
+        from sklearn import get_config
 
         seeds, x, y, shares = jax.device_get((jax.random.key_data(keys), x, y, weights))
         x, x_test = (np.asarray(points, self.setting.dtype) for points in (x, self.setting.x_test))
         classes = None if self.setting.classes is None else np.array(self.setting.classes)
+        config = get_config()  # it belongs to this thread, so a worker would not see it
         fits: Any = joblib.Parallel()(
-            joblib.delayed(fit_and_predict)(estimator, seed, data, x_test, classes, self.probabilities)
+            joblib.delayed(fit_and_predict)(estimator, seed, data, x_test, classes, self.probabilities, config)
             for seed, data in zip(seeds, zip(x, y, shares, strict=True), strict=True)
             for estimator in self.estimators
         )

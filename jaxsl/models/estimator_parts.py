@@ -1,0 +1,66 @@
+"""Finds the parts of a scikit-learn estimator, and seeds them.
+
+joblib's workers import this module, so it must not import JAX.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def children(thing: Any) -> list[Any]:
+    if isinstance(thing, Mapping):
+        return list(thing.values())
+    if isinstance(thing, list | tuple):
+        return list(thing)
+    return list(thing.get_params(deep=False).values()) if is_estimator(thing) else []
+
+
+def is_estimator(thing: Any) -> bool:
+    return hasattr(thing, "get_params") and not isinstance(thing, type)
+
+
+def _parts(thing: Any) -> Iterator[Any]:
+    """`thing` and all that it holds. `get_params` alone would miss the candidates of a search."""
+    yield thing
+    for child in children(thing):
+        yield from _parts(child)
+
+
+def own_parts(copy: Any, original: Any) -> list[Any]:
+    """The parts of a clone that may be changed. It shares a frozen estimator with the original."""
+    shared = set(map(id, _parts(original)))
+    return [part for part in _parts(copy) if id(part) not in shared]
+
+
+def _state_is(part: Any, state: Any) -> bool:
+    return getattr(part, "__dict__", {}).get("random_state", ...) is state
+
+
+def cloned(thing: Any) -> Any:
+    """A clone in which `None` stands for NumPy's global generator, whose copy would hold its state of the moment."""
+    from sklearn.base import clone
+    from sklearn.utils import check_random_state
+
+    copy = clone(thing, safe=False)
+    for part, copied in zip(_parts(thing), _parts(copy), strict=False):
+        if copied is not part and _state_is(part, check_random_state(None)):
+            copied.random_state = None
+    return copy
+
+
+def seeded_parameters(estimator: Any) -> list[str]:
+    return sorted(name for name in estimator.get_params() if name.rpartition("__")[2] == "random_state")
+
+
+def seeded_clone(estimator: Any, seeds: np.random.SeedSequence) -> Any:
+    """A clone with new `random_state` parameters, and a seed for each other part that has none, such as a splitter."""
+    copy, names = cloned(estimator), seeded_parameters(estimator)
+    parts = own_parts(copy, estimator)
+    states = iter((seeds.generate_state(len(names) + len(parts)) >> 1).tolist())
+    copy.set_params(**dict(zip(names, states, strict=False)))
+    for part in parts:
+        if _state_is(part, None):
+            part.random_state = next(states)
+    return copy
