@@ -93,13 +93,14 @@ def cast(tree: Tree, dtype: Any) -> Tree:
 def call_compiled(function: Any, *args: Any) -> Any:
     """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
     _after_compiling()
-    return _call(*split((function, args)))
+    # Waiting raises an error if memory ran out. Reading such a result at once would abort the process.
+    return jax.block_until_ready(_call(*split((function, args))))
 
 
 def call_small(function: Any, *args: Any) -> Any:
     """`call_compiled` for work so small that optimising its code would take longer than running it."""
     _after_compiling()
-    return _call_unoptimised(*split((function, args)))
+    return jax.block_until_ready(_call_unoptimised(*split((function, args))))
 
 
 def _after_compiling() -> None:

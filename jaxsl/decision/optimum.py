@@ -13,6 +13,7 @@ import scipy.special
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.core.checks import check_seed, check_whole
+from jaxsl.core.memory import check_room
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.trees import call_compiled
 from jaxsl.decision.rule import action_costs, conditional_risk
@@ -106,6 +107,8 @@ def expectations(problem: Source, terms: Callable[[TestSet], list[Any]], draws: 
             raise ValueError("On real data the truth is unknown. Use a simulated problem, or a fit's as_source().")
         if flags.noise is None and problem.classes is None:
             raise ValueError(f"{type(problem).__name__}.test_set must give the noise variance.")
+        check_room("The test set", len(flags.x), math.prod(flags.x.shape[1:]), "Lower n_test.")
+        check_room("The table of losses", draws if flags.random else 0, 1, "Lower draws.")
         needed = math.ceil(draws / flags.x.shape[0]) if flags.random else 1
         sets = min(needed, max(1, _BATCH_ENTRIES // flags.x.size))
         values, weights = [], []

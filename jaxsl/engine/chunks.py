@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import jax.extend.core
 import jax.numpy as jnp
 
 from jaxsl.core.cores import cpu_cores
+from jaxsl.core.memory import against, host_memory
 from jaxsl.core.trees import join
 from jaxsl.engine.job import replicate_key
 from jaxsl.engine.tallies import GROUPS
@@ -46,10 +46,6 @@ class Chunk(NamedTuple):
     @property
     def size(self) -> int:
         return self.groups * self.members
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
 
 
 def memory_of(device: Any) -> int:
@@ -90,14 +86,14 @@ def _arrays(jaxpr: Any, turns: int) -> Iterator[tuple[int, int, int]]:
 def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
     """The chunk for a device that has `replicates` to compute, of at most `limit` replicates if that is given."""
     footprint, memory = _LIVE_ARRAYS * cost.largest, memory_of(device)
-    if 2 * cost.largest > memory:
-        raise ValueError(
-            f"One replicate needs arrays of {cost.largest / 2**30:,.1f} GiB, and the device has "
-            f"{memory / 2**30:,.1f} GiB. Use fewer rows, columns or test points."
-        )
+    check_replicate(2 * cost.largest, memory)
     if device.platform == "cpu":
+        # Every core holds a chunk. The memory that is left varies a little between calls, and a new chunk size would
+        # compile again, so the share is rounded down to a power of two.
+        share = 2 ** int(math.log2(max(memory // 2 // cpu_cores(), 1)))
         # Small enough to stay in cache, large enough for matrix products to be efficient.
         size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
+        size = min(size, share // footprint)
         # Several members per group spread the cost of merging. Costly replicates have no need of that, and
         # with one each the engine gets back sooner to report progress or to stop.
         members = max(m for m in _CPU_MEMBERS if m <= max(1, min(2**25 // cost.work, size)))
@@ -111,6 +107,11 @@ def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
     groups = min(GROUPS, replicates)
     rounds = math.ceil(groups / max(1, size // members) / slices)  # in each, every core takes one slice of the groups
     return Chunk(math.ceil(groups / (rounds * slices)), members)
+
+
+def check_replicate(needed: int, memory: int) -> None:
+    if needed > memory:
+        raise ValueError(f"One replicate needs {against(needed, memory)}. Use fewer rows, columns or test points.")
 
 
 def _even_share(total: int, most: int) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.cores import side_by_side
+from jaxsl.core.cores import cpu_cores, side_by_side
+from jaxsl.core.memory import ran_out
 from jaxsl.core.precision import full_precision
 from jaxsl.core.trees import signature, split
 from jaxsl.engine import chunks, program
@@ -31,7 +32,12 @@ class _Stage:
         key = signature(job)
         self.chunk = chunks.plan(chunks.measure(key), math.ceil(replicates / len(devices)), devices[0], limit)
         self.program, self.devices = program.build(key, self.chunk, devices), devices
-        self.job = job
+        self.job, self._each = job, map
+        if devices[0].platform == "cpu" and len(devices) == 1:
+            # The plan only estimated this. Past a container's limit the process is killed, with no error to catch.
+            needed, memory = self.program.run.memory_analysis().temp_size_in_bytes, chunks.memory_of(devices[0])
+            chunks.check_replicate(needed // self.chunk.size, memory)
+            self._each = side_by_side if needed * cpu_cores() <= memory else map
         self.arrays = jax.device_put(split(job)[0], program.shardings(self.devices)[0])
         # Each slice of the groups has tallies of its own, so slices run side by side and the order of
         # additions, and with it every bit of the result, does not depend on timing.
@@ -47,8 +53,7 @@ class _Stage:
         """Tally these replicates, all or none, and return those that the job declined."""
         tables = _arrange(numbers, len(self.devices), len(self.slices) * self.chunk.groups)
         work = zip(self.slices, np.split(tables, len(self.slices)), strict=True)
-        each = side_by_side if self.devices[0].platform == "cpu" and len(self.devices) == 1 else map
-        results = list(each(lambda piece: self._advance_slice(piece[0], piece[1], seed), work))
+        results = list(self._each(lambda piece: self._advance_slice(piece[0], piece[1], seed), work))
         self.slices = [tallies for tallies, _, _ in results]
         self.kept += [rows for _, _, kept in results for rows in kept]
         return np.sort(np.concatenate([numbers[:0], *(part for _, declined, _ in results for part in declined)]))
@@ -64,7 +69,8 @@ class _Stage:
             n_chunks = np.int32(math.ceil(part.shape[1] / members))
             with full_precision():
                 tallies, *rows = self.program.run(self.arrays, np.int64(seed), tallies, numbers, n_chunks)
-                declined, kept = jax.device_get(rows)
+                # Waiting raises an error if memory ran out. Fetching at once would abort the process.
+                declined, kept = jax.device_get(jax.block_until_ready(rows))
             all_declined.append(numbers[declined])
             if kept is not None:
                 done = (numbers != NO_REPLICATE) & ~declined
@@ -110,9 +116,9 @@ class Task:
             try:
                 numbers = self._current[tier].advance(numbers, seed)
                 tier += 1
-            except jax.errors.JaxRuntimeError as error:
+            except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 size = stage.chunk.size if isinstance(stage := self._current[tier], _Stage) else 1
-                if "RESOURCE_EXHAUSTED" not in str(error) or size == 1:
+                if not ran_out(error) or size == 1:
                     raise
                 self._current[tier] = self._add_stage(tier, self._replicates, size // 2)
 

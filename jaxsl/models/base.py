@@ -148,6 +148,9 @@ class Model(eqx.Module):
     def check_labels(self, labels: tuple[Any, ...] | None) -> None:
         """Raise if the model was declared for other classes than these."""
 
+    def check_width(self, n_inputs: int) -> None:
+        """Raise if so many inputs make this model too large. A study calls this before it draws any data."""
+
     def n_coefficients(self, n_inputs: int) -> int | None:
         """How many rows the model can interpolate, if that is known."""
         return None

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxsl.core.checks import check_choice, check_covariance, check_real, check_whole, real, whole
 from jaxsl.core.data import Schema
 from jaxsl.core.draws import draw_labels
+from jaxsl.core.memory import check_room
 from jaxsl.core.precision import floating
 from jaxsl.models.base import input_matrix
 from jaxsl.models.generative.gaussian import draw_normal, log_normal
@@ -88,6 +89,8 @@ class GaussianClasses(ClassConditional):
         if np.ndim(self.means) == 0 or len(self.means) < 2:
             raise ValueError(f"means must hold one row for each of at least 2 classes, got {self.means!r}.")
         check_priors(self.priors, len(self.means))
+        entries = np.size(self.means)
+        check_room("The stack of covariances", entries, entries // len(self.means), "Use fewer inputs.")
         means, covariances = self.gaussians()
         for k in range(len(means)):
             check_covariance(f"The covariance of class {k}", covariances[k], means.shape[1])

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_covariance, check_real, check_whole, real, whole
+from jaxsl.core.memory import check_room
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 
@@ -83,6 +84,7 @@ def _friedman1(x: Array) -> Array:
 def sine(n_train: int = 25, noise_sd: float = 0.3, n_test: int = 200) -> Simulated:
     """`y = sin(2 pi x) + noise` with `x` uniform on (0, 1), tested at the midpoints of `n_test` equal cells."""
     n_test = check_whole("n_test", n_test, low=1)
+    check_room("The test set", n_test, 1, "Lower n_test.")
     midpoints = (np.arange(n_test) + 0.5) / n_test
     return Simulated(truth=_sine, inputs=_unit_interval, noise_sd=noise_sd, n_train=n_train, x_test=midpoints)
 

@@ -14,10 +14,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.identity import identity
+from jaxsl.core.memory import host_memory
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.storage import FilePath
 from jaxsl.core.trees import cast, notice_edits, signature
-from jaxsl.engine.chunks import host_memory, measure
+from jaxsl.engine.chunks import measure
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take

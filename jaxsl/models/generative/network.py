@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsl.core.checks import check_real, check_seed, check_whole
+from jaxsl.core.memory import check_room
 
 MAX_ENTRIES = 2**24
 """The most entries in one table (128 MiB)."""
@@ -57,6 +58,7 @@ class Network(NamedTuple):
         import pandas as pd
 
         n, rng, drawn = check_whole("n", n, low=1), np.random.default_rng(check_seed(seed)), {}
+        check_room("The sample", n, len(self.parents), "Lower n.")
         for variable in parents_first(self.parents):
             ends = np.cumsum(self.tables[variable], axis=-1)[tuple(drawn[p] for p in self.parents[variable])]
             drawn[variable] = (rng.random((n, 1)) * ends[..., -1:] >= ends[..., :-1]).sum(axis=1)

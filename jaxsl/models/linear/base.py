@@ -62,10 +62,13 @@ class LinearModel(Model):
         for flag in ("intercept", "penalize_intercept", "standardize"):
             check_choice(flag, getattr(self, flag), (False, True))
 
-    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        p = as_basis(self.basis).n_columns(schema.width)
-        if p > MAX_COLUMNS:
+    def check_width(self, n_inputs: int) -> None:
+        if (p := as_basis(self.basis).n_columns(n_inputs)) > MAX_COLUMNS:
             raise ValueError(f"The basis has {p:,} columns, and the limit is {MAX_COLUMNS:,}. Use a smaller one.")
+
+    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
+        self.check_width(schema.width)
+        p = as_basis(self.basis).n_columns(schema.width)
         if np.ndim(self.l2) and np.shape(self.l2) != (p,):
             raise ValueError(f"l2 must be one number, or one for each of the {p} columns, got {np.size(self.l2)}.")
         return super().bind(schema, x, n_classes, dtype)

@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.data import Schema
+from jaxsl.core.memory import check_room
 from jaxsl.core.precision import floating, full_precision
 from jaxsl.core.trees import call_compiled, cast
 from jaxsl.engine.job import root_key
@@ -104,6 +105,7 @@ class GaussianFit(ClassifierFit):
     def sample(self, n: int, seed: int = 0) -> tuple[Any, np.ndarray]:
         """New cases `(X, y)`. `X` is a pandas frame if the training data had named columns."""
         n, seed = check_whole("n", n, low=1), check_seed(seed)
+        check_room("The sample", n, self.schema.width, "Lower n.")
         with full_precision():
             x, y = map(np.array, call_compiled(FittedClasses.draw, self.as_source(1), root_key(seed), n))
         columns = [

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.memory import check_room, explain_memory
 from jaxsl.core.trees import call_small, shape_of
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.models.base import training_arrays
@@ -16,7 +17,6 @@ from jaxsl.models.probabilities import check_probabilities
 from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
 
 _REFERENCE_ROWS = 2048
-_MOST_ENTRIES = 2**31
 
 
 def check_source(source: Any) -> Source:
@@ -31,7 +31,8 @@ def check_source(source: Any) -> Source:
 @contextmanager
 def explain_tracing() -> Iterator[None]:
     try:
-        yield
+        with explain_memory():
+            yield
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ValueError(
             "A function that you supplied needs concrete values, but JAX runs it on traced ones. Use jax.numpy in "
@@ -60,8 +61,7 @@ def sample(source: Source, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> 
 def training_shape(source: Source) -> tuple[int, int]:
     """Rows and columns of a training set."""
     n, d = shape_of(_first_draw, source).x.shape
-    if n * d > _MOST_ENTRIES:
-        raise ValueError(f"A training set has {n:,} x {d:,} entries, and the limit is {_MOST_ENTRIES:,}. Use fewer.")
+    check_room("A training set", n, d, "Use fewer rows or columns.")
     return n, d
 
 

@@ -10,10 +10,9 @@ import numpy as np
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.precision import check_dtype
 from jaxsl.core.trees import signature
-from jaxsl.engine.chunks import host_memory
 from jaxsl.engine.job import Job
 from jaxsl.engine.record import Record
-from jaxsl.engine.tallies import GROUPS, Tallies, take
+from jaxsl.engine.tallies import Tallies, take
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model, Setting, Shortcut
 from jaxsl.solvers.status import Status
@@ -23,11 +22,10 @@ from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import choose_loss
 from jaxsl.studies.shared.run import Work
 from jaxsl.studies.shared.sampling import check_source, survey
+from jaxsl.studies.shared.sizes import check_sizes
 from jaxsl.studies.shared.statuses import excluded_statuses
 from jaxsl.studies.variance.disjoint import sets_of
 from jaxsl.studies.variance.estimators import adopt_estimators
-
-_COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
 
 
 class Case(NamedTuple):
@@ -51,6 +49,7 @@ class Design:
         self.loss = choose_loss(loss, classify)
         check_programs(len(set(map(signature, self.grid.sources))) * len({signature(m.family()) for m in models}))
         self._unbound = [(source.for_task(classify), models) for source in self.grid.sources]
+        check_sizes([source for source, _ in self._unbound], models)
         self.cases = [self._case(*pair) for pair in self._unbound]
 
     def in_precision(self, dtype: str) -> "Design":
@@ -65,12 +64,6 @@ class Design:
         test, rows, n_train = survey(source, self.seed)
         if test.x.shape[1] != rows.x.shape[1]:
             raise ValueError(f"x_test has {test.x.shape[1]} column(s), but the training inputs have {rows.x.shape[1]}.")
-        entries = len(self.grid.sources) * len(models) * test.target.size
-        if entries > (most := host_memory() // (8 * GROUPS * _COPIES_OF_TALLIES)):
-            raise ValueError(
-                f"Cells times test points (times classes) come to {entries:,}, and this machine's memory holds "
-                f"{most:,}. Use a smaller grid or fewer test points."
-            )
         schema, n_classes = source.schema(rows.x.shape[1]), len(source.classes or ())
         bound = [model.bind(schema, np.asarray(rows.x), n_classes or None, self.dtype) for model in models]
         for model in bound:

@@ -15,7 +15,7 @@ from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.shared.blocks import Plain
 from jaxsl.studies.shared.cells import Cells
-from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing
+from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_shape
 from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.predictions import fit_chunk
 
@@ -61,6 +61,7 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
         if model is not None:
             (case,) = Design(model, source, None, None, dtype, seed).cases
             source, model = case.source, case.models[0]
+        training_shape(source)  # refuses a training set that is too large to draw
         key = replicate_key(seed, number)
         data, (input_key, _, learner_key) = jax.device_get(call_compiled(draw, source, key)), streams(key)
         rows = np.array(source.rows(input_key)) if isinstance(source, RowSource) else None
