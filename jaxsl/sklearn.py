@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.models.adopt import as_model
 from jaxsl.models.classifier import winner
 from jaxsl.models.linear.linear_regression import LinearRegression
@@ -82,6 +83,7 @@ class Regressor(RegressorMixin, _Wrapper):
     _default = LinearRegression()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
         checked, y = validate_data(self, X, y, y_numeric=True)
         return self._fit(_named_like(X, checked), y, sample_weight)
 
@@ -96,6 +98,7 @@ class Classifier(ClassifierMixin, _Wrapper):
     _default = LogisticRegression(l2=0.5)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
         checked, y = validate_data(self, X, y)
         check_classification_targets(y)
         self.classes_ = np.unique(y)

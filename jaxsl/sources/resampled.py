@@ -11,6 +11,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from jaxsl.core.checks import check_choice, check_whole, whole
 from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
 from jaxsl.core.draws import uniform_below
+from jaxsl.core.memory import check_room
+from jaxsl.core.row_order import check_split_order, warn_if_reordered
 from jaxsl.core.trees import replace
 from jaxsl.sources.base import RowSource, TestSet, TrainingSet
 
@@ -54,6 +56,9 @@ class Resampled(RowSource):
     ) -> None:
         if (X_test is None) != (y_test is None):
             raise ValueError("X_test and y_test go together: give both, or neither to score out of bag.")
+        check_split_order(X, y, X_test, y_test)
+        warn_if_reordered(X=X, y=y, weights=weights)
+        warn_if_reordered(X_test=X_test, y_test=y_test)
         self._x, self._schema = read_features(X)
         self._weights = read_weights(weights, len(self._x))
         self._x_test = None if X_test is None else read_features(X_test, "X_test", self._schema)[0]
@@ -77,6 +82,8 @@ class Resampled(RowSource):
             raise ValueError(f"X needs at least 2 rows to be resampled, got {n}.")
         most = {"bootstrap": None, "subsample": n - 1, "disjoint": n // 2}[self.scheme]
         check_whole(f"n_train (scheme={self.scheme!r}, {n} rows)", self.size, low=len(self._strata), high=most)
+        if self.size > n:
+            check_room("A training set", self.size, self._x.shape[1], "Lower n_train.")
         if self.scheme == "disjoint" and self._x_test is None:
             raise ValueError("scheme='disjoint' trains on nearly every row, so it needs X_test and y_test.")
         if self.scheme == "disjoint" and _quota(np.array(self._strata), self.sets * self.size).min() < self.sets:

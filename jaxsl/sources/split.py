@@ -9,6 +9,7 @@ import numpy as np
 from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.core.data import encode, read_classes, read_vector
 from jaxsl.core.precision import refuse_tracers
+from jaxsl.core.row_order import warn_if_reordered
 
 
 def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None, seed: int = 0) -> list[Any]:
@@ -28,6 +29,7 @@ def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None
     if len(set(lengths)) != 1 or not lengths[0] or (n := lengths[0][0]) < 2:
         found = [length[0] if length else None for length in lengths]
         raise ValueError(f"Give lists, arrays or frames that are equally long, with 2 rows or more; got {found} rows.")
+    warn_if_reordered(**{f"argument {i + 1}": array for i, array in enumerate(arrays)}, stratify=stratify)
     if not isinstance(test_size, Integral):
         check_real("test_size, as a share,", test_size, low=0, high=1, strict=True)
         test_size = math.ceil(round(test_size * n, 9))

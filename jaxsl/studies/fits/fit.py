@@ -13,6 +13,7 @@ from jaxsl.core.checks import check_seed
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.core.trees import call_compiled, notice_edits
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
@@ -62,6 +63,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     refuse_tracers(model, seed)
     model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_seed(seed)
     notice_edits(model)
+    warn_if_reordered(X=X, y=y, weights=weights)
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))

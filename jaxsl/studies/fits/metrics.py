@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.data import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
+from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.models.probabilities import check_probabilities
 
 __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", "mean_squared_error", "rmse"]
@@ -12,7 +13,7 @@ __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", 
 
 def mean_squared_error(y: Any, predicted: Any, weights: Any = None) -> float:
     """The mean of `(y - predicted)^2`."""
-    return _mean(_residuals(y, predicted) ** 2, weights)
+    return _mean(_residuals(y, predicted, weights) ** 2, weights)
 
 
 def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
@@ -22,12 +23,12 @@ def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
 
 def mean_absolute_error(y: Any, predicted: Any, weights: Any = None) -> float:
     """The mean of `|y - predicted|`. Where "MAE" means the share of wrong labels, use `error_rate`."""
-    return _mean(np.abs(_residuals(y, predicted)), weights)
+    return _mean(np.abs(_residuals(y, predicted, weights)), weights)
 
 
 def error_rate(y: Any, predicted: Any, weights: Any = None) -> float:
     """The share of labels that are wrong."""
-    y, predicted = _labels(y, predicted)
+    y, predicted = _labels(y, predicted, weights)
     return _mean(y != predicted, weights)
 
 
@@ -38,6 +39,7 @@ def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) ->
         proba: `(n, K)` probabilities, or for two classes `(n,)` for the second.
         classes: The labels of the columns, such as `fit.classes`. By default the sorted labels of `y`.
     """
+    warn_if_reordered(y=y, proba=proba, weights=weights)
     proba, schema = read_features(proba, "proba")
     y = _nonempty(read_vector(y, "y", len(proba)))
     proba = np.column_stack([1 - proba, proba]) if proba.shape[1] == 1 else proba
@@ -59,7 +61,7 @@ def confusion_matrix(y: Any, predicted: Any, weights: Any = None, *, classes: An
     >>> confusion_matrix(["cat", "cat", "dog"], ["cat", "dog", "dog"]).tolist()
     [[1, 1], [0, 1]]
     """
-    y, predicted = _labels(y, predicted)
+    y, predicted = _labels(y, predicted, weights)
     k = len(classes := _classes(classes, np.concatenate([y, predicted])))
     pairs = encode(y, classes, "y") * k + encode(predicted, classes, "predicted")
     return np.bincount(pairs, None if weights is None else read_weights(weights, len(y)), k * k).reshape(k, k)
@@ -71,12 +73,14 @@ def _nonempty(y: np.ndarray) -> np.ndarray:
     return y
 
 
-def _residuals(y: Any, predicted: Any) -> np.ndarray:
+def _residuals(y: Any, predicted: Any, weights: Any) -> np.ndarray:
+    warn_if_reordered(y=y, predicted=predicted, weights=weights)
     y = _nonempty(read_numbers(y, "y"))
     return y - read_numbers(predicted, "predicted", len(y))
 
 
-def _labels(y: Any, predicted: Any) -> tuple[np.ndarray, np.ndarray]:
+def _labels(y: Any, predicted: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    warn_if_reordered(y=y, predicted=predicted, weights=weights)
     y = _nonempty(read_vector(y, "y"))
     predicted = read_vector(predicted, "predicted", len(y))
     if (y.dtype == object) != (predicted.dtype == object):

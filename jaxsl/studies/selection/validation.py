@@ -11,6 +11,7 @@ from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.cores import one_blas_thread, over_rows
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision
+from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.models.base import Model
@@ -52,6 +53,7 @@ class Validation:
         check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
         self.loss, self.dtype = choose_loss(loss, classify), check_dtype(dtype)
         self.seed = check_seed(seed)
+        warn_if_reordered(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
         x, self.schema = read_features(X)
         y, self.labels = read_target(y, len(x), classify)
         arrays: tuple[Any, ...] = x.copy() if x.size <= _MOST_COPIED else x, y, read_weights(weights, len(x))
