@@ -14,9 +14,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.core.memory import host_memory
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import cast, replace, signature
-from jaxsl.engine.chunks import host_memory, measure
+from jaxsl.engine.chunks import measure
 from jaxsl.engine.job import Job, replicate_key, streams
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
