@@ -117,10 +117,12 @@ def compiler_options(platform: str | None = None) -> dict[str, Any]:
     """For jax 0.10 on a CPU. Its older code generator compiles in half the time, and the code is as fast.
 
     It also drops optimisation barriers before it fuses, unless told not to. Later versions keep them.
+    A very small loop must then stay a loop: turned into one kernel, it cannot hold a barrier, and fails to compile.
     """
     if jax.__version_info__ >= (0, 11):
         return {}
-    barriers = {"xla_disable_hlo_passes": "cse_barrier_expander"} if platform == "cpu" else {}
+    passes = "cse_barrier_expander,small-while-loop-hoisting"
+    barriers = {"xla_disable_hlo_passes": passes} if platform == "cpu" else {}
     return {"xla_cpu_use_fusion_emitters": False} | barriers
 
 

@@ -80,13 +80,7 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
     code_space.make_room()
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
-    try:
-        return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
-    except jax.errors.JaxRuntimeError as error:
-        if "opt-barrier" not in str(error):
-            raise
-        # jax 0.10 turns a very small loop into one kernel, which cannot hold a barrier. Barriers only add speed.
-        return Program(traced.lower().compile(compiler_options()), empty, most_chunks)
+    return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
 
 
 code_space.caches.append(build.cache_clear)
