@@ -10,7 +10,10 @@ import scipy.linalg
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.solvers.status import Info, Status
-from jaxsl.solvers.whitening import solve_positive
+from jaxsl.solvers.whitening import solve_positive, whitener
+
+_FEW_CLASSES = 4
+_BLOCK_ENTRIES = 2**18  # the most entries of a temporary array that grows with the rows, classes and columns at once
 
 
 def contrasts(n_classes: int) -> np.ndarray:
@@ -45,11 +48,16 @@ class Likelihood(NamedTuple):
     def scores(self, theta: Array) -> Array:
         return theta @ self.design.T
 
-    def pull(self, theta: Array) -> Array:
-        """The gradient of the penalty, and of a term that pins the parameters of absent classes to 0."""
+    @property
+    def pin(self) -> Float[Array, "K-1 K-1"]:
+        """The Hessian, for any one column, of a term that holds the parameters of absent classes at 0."""
         absent = ~self.present
         pin = absent.any()[None, None] if len(absent) == 2 else (self.contrasts * absent[None]) @ self.contrasts.T
-        return 2 * (theta @ self.root.T * self.strength[None]) @ self.root + self.weights.sum() * (pin * 1) @ theta
+        return self.weights.sum() * (pin * 1)
+
+    def pull(self, theta: Array) -> Array:
+        """The gradient of the penalty and of the pin."""
+        return 2 * (theta @ self.root.T * self.strength[None]) @ self.root + self.pin @ theta
 
     def evaluate(self, theta: Array, scores: Array) -> tuple[Array, Array, Array]:
         """The objective, its gradient, and the curvature of each row in the form that `bend` takes."""
@@ -83,15 +91,46 @@ class Likelihood(NamedTuple):
     def hessian(self, curvature: Array, gram: Callable[[Array], Array] | None = None) -> Array:
         """A square matrix over the flattened `theta`. `gram` maps row weights to the design's Gram matrix."""
         free, (n, q) = len(self.labels) - 1, self.design.shape
+        # One Gram matrix per pair of classes is fastest, but needs a weighted copy of the rows for every pair.
+        if free >= (_FEW_CLASSES if gram is None else max(_FEW_CLASSES, min(q, 16))):
+            return self._hessian_of_many_classes(curvature) + self.penalty_hessian()
         units = jnp.broadcast_to(jnp.eye(free, dtype=curvature.dtype)[:, :, None], (free, free, n))
         row_weights = jax.vmap(lambda unit: self.bend(curvature, unit))(units)
         blocks = jax.vmap(jax.vmap(gram or (lambda w: (self.design.T * w[None]) @ self.design)))(row_weights)
         return blocks.transpose(0, 2, 1, 3).reshape(free * q, -1) + self.penalty_hessian()
 
+    def _hessian_of_many_classes(self, proba: Float[Array, "K n"]) -> Array:
+        """The likelihood's Hessian, from a block of rows at a time.
+
+        For classes `k != l` its part is `-sum(w * p_k * p_l * x x')`, and one matrix product gives all of those.
+        Probabilities sum to 1, so the part for `k == l` is minus the sum of the others. Found that way, it does not
+        cancel to rounding as `p - p^2` does.
+        """
+        (n_classes, n), q = proba.shape, self.design.shape[1]
+        count = -(-n // max(_BLOCK_ENTRIES // (n_classes * q), 256))
+
+        def in_blocks(rows: Array) -> Array:
+            return jnp.pad(rows, ((0, -n % count), (0, 0))).reshape(count, -1, rows.shape[1])
+
+        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            rows = (block[0][:, :, None] * block[1][:, None]).reshape(-1, n_classes * q)
+            return total + rows.T @ rows, None
+
+        blocks = in_blocks(proba.T * jnp.sqrt(self.weights)[:, None]), in_blocks(self.design)
+        pairs = jax.lax.scan(add, jnp.zeros((n_classes * q,) * 2, proba.dtype), blocks)[0]
+        same = jnp.eye(n_classes, dtype=bool)[:, None, :, None]
+        pairs = jnp.where(same, 0, pairs.reshape(n_classes, q, n_classes, q))
+        by_class = jnp.where(same, pairs.sum(axis=2, keepdims=True), -pairs)
+        # The matrix is symmetric, so each side takes the contrasts on its first axis, with one transpose between.
+        half = (self.contrasts @ by_class.reshape(n_classes, -1)).reshape(-1, n_classes * q)
+        return (self.contrasts @ half.T.reshape(n_classes, -1)).reshape(len(half), -1)
+
     def penalty_hessian(self) -> Array:
-        free, q = len(self.labels) - 1, self.design.shape[1]
-        units = jnp.eye(free * q, dtype=self.design.dtype).reshape(-1, free, q)
-        return jax.vmap(self.pull)(units).reshape(free * q, -1)
+        free, q = (jnp.eye(size, dtype=self.design.dtype) for size in (len(self.labels) - 1, self.design.shape[1]))
+        return jnp.kron(free, 2 * self.penalty_gram()) + jnp.kron(self.pin, q)
+
+    def penalty_gram(self) -> Float[Array, "q q"]:
+        return (self.root.T * self.strength[None]) @ self.root
 
     def margins(self, scores: Array) -> tuple[Array, Array]:
         """By how much each row's own class beats each other one, and which of those comparisons count."""
@@ -107,6 +146,28 @@ class Likelihood(NamedTuple):
         most = jnp.where(counts, gain, 0).max()
         endless = (most > 0.3) & (~counts | (gain > -0.01 * most) | (margin > 20)).all()
         return endless | (~counts | (margin > 0)).all()
+
+    def far_rows(self, theta: Array) -> Bool[Array, " n"]:
+        """Rows that `theta` fits almost perfectly, if the other rows seem to leave some direction undetermined.
+
+        That happens under quasi-complete separation. It also happens when a row lies so far out that, in whitened
+        coordinates, all the others shrink to a point. Newton's steps then move that row alone, as if it were
+        separated, and `theta` cannot be trusted. Only a fit without these rows can tell the two cases apart.
+        """
+        margin, counts = self.margins(self.scores(theta))
+        beaten, total = counts & (margin > 10), self.weights.sum()
+        # With several classes, a far row can hold one rival close and still hide the others' slopes.
+        high_leverage = self.weights * (self.design**2).sum(axis=1) > total / 4
+        far = beaten.any(axis=0) & ((beaten == counts).all(axis=0) | high_leverage)
+        gram = (self.design.T * jnp.where(far, 0, self.weights)[None]) @ self.design + self.penalty_gram()
+        sizes = jnp.maximum(jnp.diagonal(gram), total)
+        determined = (sizes * (whitener(gram) ** 2).sum(axis=1)).max() <= jnp.finfo(gram.dtype).eps ** -0.5
+        return far & ~determined
+
+    def all_correct(self, theta: Array) -> Bool[Array, ""]:
+        """Whether every row is on its own side, which proves that the classes are separated."""
+        margin, counts = self.margins(self.scores(theta))
+        return (~counts | (margin > 0)).all()
 
 
 Direction = Callable[[Likelihood, Array, Array], Array]
@@ -249,7 +310,10 @@ def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Arr
         return theta, jnp.array([info.status, info.steps], theta.dtype)
 
     def solve_linear(hessian_times: Callable, right: Array) -> Array:
-        hessian = jax.jacfwd(hessian_times)(right).reshape(right.size, -1)
+        # Each column of the Hessian takes a score for every row and class, so only some are found at a time.
+        units = jnp.eye(right.size, dtype=right.dtype).reshape(-1, *right.shape)
+        at_once = min(max(_BLOCK_ENTRIES // problem.labels.size, 1), right.size)
+        hessian = jax.lax.map(hessian_times, units, batch_size=at_once).reshape(right.size, -1)
         return solve_positive(hessian, right.reshape(-1)).reshape(right.shape)
 
     theta, report = jax.lax.custom_root(problem.gradient, start, solve, solve_linear, has_aux=True)
