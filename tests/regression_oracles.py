@@ -1,8 +1,11 @@
-"""Ridge regression and its bias and variance in plain NumPy, to hold jaxsl against."""
+"""Ridge regression and its bias and variance by scikit-learn and NumPy, to hold jaxsl against."""
 
 import itertools
 
 import numpy as np
+import scipy.linalg
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.preprocessing import StandardScaler
 
 import jaxsl as sl
 
@@ -16,20 +19,23 @@ def name_of(options):
 
 
 def ridge(columns, y, weights=None, l2=0.0, intercept=True, penalize_intercept=False, standardize=False):
-    """`(coef, intercept)` by the SVD: the solution of least norm where there are several."""
-    weights = np.ones(len(y)) if weights is None else weights
+    """`(coef, intercept)` by scikit-learn: the solution of least norm where there are several."""
     p, free_level = columns.shape[1], intercept and not penalize_intercept
-    centre = np.average(columns, axis=0, weights=weights) if standardize or free_level else np.zeros(p)
-    spread = np.sqrt(np.average((columns - centre) ** 2, axis=0, weights=weights)) if standardize else np.ones(p)
-    level = np.average(y, weights=weights) if free_level else 0.0
-    design = (columns - centre) / spread
+    if p == 0 and (free_level or not intercept):
+        return np.zeros(0), np.average(y, weights=weights) * intercept
+    scale = StandardScaler(with_mean=False).fit(columns, sample_weight=weights).scale_ if standardize and p else 1.0
+    design = columns / scale
     if intercept and penalize_intercept:
         design = np.column_stack([design, np.ones(len(y))])
-    u, s, vt = np.linalg.svd(np.sqrt(weights)[:, None] * design, full_matrices=False)
-    gain = np.divide(s, s**2 + l2, out=np.zeros_like(s), where=s > 1e-11 * s.max(initial=0))
-    theta = vt.T @ (gain * (u.T @ (np.sqrt(weights) * (y - level))))
-    coef = theta[:p] / spread
-    return coef, level + theta[p:].sum() - centre @ coef
+    if l2 == 0:
+        peer = LinearRegression(fit_intercept=free_level, tol=1e-11).fit(design, y, weights)
+        return peer.coef_[:p] / scale, peer.intercept_ + peer.coef_[p:].sum()
+    # The solution lies in the span of the rows. Fitting there keeps a tiny l2 from magnifying rounding outside it.
+    centre = np.average(design, axis=0, weights=weights) * free_level
+    span = scipy.linalg.orth((design - centre)[slice(None) if weights is None else weights > 0].T, rcond=1e-11)
+    peer = Ridge(l2, fit_intercept=free_level, solver="svd").fit(design @ span, y, weights)
+    theta = span @ peer.coef_
+    return theta[:p] / scale, peer.intercept_ + theta[p:].sum()
 
 
 def ridge_predictions(columns, y, test_columns, weights=None, **options):

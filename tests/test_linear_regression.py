@@ -22,6 +22,11 @@ WIDE = RNG.normal(size=(6, 9)) * np.arange(1, 10) + 1
 KEY = jax.random.key(0)
 
 
+def derivative(function, at, step):
+    """A second-order difference from the right, as a penalty cannot be negative."""
+    return (4 * function(at + step) - 3 * function(at) - function(at + 2 * step)) / (2 * step)
+
+
 def assert_fit(fit, expected, rtol=1e-9):
     assert_allclose(np.r_[fit.coef, fit.intercept], np.r_[expected], rtol=rtol, atol=1e-12)
 
@@ -48,13 +53,12 @@ def test_every_option_matches_the_formula(design, options):
 def precise_polynomial_ridge(x, y, degree, l2, intercept, penalize_intercept, standardize):
     with mpmath.workdps(120):
         columns = np.array([[mpmath.mpf(value) ** k for k in range(1, degree + 1)] for value in x])
-        centre = columns.mean(axis=0) * int(standardize)
-        spread = ((columns - centre) ** 2).mean(axis=0) ** 0.5 if standardize else 1
-        design = np.column_stack([(columns - centre) / spread, np.full(len(x), mpmath.mpf(intercept))])
+        spread = ((columns - columns.mean(axis=0)) ** 2).mean(axis=0) ** 0.5 if standardize else 1
+        design = np.column_stack([columns / spread, np.full(len(x), mpmath.mpf(intercept))])
         penalty = np.diag([mpmath.mpf(l2)] * degree + [mpmath.mpf(l2 * penalize_intercept if intercept else 1)])
         theta = mpmath.lu_solve(mpmath.matrix(design.T @ design + penalty), mpmath.matrix(design.T @ y))
         coef = np.array(list(theta[:degree])) / spread
-        return coef.astype(float), float(theta[degree] - centre @ coef)
+        return coef.astype(float), float(theta[degree])
 
 
 @pytest.mark.filterwarnings("ignore::jaxsl.FitWarning")
@@ -125,7 +129,7 @@ def test_the_pure_layer_composes_with_jit_vmap_and_grad(dtype, tolerance, standa
         values, (by_l2, by_y) = jax.device_get(function(*(a.astype(dtype) for a in (penalties, x, Y, WEIGHTS))))
     assert values.dtype == by_l2.dtype == dtype
     assert_allclose(values, [expected(l2) for l2 in penalties], rtol=tolerance)
-    assert_allclose(by_l2, [(expected(l2 + 1e-4) - expected(l2 - 1e-4)) / 2e-4 for l2 in penalties], rtol=tolerance)
+    assert_allclose(by_l2, [derivative(expected, l2, 1e-4) for l2 in penalties], rtol=tolerance)
     assert_allclose(by_y[1], [expected(0.5, unit) for unit in np.eye(20)], atol=tolerance)
 
 
@@ -138,7 +142,7 @@ def test_the_gradient_in_l2_of_a_rank_deficient_fit(x, x64):
         return model.coefficients(model.train(KEY, x, y)[0])[0].sum()
 
     penalties = np.array([0.0, 0.5])
-    expected = [(ridge(x, y, l2=l2 + 1e-6)[0] - ridge(x, y, l2=l2 - 1e-6)[0]).sum() / 2e-6 for l2 in penalties]
+    expected = [derivative(lambda l2: ridge(x, y, l2=l2)[0].sum(), l2, 1e-6) for l2 in penalties]
     assert_allclose(jax.jit(jax.vmap(jax.grad(total)))(penalties), expected, rtol=1e-5)
 
 

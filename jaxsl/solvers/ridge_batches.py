@@ -64,7 +64,15 @@ def solve_by_orthogonalising(
     v, along = v.reshape(sets, -1, q, q), along.reshape(sets, -1, q)
     objective = residual.reshape(sets, -1, 1) + along**2 @ (1 - widths).T
     theta, rss = _nested(v, along, objective, penalty, l2, widths)
-    return Solutions(theta, jnp.maximum(rss, 0), jnp.sqrt(_inflation(v, sizes, typical)))
+    rss, condition = jnp.maximum(rss, 0), jnp.sqrt(_inflation(v, sizes, typical))
+    if penalty is not None:
+        # Where only a tiny penalty holds a direction, as for a constant column, its coefficient should be near 0.
+        # The rounding in that column is fitted to the residuals, and magnified by the whole condition number.
+        misfit = jnp.sqrt(rss[..., -1] / typical)
+        share = misfit / (misfit + jnp.linalg.norm(theta[..., -1, :], axis=-1))
+        magnified = typical * (v**2).sum(axis=(-2, -1)) * share
+        condition = jnp.maximum(condition, jnp.where((l2[None] > 0) & (misfit > 0), magnified, 0).max(axis=1))
+    return Solutions(theta, rss, condition)
 
 
 def solve_path(gram: Float[Array, "sets q+1 q+1"], l2: Float[Array, " penalties"], scale: Array) -> Solutions:

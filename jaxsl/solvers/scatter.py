@@ -1,4 +1,7 @@
-"""Centred Gram matrices of blocks of rows, which merge without cancellation."""
+"""Centred Gram matrices of blocks of rows, which merge without cancellation.
+
+A constant column has products of exactly 0. Were rounding left there, a solver would fit it as if it were data.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 _ENTRIES = 2**17  # rows are gathered a cache-sized piece at a time, so the data are read once and never copied
+_HARDLY = 1e-10  # more than the relative rounding error of any mean
 
 
 class Scatter(NamedTuple):
@@ -18,7 +22,8 @@ class Scatter(NamedTuple):
     def merged(self, chosen: Any) -> "Scatter":
         """Chan's update, for all the chosen blocks at once. The others add exact zeros."""
         weights = self.weight * chosen
-        mean = weights @ self.mean / weights.sum()
+        anchor = self.mean[weights.argmax()]  # measured from one block's mean, equal means average exactly
+        mean = anchor + weights @ (self.mean - anchor[None]) / weights.sum()
         gaps = self.mean - mean[None]
         within = (chosen @ self.products.reshape(len(weights), -1)).reshape(self.products.shape[1:])
         return Scatter(weights.sum(), mean, within + (gaps.T * weights[None]) @ gaps)
@@ -47,4 +52,12 @@ def scatter_of(columns: np.ndarray, y: np.ndarray, weights: np.ndarray, rows: np
         products[p] += np.append(target @ x, target @ target)
     products[:, p] = products[p]
     mean = totals @ means / totals.sum()
-    return Scatter(totals.sum(), mean, products + ((means - mean).T * totals) @ (means - mean))
+    products += ((means - mean).T * totals) @ (means - mean)
+
+    # Comparing the values themselves is another pass over the data, so it is kept for columns that hardly vary.
+    suspects = np.flatnonzero(np.diagonal(products)[:p] <= totals.sum() * (_HARDLY * mean[:p]) ** 2)
+    values = columns[rows[:, None], suspects]
+    constant = suspects[(values == values[0]).all(axis=0)]
+    mean[constant] = columns[rows[0], constant]
+    products[constant] = products[:, constant] = 0
+    return Scatter(totals.sum(), mean, products)

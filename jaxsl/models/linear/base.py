@@ -20,6 +20,9 @@ from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
 
+ROUNDING = 8
+"""A column counts as constant if its standard deviation is at most this many machine epsilons of its mean."""
+
 
 class Frame(NamedTuple):
     """How a fit sees its inputs: the basis's columns in `state`, less `centre`."""
@@ -83,6 +86,11 @@ class LinearModel(Model):
     @property
     def weights_repeat_rows(self) -> bool:
         return is_library(type(as_basis(self.basis)))  # a user's `draw` might read the rows
+
+    @property
+    def has_free_intercept(self) -> bool:
+        """Whether an unpenalised intercept absorbs any shift of the columns, so that centring changes no prediction."""
+        return self.intercept and not self.penalize_intercept
 
     @property
     def score_shape(self) -> tuple[int, ...]:
@@ -155,10 +163,7 @@ class LinearModel(Model):
     def penalty(self, params: LinearParams) -> Array:
         coef, constant = self.coefficients(params)
         if params.frame.spread is not None:
-            coef, constant = (
-                coef * jnp.broadcast_to(params.frame.spread, coef.shape),
-                0.0 if params.level is None else params.level,
-            )
+            coef = coef * jnp.broadcast_to(params.frame.spread, coef.shape)
         l2 = jnp.asarray(self.l2, coef.dtype)
         total = (jnp.broadcast_to(l2, coef.shape) * coef**2).sum()
         return total + l2 * jnp.square(constant).sum() if self.penalize_intercept else total
@@ -169,17 +174,20 @@ class LinearModel(Model):
 
     def frame(self, key: PRNGKeyArray, x: Array, weights: Array) -> Frame:
         """A frame in which the columns are well conditioned. It never changes the model."""
-        basis, centred = as_basis(self.basis), self.intercept or self.standardize
-        state = basis.condition(basis.draw(key, x), x, weights, shift=centred)
-        if not centred:
-            return Frame(state)
-        frame = Frame(state, weighted_mean(basis.columns(state, x), weights))
-        if not self.standardize:
-            return frame
-        columns = self.columns(frame, x)
-        if (conversion := basis.conversion(state)) is not None:
-            columns = columns @ conversion[1][1:, 1:]
-        return frame._replace(spread=_spread(columns, weights))
+        basis = as_basis(self.basis)
+        state = basis.condition(basis.draw(key, x), x, weights, shift=self.intercept)
+        frame = Frame(state, weighted_mean(basis.columns(state, x), weights) if self.intercept else None)
+        return frame._replace(spread=self.spread(key, state, x, weights)) if self.standardize else frame
+
+    def spread(self, key: PRNGKeyArray, state: PyTree, x: Array, weights: Array) -> Float[Array, " p"]:
+        """The weighted standard deviation of each of the user's columns, or 1 for a constant one."""
+        basis = as_basis(self.basis)
+        own = basis.columns(basis.draw(key, x), x)
+        if (conversion := basis.conversion(state)) is None:
+            return _spread(own, weights)
+        # The conditioned columns give more digits, but converting them back leaves rounding in a constant column.
+        columns = basis.columns(state, x)
+        return _spread(own, weights, (columns - weighted_mean(columns, weights)[None]) @ conversion[1][1:, 1:])
 
     def coordinates(self, frame: Frame, p: int, dtype: Any) -> Coordinates:
         """Between a frame's `slope` and the coefficients that `l2` acts on."""
@@ -192,7 +200,7 @@ class LinearModel(Model):
         """The same for `[level, *slope]`, always as matrices."""
         to_user, from_user = (jnp.diag(m) if m.ndim == 1 else m for m in self.coordinates(frame, p, dtype))
         origin = jnp.zeros(p, dtype)  # the frame's columns where the model's own are 0
-        if frame.centre is not None and not self.standardize:
+        if frame.centre is not None:
             conversion = as_basis(self.basis).conversion(frame.state)
             origin = (0 if conversion is None else conversion[0][0, 1:]) - frame.centre
         return Coordinates(_with_first_row(to_user, origin), _with_first_row(from_user, -origin @ from_user))
@@ -203,9 +211,10 @@ class LinearModel(Model):
         frame = Frame(basis.draw(basis_key, x))
         columns = self.columns(frame, x)
         if self.standardize:
-            centre = weighted_mean(columns, weights)
-            spread = _spread(columns - centre[None], weights)
-            frame, columns = Frame(frame.state, centre, spread), (columns - centre[None]) / spread[None]
+            centre = weighted_mean(columns, weights) if self.has_free_intercept else None
+            spread = _spread(columns, weights)
+            frame = Frame(frame.state, centre, spread)
+            columns = self.columns(frame, x) / spread[None]
         dtype = self.dtype or x.dtype
         y = y if self.is_classifier else y.astype(dtype)
         bare = replace(self, basis=None, standardize=False)
@@ -218,10 +227,21 @@ class LinearModel(Model):
         return LinearParams(slope, params.level, frame), info
 
 
-def _spread(centred: Array, weights: Array) -> Array:
-    """Weighted standard deviations, divisor n. A constant column is left as it is."""
-    variance = weights @ jnp.where(weights[:, None] > 0, centred, 0) ** 2 / weights.sum()
-    return jnp.sqrt(jnp.where(variance > 0, variance, 1))
+def _spread(columns: Array, weights: Array, deviations: Array | None = None) -> Array:
+    """Weighted standard deviations, divisor n. A constant column gets 1, so that its rounding is not scaled up.
+
+    `deviations` from the columns' means may be given, if they are known more precisely than subtraction would tell.
+    """
+
+    def mean_square(values: Array) -> Array:
+        return weights @ jnp.where(weights[:, None] > 0, values, 0) ** 2 / weights.sum()
+
+    mean = weighted_mean(columns, weights)
+    variance = mean_square(columns - mean[None])
+    constant = jnp.sqrt(variance) <= ROUNDING * jnp.finfo(columns.dtype).eps * jnp.abs(mean)
+    if deviations is not None:
+        variance = mean_square(deviations)
+    return jnp.sqrt(jnp.where(constant | (variance == 0), 1, variance))
 
 
 def _with_first_row(matrix: Array, row: Array) -> Array:

@@ -31,7 +31,7 @@ class LinearRegression(LinearModel):
         intercept: Fit a constant term.
         penalize_intercept: Add `l2 * intercept^2` to the objective.
         standardize: Work on columns standardised within each training set, so that `l2` treats them alike.
-            `coef` is still reported in the user's units.
+            `coef` is still reported in the user's units. With no free intercept, they are scaled but not centred.
         solver: `None` for the exact solution, or `GradientDescent` or `SGD`.
 
     >>> x = jnp.array([[0.0], [1.0], [2.0]])

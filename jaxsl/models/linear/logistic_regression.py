@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.trees import cast
 from jaxsl.models.base import Setting, Shortcut, training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
 from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.logistic_newton import fit_by_newton
 from jaxsl.models.linear.logistic_shortcuts import logistic_shortcuts
 from jaxsl.models.probabilities import log_probabilities
-from jaxsl.solvers.least_squares import orthonormaliser
-from jaxsl.solvers.newton import Likelihood, contrasts, differentiable_newton
 from jaxsl.solvers.status import Info, Status
-from jaxsl.solvers.whitening import whitener
 
 
 class LogisticRegression(LinearModel, Classifier):
@@ -48,7 +45,7 @@ class LogisticRegression(LinearModel, Classifier):
         present = (labels & (weights[None] > 0)).any(axis=1)
         unpenalised = jnp.all(jnp.asarray(self.l2) == 0)
         if self.solver is None:
-            params, info = model._newton(key, x, labels, weights, unpenalised)
+            params, info = fit_by_newton(model, jax.random.split(key)[0], x, labels, weights)
         else:
             params, info = model.descend(key, x, y, weights)
             if params.level is not None and model.score_shape:
@@ -58,42 +55,6 @@ class LogisticRegression(LinearModel, Classifier):
             info = info._replace(status=Status.SEPARATED.where(unpenalised & beaten.all(), info.status))
         mask = jnp.where(present, 0, -jnp.inf).astype(params.slope.dtype)
         return params._replace(mask=mask), info._replace(status=Status.MISSING_CLASS.where(~present.all(), info.status))
-
-    def _newton(
-        self, key: PRNGKeyArray, x: Array, labels: Array, weights: Array, unpenalised: Array
-    ) -> tuple[LinearParams, Info]:
-        """Newton's method runs on orthonormal columns, which settle the conditioning and the rank beforehand."""
-        frame = self.frame(jax.random.split(key)[0], x, weights)
-        columns = jnp.where(weights[:, None] > 0, self.columns(frame, x), 0)
-        p, first = columns.shape[1], 0 if self.intercept else 1
-        design = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)[:, first:]
-        coordinates = jax.tree.map(lambda m: m[first:, first:], self.coordinates_with_level(frame, p, x.dtype))
-        to_user = coordinates.to_user
-        l2 = jnp.asarray(self.l2, x.dtype)
-        strength = jnp.concatenate([(l2.sum() * self.penalize_intercept)[None], jnp.broadcast_to(l2, p)])[first:]
-        blur = jnp.pad(self.blur(frame, p, x.dtype), (1, 0))[first:]
-        if l2.ndim:  # all positive, so rank is no concern
-            mix = whitener((design.T * weights[None]) @ design + (to_user.T * strength[None]) @ to_user)
-            live = jnp.ones(len(mix), dtype=bool)
-        elif self.intercept and not self.penalize_intercept:  # centred columns are orthogonal to the constant
-            mix, live = orthonormaliser(columns, weights, self.coordinates(frame, p, x.dtype), blur[1:])
-            mix = jnp.pad(mix, ((1, 0), (1, 0))).at[0, 0].set(jax.lax.rsqrt(weights.sum()))
-            live = jnp.pad(live, (1, 0), constant_values=True)
-        else:
-            mix, live = orthonormaliser(design, weights, coordinates, blur)
-        mix = mix * jnp.sqrt(weights.sum())
-
-        # Directions past the rank are columns of zeros; a penalty of their own keeps them at 0.
-        root = jnp.concatenate([to_user @ mix, jnp.diag(~live)])
-        strength = jnp.concatenate([strength, jnp.full(len(live), weights.sum())])
-        problem = cast(Likelihood(design @ mix, labels, weights, root, strength), self.dtype or x.dtype)
-        theta, info = differentiable_newton(problem, unpenalised)
-        theta = (mix @ theta.T).astype(theta.dtype)
-        theta = theta @ contrasts(len(labels)).astype(theta.dtype) if self.score_shape else theta[:, 0]
-        status = Status.RANK_DEFICIENT.where(unpenalised & (live.sum() < len(mix)), info.status)
-        return LinearParams(theta[1 - first :], theta[0] if self.intercept else None, frame), info._replace(
-            status=status
-        )
 
     def discriminants(self, params: LinearParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
         scores = self.scores(params, x)

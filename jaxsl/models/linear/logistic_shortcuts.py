@@ -22,6 +22,7 @@ from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
 
 _NEAR = 0.5  # the most that any score may change. Under separation, each Newton step changes some by more.
+_FAR = 1e3  # in usual distances from the middle. A nearer row cannot hide the others from Newton's method.
 
 
 class _Newton(Shortcut):
@@ -43,6 +44,8 @@ class _Newton(Shortcut):
     standardize: bool
     can_separate: bool
     checks_rank: bool
+    checks_far_rows: bool
+    """Whether the shared frame was fixed from a sample with a far row. `train` takes the fits that it may mislead."""
 
     @property
     def pooled(self) -> bool:
@@ -67,7 +70,10 @@ class _Newton(Shortcut):
         mask = jnp.where(problem.present, 0, -jnp.inf).astype(weights.dtype)
 
         def fit_cell(l2: Array, cell: Array) -> Outcome:
-            theta, status, done = self.solve(problem._replace(strength=l2 * problem.strength), l2, cell)
+            penalised = problem._replace(strength=l2 * problem.strength)
+            theta, status, done = self.solve(penalised, l2, cell)
+            if self.checks_far_rows:
+                done &= ~penalised.far_rows(theta).any() | ((l2 == 0) & penalised.all_correct(theta))
 
             def output(columns: Array) -> Array:
                 scores = theta @ columns.T
@@ -84,7 +90,10 @@ class _Newton(Shortcut):
             return Outcome(predictions, mean_loss(self.loss(fitted, y), weights), status, done)
 
         outcome = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
-        return outcome._replace(done=outcome.done.all() & self.well_conditioned(problem))
+        done = outcome.done.all() & self.well_conditioned(problem)
+        if self.pool is None:  # a training set may have a far row that the frame's sample lacked
+            done &= jnp.abs(columns).max() <= 10 * _FAR
+        return outcome._replace(done=done)
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
         start = jnp.zeros((self.n_classes - 1, len(self.root)), l2.dtype)
@@ -96,7 +105,7 @@ class _Newton(Shortcut):
             return jnp.array(True)
         columns, weights = problem.design, problem.weights
         gram = (columns.T * weights[None]) @ columns if self.table is None else self.table(weights)
-        gram = gram + self.l2.min() * (self.root.T * problem.strength[None]) @ self.root
+        gram = gram + self.l2.min() * problem.penalty_gram()
         return (jnp.maximum(jnp.diagonal(gram), weights.sum()) * (whitener(gram) ** 2).sum(axis=1)).sum() <= self.limit
 
 
@@ -150,6 +159,17 @@ def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[
     return jax.tree.map(lambda array: array[jnp.argsort(order)], fits)
 
 
+def _has_far_row(columns: np.ndarray) -> bool:
+    """Whether some value is far from its column's median, beside the usual distance of those that differ from it."""
+    sample = columns[:: max(len(columns) // 256, 1)]
+    middle = np.median(sample, axis=0)
+    distances = np.sort(np.abs(sample - middle), axis=0)
+    ties = (distances == 0).sum(axis=0)
+    usual = np.take_along_axis(distances, ((ties + len(sample) - 1) // 2)[None], axis=0)[0]
+    reach = np.maximum(columns.max(axis=0) - middle, middle - columns.min(axis=0))
+    return bool((reach > _FAR * usual).any())
+
+
 def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Setting) -> list[Shortcut]:
     """The applicable solvers, fastest first."""
     model, n = cells[0], setting.n_train
@@ -166,7 +186,7 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
     pooled = setting.pooled and len(columns) <= 2 * n
     limit = condition_limit(dtype)
     # A penalty that is felt in every direction keeps each training set well conditioned, whatever rows it lacks.
-    felt = np.linalg.svd(root, compute_uv=False)[: q - (model.intercept and not model.penalize_intercept)]
+    felt = np.linalg.svd(root, compute_uv=False)[: q - model.has_free_intercept]
     checks_rank = model.standardize or not np.all(l2.min() * felt**2 * limit > q * reference.shares.sum())
     fields: tuple[Any, ...] = (
         replace(reference.design, mix=mix),
@@ -181,6 +201,7 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
         model.standardize,
         bool(l2.min() == 0),
         bool(checks_rank),
+        _has_far_row(setting.x) or _has_far_row(reference.columns),
     )
     careful = _Newton(*fields)
     if not pooled or n < 5 * q:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.core.trees import call_compiled
 from jaxsl.models.base import Outcome, Setting, Shortcut
-from jaxsl.models.linear.base import LinearModel
+from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import Basis, as_basis
 from jaxsl.solvers.ridge_batches import solve_dual
 from jaxsl.solvers.status import Status
@@ -42,11 +42,11 @@ class _Dual(Shortcut):
         slope = theta * scale
         theta = jnp.concatenate([level[..., None] - slope @ means.mT, slope], axis=-1)
         status = jnp.broadcast_to(Status.RANK_DEFICIENT.where(self.l2 == 0)[None], rss.shape)
-        # A column that centring has cancelled to rounding must not be standardised into a real one.
-        lost = jnp.abs(means * scale).max(axis=(1, 2)) if self.standardize else 0
-        return Outcome(
-            theta, rss / weights.sum(axis=1, keepdims=True), status, jnp.maximum(condition, lost) <= self.limit
-        )
+        done = condition <= self.limit
+        if self.standardize:  # a column that centring has cancelled to rounding must not be scaled into a real one
+            rounding = ROUNDING * jnp.finfo(means.dtype).eps * jnp.abs(self.centre[None, None] + means)
+            done &= ((jnp.abs(means * scale) <= self.limit) & (rounding * scale < 1)).all(axis=(1, 2))
+        return Outcome(theta, rss / weights.sum(axis=1, keepdims=True), status, done)
 
 
 def dual_shortcuts(model: LinearModel, l2: np.ndarray, setting: Setting, limit: float) -> list[Shortcut]:

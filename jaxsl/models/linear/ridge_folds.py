@@ -14,7 +14,7 @@ from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import call_compiled, signature
 from jaxsl.models.base import Setting
 from jaxsl.models.held_out import UNUSED, FoldScorer, Scores, Splits
-from jaxsl.models.linear.base import LinearModel
+from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path
 from jaxsl.solvers.scatter import Scatter, scatter_of
@@ -94,7 +94,7 @@ class _FromBlocks(FoldScorer):
         centre = train.mean * self.intercept
         gram = train.about(centre)
         spread = jnp.sqrt(jnp.diagonal(gram) / train.weight)
-        scale = (1 / spread).at[-1].set(1) if self.standardize else jnp.ones_like(spread)
+        scale = (1 / jnp.where(spread > 0, spread, 1)).at[-1].set(1) if self.standardize else jnp.ones_like(spread)
         gram = gram * jnp.outer(scale, scale)
         theta, rss, condition = self.solver(gram)
         slope = theta.reshape(-1, len(gram) - 1) * scale[None, :-1]
@@ -107,6 +107,8 @@ class _FromBlocks(FoldScorer):
         terms = (jnp.abs(residual) @ jnp.sqrt(jnp.diagonal(test.products))) ** 2
         level = jnp.abs(residual) @ jnp.abs(centre) / jnp.sqrt(jnp.minimum(squares / test.weight, spread[-1] ** 2))
         done = (condition.max() <= _LIMIT) & (terms <= 100 * _LIMIT * squares).all() & (level <= _LIMIT).all()
+        # A constant column has a spread of exactly 0. One that varies only by rounding would pass for a real one.
+        done &= ((spread == 0) | (spread > 2 * ROUNDING * jnp.finfo(float).eps * jnp.abs(centre)))[:-1].all()
 
         predictions = None
         if self.rows is not None:
@@ -163,6 +165,7 @@ def _measure(columns: np.ndarray, setting: Setting, splits: Splits) -> tuple[Sca
 
 def _unit_diagonal(gram: np.ndarray) -> np.ndarray:
     spread = np.sqrt(np.diagonal(gram))
+    spread = np.where(spread == 0, 1, spread)
     return gram / np.outer(spread, spread)
 
 

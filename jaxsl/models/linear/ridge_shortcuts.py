@@ -95,15 +95,19 @@ class _Orthogonalised(_Cholesky):
 class _Path(_RidgeShortcut):
     """Its design is in the user's coordinates, where the penalty is a plain sum of squares."""
 
+    typical: Float[Array, " q"]
+    """Each column's usual sum of squares. One that is far below it holds only rounding, and must not be scaled up."""
+
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
         gram, model = self.gram(x, y, weights), self.design.model
         sizes = jnp.diagonal(gram, axis1=1, axis2=2)[:, :-1]
-        if not model.intercept or model.penalize_intercept:
+        if not model.has_free_intercept:
             return solve_path(gram, self.l2, sizes.sum(axis=1))
         centred, means = _centred(gram)[:, 1:, 1:], gram[:, 0, 1:] / gram[:, 0, :1]
         scale = jnp.ones_like(means)
         if self.standardize:
             scale = jax.lax.rsqrt(jnp.diagonal(centred, axis1=1, axis2=2) / gram[:, 0, :1]).at[:, -1].set(1)
+            sizes = jnp.maximum(sizes, self.typical[None])
         found = solve_path(
             centred * scale[:, None] * scale[:, :, None], self.l2, (sizes[:, 1:] * scale[:, :-1] ** 2).sum(axis=1)
         )
@@ -158,9 +162,9 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
     )
     tiers: list[Shortcut] = []
     if len(sizes) == 1 and len(l2) >= 6 and q > 12 and _path_condition(reference, l2[0], model) < gram_limit / 10:
-        tiers.append(
-            _Path(*shared(reference.from_user, 0.0 if model.penalize_intercept else mean, use_table, gram_limit))
-        )
+        fields = shared(reference.from_user, 0.0 if model.penalize_intercept else mean, use_table, gram_limit)
+        typical = reference.shares @ (reference.columns @ reference.from_user) ** 2
+        tiers.append(_Path(*fields, typical=typical.astype(dtype)))
     can_orthogonalise = q <= UNROLLED and not (model.standardize and l2[-1] > 0)
     if not can_orthogonalise or use_table or len(l2) > 2 or n >= 8 * q:
         tiers.append(_Cholesky(*shared(mix, mean, use_table, min(gram_limit, direct_limit**2)), *whitened))

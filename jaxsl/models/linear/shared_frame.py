@@ -14,14 +14,14 @@ from jaxtyping import Array, Float
 
 from jaxsl.core.trees import call_compiled, call_small, replace
 from jaxsl.models.base import Setting
-from jaxsl.models.linear.base import Frame, LinearModel
+from jaxsl.models.linear.base import ROUNDING, Frame, LinearModel
 from jaxsl.models.linear.bases import as_basis
 
 
 def shares_a_frame(model: LinearModel) -> bool:
     """Whether fixed coordinates can serve every training set."""
-    level_is_free = model.intercept and not model.penalize_intercept
-    return np.ndim(model.l2) == 0 and not as_basis(model.basis).is_random and (level_is_free or not model.standardize)
+    is_fixed = np.ndim(model.l2) == 0 and not as_basis(model.basis).is_random
+    return is_fixed and (model.has_free_intercept or not model.standardize)
 
 
 class SharedColumns(eqx.Module):
@@ -59,7 +59,7 @@ class Reference(eqx.Module):
         self.design = SharedColumns(model, frame, None)
         self.columns, self.test_columns, to_user, from_user = arrays
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)
-        if model.intercept and not model.penalize_intercept:
+        if model.has_free_intercept:
             self.to_user[0] = self.from_user[0, 1:] = 0
         self.shares = setting.weights * setting.n_train / len(setting.weights)
 
@@ -84,4 +84,9 @@ def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tup
     design = SharedColumns(model, frame, None)
     first = 0 if model.intercept else 1
     coordinates = model.coordinates_with_level(frame, model.n_coefficients(x.shape[1]) - model.intercept, x.dtype)
-    return frame, design(x), design(x_test), *(matrix[first:, first:] for matrix in coordinates)
+    columns = design(x)
+    if frame.centre is not None:  # whitening would scale up a column that varies only by rounding
+        rounding = ROUNDING * jnp.finfo(x.dtype).eps * jnp.abs(jnp.pad(frame.centre, (1, 0)))
+        spread = jnp.sqrt(weights @ columns**2 / weights.sum())
+        columns = jnp.where((spread <= rounding)[None], 0, columns)
+    return frame, columns, design(x_test), *(matrix[first:, first:] for matrix in coordinates)
