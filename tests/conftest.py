@@ -8,6 +8,7 @@ import pytest
 import threadpoolctl
 
 from jaxsl.engine import runner
+from tests import shape_checks
 
 # The tests spend their time tracing and compiling, not running, and already use every core.
 QUICK = ["backend_optimization_level=0", "llvm_disable_expensive_passes", "cpu_parallel_codegen_split_count=1"]
@@ -18,6 +19,7 @@ threadpoolctl.threadpool_limits(1)
 gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+shape_checks.install()
 
 
 @pytest.fixture(scope="session")

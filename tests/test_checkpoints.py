@@ -41,8 +41,8 @@ def whole():
 @pytest.fixture
 def computed(monkeypatch):
     """The replicate numbers that the engine is asked for."""
-    seen, advance = [], runner.Task.advance
-    monkeypatch.setattr(runner.Task, "advance", lambda *args: (seen.extend(args[1].tolist()), advance(*args)))
+    seen, advance = [], runner.Chain.advance
+    monkeypatch.setattr(runner.Chain, "advance", lambda *args: (seen.extend(args[1].tolist()), advance(*args)))
     return seen
 
 
@@ -164,10 +164,10 @@ def test_a_write_that_fails_once_is_tried_again(whole, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_before_it_is_delivered(whole, tmp_path, monkeypatch, number):
-    advance, previous = runner.Task.advance, signal.signal(number, signal.default_int_handler)
+    advance, previous = runner.Chain.advance, signal.signal(number, signal.default_int_handler)
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(runner.Task, "advance", lambda *args: (signal.raise_signal(number), advance(*args)))
+            patch.setattr(runner.Chain, "advance", lambda *args: (signal.raise_signal(number), advance(*args)))
             study(checkpoint=tmp_path / "run.npz")
         assert signal.getsignal(number) is signal.default_int_handler
     finally:

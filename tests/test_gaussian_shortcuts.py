@@ -2,14 +2,14 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from jaxsl.studies.shared.blocks import Plain
 from sklearn.datasets import load_breast_cancer
 
 import jaxsl as sl
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema
-from jaxsl.core.trees import call_compiled
-from jaxsl.models.base import Setting
-from jaxsl.studies.shared.blocks import Plain
-from jaxsl.studies.shared.cells import Cells
+from jaxsl.core.stacks import Stack
+from jaxsl.fitters.base import Survey
 from jaxsl.studies.shared.losses import LOSSES
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -23,9 +23,9 @@ def both_ways(cells, x, y, weights, loss, dtype="float64"):
     """The shortcut's outcome and the plain path's, for the same weightings of the rows."""
     x_test, n_classes = x[::7] + 0.1 * x.std(axis=0), int(y.max()) + 1
     cells = [cell.bind(Schema(None, (None,) * x.shape[1]), x, n_classes, dtype) for cell in cells]
-    (way,) = cells[0].shortcuts(cells, Setting(x, y, np.ones(len(x)), True, len(x), x_test, LOSSES[loss]))
+    (way,) = cells[0].shortcuts(cells, Survey(x, y, np.ones(len(x)), True, len(x), x_test, LOSSES[loss]))
     keys, stacked = jax.random.split(jax.random.key(0), len(weights)), [np.stack([a] * len(weights)) for a in (x, y)]
-    plain = Plain(Cells(cells), x_test, LOSSES[loss], dtype)
+    plain = Plain(Stack(cells), x_test, LOSSES[loss], dtype)
     outcomes = call_compiled(_run, way, keys, None, None, weights), call_compiled(_run, plain, keys, *stacked, weights)
     return jax.device_get(outcomes)
 

@@ -12,7 +12,7 @@ import jaxsl as sl
 from jaxsl.core.trees import signature
 from jaxsl.engine import program
 from jaxsl.engine.chunks import Chunk
-from jaxsl.studies.shared.run import Plan
+from jaxsl.studies.shared.run import Run
 
 # These run as one kernel for a whole batch. An SVD or a QR of the benchmarks' sizes would loop over it.
 BATCHED = {"cusolver_potrf_ffi", "cusolver_syevd_ffi", "cu_threefry2x32_ffi"}
@@ -53,16 +53,16 @@ class Lowered(Exception):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_cuda_lowering(name, monkeypatch):
-    def lower(plan, jobs, replicates):
+    def lower(run, replicates):
         """Takes the place of compiling, within the driver's own precision settings."""
-        traces = [program.trace(signature(job), Chunk(64, 4), (jax.devices()[0],), "cuda")[0] for job in jobs[0]]
+        traces = [program.trace(signature(job), Chunk(64, 4), (jax.devices()[0],), "cuda")[0] for job in run.chains[0]]
         raise Lowered(*(trace.lower(lowering_platforms=("cuda",)).as_text() for trace in traces))
 
-    monkeypatch.setattr(Plan, "_tasks", lower)
+    monkeypatch.setattr(Run, "_start_chains", lower)
     model, source, grid = STUDIES[name]()
     with pytest.raises(Lowered) as caught:
         sl.bias_variance(model, source, grid=grid, dtype="float32")
-    for text in caught.value.args:  # the shortcuts, and then the plain path
+    for text in caught.value.args:  # the fast paths, and then the plain path
         assert set(re.findall(r"custom_call @(\w+)", text)) <= BATCHED
         assert "callback" not in text
         products = [line for line in text.splitlines() if "dot_general" in line and "f32" in line]

@@ -1,10 +1,15 @@
 import ast
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 import jaxsl
+from jaxsl.core.arrays import mean_loss
 
 LAYERS = [
     "version",
+    "compat",
     "core",
     "files",
     "solvers",
@@ -12,6 +17,7 @@ LAYERS = [
     "models.linear",
     "models.generative",
     "sources",
+    "fitters",
     "decision",
     "engine",
     "report",
@@ -29,6 +35,8 @@ ROOT = Path(jaxsl.__file__).parent
 
 def rank(parts):
     """Of a module's innermost layer. `jaxsl` itself gives the names of `api`."""
+    if tuple(parts[:2]) == ("compat", "released"):  # old members of models, so it stands with them
+        return LAYERS.index("models")
     return LAYERS.index(next((name for name in (".".join(parts[:2]), *parts[:1]) if name in LAYERS), "api"))
 
 
@@ -46,3 +54,9 @@ def test_a_folder_imports_only_those_above_it():
     own = {path: rank(path.relative_to(ROOT).with_suffix("").parts) for path in files}
     assert len(files) > 50
     assert [(path.name, parts) for path in files for parts in imports(path) if rank(parts) > own[path]] == []
+
+
+def test_the_tests_check_annotated_shapes():
+    assert mean_loss(np.ones((2, 3)), np.ones((1, 3))).tolist() == [1, 1]
+    with pytest.raises(TypeError, match="weights is not"):
+        mean_loss(np.ones((3, 3)), np.ones((3, 1)))  # which would broadcast

@@ -204,22 +204,107 @@ def test_a_subclass_is_scored_by_its_own_methods():
 
 
 @pytest.mark.parametrize("parent", [sl.LinearRegression, sl.LogisticRegression, sl.LDA, sl.QDA, sl.NearestMean])
-def test_a_subclass_keeps_only_the_capabilities_that_still_hold(parent):
+def test_a_subclass_keeps_its_parents_promises_only_with_its_parents_train(parent):
     class Mixin:
         def train(self, key, x, y, weights=None): ...
 
     class Trained(Mixin, parent): ...
 
+    class Promised(Trained):
+        heeds_weights = True
+
     class Wider(parent):
         extra: float = eqx.field(kw_only=True)
 
-    class Same(parent):
-        def fold_scorer(self, cells, setting, splits, predict): ...
+    assert Wider(extra=1.0).heeds_weights and Promised().heeds_weights
+    assert not Trained().heeds_weights and not Trained().trains_by_solver
 
-    for hook in "shortcuts", "fold_scorer", "subset_scorer":
-        assert getattr(Trained, hook) is getattr(Wider, hook) is getattr(sl.Model, hook)
-    assert Same.shortcuts is parent.shortcuts
-    assert Wider(extra=1.0).heeds_weights and not Trained().heeds_weights
+
+def test_even_an_empty_subclass_is_fitted_by_its_own_train():
+    class Same(sl.LinearRegression): ...
+
+    models = {"fast": sl.LinearRegression(), "same": Same()}
+    assert sl.cross_validate(models, X, Y, folds=3).fitted_by == {"ridge_fold_grams": 3, "plain": 3}
+    study = sl.bias_variance(models, sl.Resampled(X, Y), replicates=8)
+    assert study.fitted_by == {"ridge_cholesky": 8, "plain": 8}
+
+
+def test_the_contract_is_small_and_the_released_hooks_still_answer():
+    assert len([name for name in vars(sl.Model) if not name.startswith("_")]) <= 12
+    model = sl.LinearRegression(sl.Polynomial(2), l2=3.0, solver=sl.SGD())
+    assert (model.n_coefficients(2), model.complexity(), model.with_limit(7).solver.max_epochs) == (6, -3.0, 7)
+    assert (model.settled(None), model.levels_by_column(), sl.LDA().n_coefficients(2)) == (None, {}, None)
+
+
+class Mean(sl.Model):
+    shrink: float = 0.0
+
+    def train(self, key, x, y, weights):
+        return (1 - self.shrink) * y.mean(), None
+
+    def apply(self, params, x):
+        return jnp.full(len(x), params)
+
+
+def test_a_users_released_hook_is_still_asked():
+    class Ranked(Mean):
+        def complexity(self):
+            return super().complexity() or -self.shrink
+
+    assert sl.cross_validate(Ranked(), X, Y + 9, grid={"shrink": [0, 1e-3, 2e-3]}).simplest == {"shrink": 2e-3}
+
+
+def test_fields_may_have_the_names_of_hooks():
+    class Named(Mean):
+        family: str = eqx.field(kw_only=True)
+        complexity: int = 3
+        settled: bool = True
+        n_coefficients: int = 1
+        levels_by_column: str = "none"
+        l2: str = "auto"
+        loss: str = "absolute"
+
+    class Bare(sl.Model):
+        family: str
+        name: str
+        size: int
+        train, apply, shrink = Mean.train, Mean.apply, 0.0
+
+    class Noted(Coin):
+        notes: str = "a coin"
+        sets: int = 3
+        check: bool = False
+
+    for model in Named(family="gaussian"), Bare("gaussian", "mean", 1):
+        assert sl.fit(model, X, Y).predict(X[:1]) == pytest.approx(Y.mean())
+        cv = sl.cross_validate(model, X, Y, folds="loo")
+        assert cv.error == pytest.approx(Y.var() * (30 / 29) ** 2)
+        study = sl.bias_variance(model, Noted(), grid={"family": ["a", "b"]}, replicates=500)
+        assert np.all(abs(study.variance - 0.021) < 4 * study.stderr.variance)
+
+
+class Raised(sl.Resampled):
+    def sample(self, input_key, label_key):
+        x, y, weights = super().sample(input_key, label_key)
+        return x, y + 100, weights
+
+
+class FirstRows(sl.Resampled):
+    def sample(self, input_key, label_key):
+        return tuple(column[:10] for column in self.pool)
+
+
+def test_a_subclass_of_resampled_is_drawn_from_by_its_own_sample():
+    line = X @ [1.0, -2.0]
+    for source in Raised(X, line), Raised(X, line, X, line):
+        study = sl.bias_variance(sl.LinearRegression(), source, replicates=30)
+        assert (study.error, study.fitted_by) == (pytest.approx(1e4), {"plain": 30})
+    assert sl.variance_sources(Mean(), FirstRows(X, Y, X, Y), replicates=4).variance == 0
+    np.testing.assert_array_equal(sl.replay(FirstRows(X, Y), 3).y, Y[:10])
+    with pytest.raises(ValueError, match=r"FirstRows has its own sample.*Give X_test"):
+        sl.bias_variance(Mean(), FirstRows(X, Y))
+    with pytest.raises(ValueError, match=r"Raised has its own sample.*disjoint"):
+        sl.bias_variance(Mean(), Raised(X, Y, X, Y, scheme="disjoint"))
 
 
 @pytest.mark.parametrize("model", [Shifted(), Huber()])

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from jaxsl.core.compiled import compile_small
 from jaxsl.core.precision import full_precision
 from jaxsl.core.traces import Trace, as_numpy, trace
-from jaxsl.core.trees import compile_small, join, split
+from jaxsl.core.trees import join, split
 
 EXAMPLES = 3
 _KEPT_ENTRIES = 256  # of each output

@@ -120,7 +120,7 @@ class _Reader:
 
 def as_numpy(value: Any) -> np.ndarray:
     """An array in a type that NumPy can save. A random key becomes its words, and `bfloat16` is widened."""
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.astype(float) if array.dtype.kind == "V" else array

@@ -2,21 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+import functools
+import inspect
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.core.code_space import make_room
-from jaxsl.core.lapack import without_deadlock
-from jaxsl.core.traces import trace
-from jaxsl.core.users_code import users_code
-
 Tree = TypeVar("Tree")
-
-_traced: list[Hashable] = []  # since there was last known to be room for more code
 
 
 def replace(module: Tree, **changes: Any) -> Tree:
@@ -79,72 +74,18 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf, tree)
 
 
-def call_compiled(function: Any, *args: Any) -> Any:
-    """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
-    _after_compiling()
-    # Waiting raises an error if memory ran out. Reading such a result at once would abort the process.
-    return jax.block_until_ready(_call(*_as_it_is_now(function, args)))
+def own_method(thing: Any, name: str) -> Any:
+    """The bound method of this name, or `None`. A user's field of the same name does not hide it."""
+    for cls in type(thing).__mro__:
+        if inspect.isfunction(found := vars(cls).get(name)) and name not in inspect.get_annotations(cls):
+            return functools.partial(found, thing)
+    return None
 
 
-def call_small(function: Any, *args: Any) -> Any:
-    """`call_compiled` for work so small that optimising its code would take longer than running it."""
-    _after_compiling()
-    return jax.block_until_ready(_call_unoptimised(*_as_it_is_now(function, args)))
+class OnHost(eqx.Module):
+    """Marks a model or a fitter that needs concrete arrays. A job that holds one is not compiled."""
 
 
-def compile_small(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `call_small`, for a function of arrays that is known not to change."""
-    return lambda *arrays: _call_unoptimised(*split((function, arrays)), None)
-
-
-def _as_it_is_now(function: Any, args: tuple[Any, ...]) -> tuple[list[Any], Hashable, Hashable]:
-    """The arrays, the skeleton, and a key that changes when a user's function in it computes something else."""
-    arrays, skeleton = split((function, args))
-    if not (names := users_code(args) or users_code(function)):
-        return arrays, skeleton, None
-    return arrays, skeleton, trace(lambda arrays: _rebuilt_call(arrays, skeleton), arrays, names).key
-
-
-def _rebuilt_call(arrays: list[Any], skeleton: Hashable) -> Any:
-    function, args = join(arrays, skeleton)
-    return function(*args)
-
-
-def _after_compiling() -> None:
-    if _traced:
-        _traced.clear()
-        make_room()
-
-
-def shape_of(function: Any, *args: Any) -> Any:
-    """The shapes that `call_compiled` would return. Nothing is compiled."""
-    arrays, skeleton = split((function, args))
-    if users_code((function, args)):
-        return jax.eval_shape(lambda arrays: _rebuilt_call(arrays, skeleton), arrays)
-    return _call.eval_shape(arrays, skeleton, None)
-
-
-def compiler_options(platform: str | None = None) -> dict[str, Any]:
-    """For jax 0.10 on a CPU. Its older code generator compiles in half the time, and the code is as fast.
-
-    It also drops optimisation barriers before it fuses, unless told not to. Later versions keep them.
-    A very small loop must then stay a loop: turned into one kernel, it cannot hold a barrier, and fails to compile.
-    """
-    if jax.__version_info__ >= (0, 11):
-        return {}
-    passes = "cse_barrier_expander,small-while-loop-hoisting"
-    barriers = {"xla_disable_hlo_passes": passes} if platform == "cpu" else {}
-    return {"xla_cpu_use_fusion_emitters": False} | barriers
-
-
-def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashable) -> Any:
-    _traced.append(skeleton)
-    return without_deadlock(lambda arrays: _rebuilt_call(arrays, skeleton), jax.default_backend())(arrays)
-
-
-_call = jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=compiler_options())
-_call_unoptimised = jax.jit(
-    _rebuild_and_call,
-    static_argnums=(1, 2),
-    compiler_options=compiler_options() | {"xla_backend_optimization_level": 0},
-)
+def runs_on_host(tree: Any) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, OnHost))
+    return any(isinstance(node, OnHost) for node in nodes)

@@ -13,9 +13,9 @@ import scipy.special
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.core.checks import check_seed, check_whole
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.memory import check_room
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled
 from jaxsl.decision.rule import action_costs, conditional_risk
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.generative import ClassConditional

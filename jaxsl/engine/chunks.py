@@ -20,7 +20,7 @@ _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at 
 _FREE = {"reshape", "scatter", "optimization_barrier", "jit"}  # these do not compute their whole output
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
-# Divisors of one number, so that a short segment holds whole chunks of every task. It is not 32, because rows whose
+# Divisors of one number, so that a short segment holds whole chunks of every chain. It is not 32, because rows whose
 # length is a power of two fall on the same lines of the cache.
 _CPU_MEMBERS = 1, 2, 3, 5, 6, 10, 15, 30
 _GPU_CHUNK = 2**18  # batched solvers on CUDA are reported to fail not far above this

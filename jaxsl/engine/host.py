@@ -2,27 +2,15 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.trees import OnHost
 from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
-
-
-class OnHost(eqx.Module):
-    """Marks a part of a job that needs concrete arrays. The job's `tally` must not use that part."""
-
-
-def _is_marked(node: Any) -> bool:
-    return isinstance(node, OnHost)
-
-
-def runs_on_host(tree: Any) -> bool:
-    return any(map(_is_marked, jax.tree.leaves(tree, is_leaf=_is_marked)))
 
 
 class HostStage:
@@ -32,7 +20,8 @@ class HostStage:
 
     def __init__(self, job: Job) -> None:
         self.job, self.kept = job, []
-        self._tallier = jax.tree.map(lambda node: None if _is_marked(node) else node, job, is_leaf=_is_marked)
+        # Tallying is compiled, so it gets the job without the parts that cannot be traced.
+        self._tallier = jax.tree.map(lambda node: None if _on_host(node) else node, job, is_leaf=_on_host)
         self._tallies: list[Tallies] = []
 
     def advance(self, numbers: np.ndarray, seed: int) -> np.ndarray:
@@ -58,6 +47,10 @@ class HostStage:
         if not self._tallies:  # only a call reveals their shapes
             self._add(np.array([NO_REPLICATE], np.uint32), np.array([], dtype=int), 0)
         return self.job.finish(self._tallies[0])
+
+
+def _on_host(node: Any) -> bool:
+    return isinstance(node, OnHost)
 
 
 def _tally(job: Job, outputs: Any, used: Array, numbers: Array) -> Tallies:

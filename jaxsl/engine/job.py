@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.trees import call_small
+from jaxsl.core.compiled import call_small
 from jaxsl.engine.tallies import Tallies
 
 NO_REPLICATE = 2**32 - 1
@@ -26,7 +26,7 @@ class Job(eqx.Module):
     def __call__(self, keys: PRNGKeyArray, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:
         """Outputs with a first axis over replicates, and which replicates are done.
 
-        The engine gives those that are not to the next job of the task.
+        The engine gives those that are not to the next job of the chain.
         """
 
     @abc.abstractmethod
@@ -37,8 +37,12 @@ class Job(eqx.Module):
         """The outputs to hand back replicate by replicate."""
         return None
 
+    def fitted_by(self, replicates: int) -> dict[str, int]:
+        """How many training sets it has fitted, by the fitter's name, once this many replicates are done."""
+        return {}
+
     def finish(self, tallies: Tallies) -> Tallies:
-        """Put the groups' NumPy tallies into the form that all jobs of a task share."""
+        """Put the groups' NumPy tallies into the form that all jobs of a chain share."""
         return tallies
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.compat.compiler import compiler_options
+from jaxsl.compat.lapack import without_deadlock
 from jaxsl.core import code_space
-from jaxsl.core.lapack import without_deadlock
-from jaxsl.core.trees import compiler_options, join
+from jaxsl.core.trees import join
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
 from jaxsl.engine.tallies import Tallies, merge

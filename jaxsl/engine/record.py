@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Record:
     shares: tuple[Share, ...] = ()
     tallies: Any = None
     kept: Any = None
-    """For each task, its kept outputs in order of replicate number."""
+    """For each chain, its kept outputs in order of replicate number."""
     requested: int = 0
     streams: str = ""
     """A sample of the random streams, which shift between some versions of JAX."""
@@ -59,6 +60,8 @@ class Record:
     """`"rtol"`, `"max_seconds"` or `"interruption"`, if that ended the run."""
     identity: Identity = field(default_factory=Identity)
     """The models, the sources and the grid, to compare with those of another run."""
+    fitted_by: dict[str, int] = field(default_factory=dict)
+    """The number of training sets that each fitter has fitted."""
 
     @property
     def replicates(self) -> int:
@@ -127,6 +130,7 @@ def combine(records: Sequence[Record], names: Sequence[str] = ()) -> Record:
         identity=known[-1][1].identity,
         shares=_joined([share for share, _ in shares]),
         tallies=tallies,
+        fitted_by=dict(sum((Counter(record.fitted_by) for record in records), Counter())),
         kept=_kept_in_order([record for record in records if record.replicates] or records[:1]),
         requested=max(record.requested for record in records),
     )

@@ -1,6 +1,7 @@
-"""Runs tasks on any set of replicate numbers, on every device and core, and holds their tallies."""
+"""Runs chains of jobs on any set of replicate numbers, on every device and core, and holds their tallies."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,16 @@ import jax
 import numpy as np
 
 from jaxsl.core.cores import cpu_cores, side_by_side
+from jaxsl.core.lazy import LazyList
 from jaxsl.core.memory import ran_out
 from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import signature, split
+from jaxsl.core.trees import runs_on_host, signature, split
 from jaxsl.engine import chunks, program
-from jaxsl.engine.host import HostStage, runs_on_host
+from jaxsl.engine.host import HostStage
 from jaxsl.engine.job import NO_REPLICATE, Job
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
+
+Jobs = Sequence[Job] | LazyList[Any]
 
 
 def local_devices() -> tuple[Any, ...]:
@@ -38,7 +42,9 @@ class _Stage:
             needed, memory = self.program.run.memory_analysis().temp_size_in_bytes, chunks.memory_of(devices[0])
             chunks.check_replicate(needed // self.chunk.size, memory)
             self._each = side_by_side if needed * cpu_cores() <= memory else map
-        self.arrays = jax.device_put(split(job)[0], program.shardings(self.devices)[0])
+        # An array that the program never reads has no sharding, and is not worth copying to the devices.
+        pairs = zip(split(job)[0], self.program.run.input_shardings[0][0], strict=True)
+        self.arrays = [array if sharding is None else jax.device_put(array, sharding) for array, sharding in pairs]
         # Each slice of the groups has tallies of its own, so slices run side by side and the order of
         # additions, and with it every bit of the result, does not depend on timing.
         self.slices: list[Tallies] = [self.program.empty] * math.ceil(GROUPS / self.chunk.groups)
@@ -93,14 +99,14 @@ def _arrange(numbers: np.ndarray, n_devices: int, n_groups: int) -> np.ndarray:
     return table.reshape(n_groups, width, n_devices).transpose(0, 2, 1).reshape(n_groups * n_devices, width)
 
 
-class Task:
+class Chain:
     """Jobs that give the same answers, fastest first. Each is compiled only when a replicate reaches it."""
 
-    def __init__(self, jobs: Sequence[Job], replicates: int, chunk_size: int | None) -> None:
+    def __init__(self, jobs: Jobs, replicates: int, chunk_size: int | None) -> None:
         self._jobs, self._limit, self._devices = jobs, chunk_size, local_devices()
         self._stages: list[_Stage | HostStage] = []
         self._current = [self._add_stage(0, replicates, chunk_size)]
-        self._replicates = replicates
+        self._replicates, self.fitted_by = replicates, Counter[str]()
 
     @property
     def quantum(self) -> int:
@@ -114,8 +120,9 @@ class Task:
                 expected = GROUPS if self._devices[0].platform == "cpu" else max(GROUPS, self._replicates // 64)
                 self._current.append(self._add_stage(tier, min(expected, self._replicates), self._limit))
             try:
-                numbers = self._current[tier].advance(numbers, seed)
-                tier += 1
+                declined = self._current[tier].advance(numbers, seed)
+                self.fitted_by += Counter(self._jobs[tier].fitted_by(len(numbers) - len(declined)))
+                numbers, tier = declined, tier + 1
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
                 size = stage.chunk.size if isinstance(stage := self._current[tier], _Stage) else 1
                 if not ran_out(error) or size == 1:

@@ -95,7 +95,7 @@ class Codec:
         self.arrays[name := f"array_{len(self.arrays)}"] = (
             array.astype(str) if array.dtype == object else as_numpy(array)
         )
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             return {"key": {"array": name}, "generator": str(jax.random.key_impl(array))}
         return {"array": name}
 

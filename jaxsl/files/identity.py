@@ -51,7 +51,7 @@ class Identity:
     def caveat(self, other: "Identity") -> str | None:
         """If the user's code could be compared only in part: which code, and why."""
         if self.functions is None or other.functions is None:
-            names = dict.fromkeys([*self._code_names(), *other._code_names()])
+            names = dict.fromkeys((other if self.functions is None else self)._code_names())
             reason = "a file of format version 1 does not record what a function computes"
         else:
             names = dict.fromkeys([] if self._traced_alike(other) else self._code_names())

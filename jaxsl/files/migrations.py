@@ -26,7 +26,8 @@ def _identity_as_a_field(content: Any) -> Any:
     lines = entries.pop("identity", {"dict": []})["dict"]
     holder["dict"] = list(entries.items())
     saved = entries["fit"] if is_fit else content
-    settings = {"dict": [[path, _without_bytecode(text)] for path, text in lines]}
+    texts = {path: _without_bytecode(text) for path, text in lines}
+    settings = {"dict": list((texts if is_fit else _with_centring_marked(texts)).items())}
     saved["fields"]["identity"] = {"class": "Identity", "fields": {"settings": settings, "functions": None}}
     return saved
 
@@ -36,6 +37,16 @@ def _without_bytecode(text: str) -> str:
         return text
     is_known = name in NAMES or any(name in vars(importlib.import_module(module)) for module in LIBRARIES)
     return name if is_known else OWN_CODE
+
+
+def _with_centring_marked(texts: dict[str, str]) -> dict[str, str]:
+    """Version 1 centred standardised columns even with no free intercept. Such fits must not mix with right ones."""
+
+    def was_wrong(model: str) -> bool:
+        return texts.get(f"{model}.intercept") == "False" or texts.get(f"{model}.penalize_intercept") == "True"
+
+    standardised = [path for path, text in texts.items() if path.endswith(".standardize") and text == "True"]
+    return texts | {path: "True, but wrongly centred" for path in standardised if was_wrong(path.rpartition(".")[0])}
 
 
 _STEPS = [_identity_as_a_field]

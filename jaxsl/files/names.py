@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
             if field.name not in found:
                 found[field.name] = _default(field)
-        thing = object.__new__(cls)
+        thing = object.__new__(self.resolve())
         vars(thing).update(found)
         return thing
 
@@ -85,12 +85,14 @@ NAMES = {
     "_Node": Entry("models.generative.belief_network:_Node", "name family states column levels declared"),
     "MLP": Entry("models.mlp:MLP", "hidden activation l2 solver task n_classes"),
     "Layer": Entry("models.mlp:Layer", "weights biases"),
-    "Tuned": Entry("studies.selection.tuned:Tuned", "_models _axes _model_of _blocks folds scoring keep_copies dtype"),
-    "_Block": Entry("studies.selection.tuned:_Block", "positions varies"),
+    "Tuned": Entry(
+        "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks=_groups folds scoring keep_copies dtype"
+    ),
+    "_Block": Entry("studies.selection.tuned:_Group", "positions varies"),
     "TunedParams": Entry("studies.selection.tuned:TunedParams", "choice errors fits"),
     "_Adopted": Entry("models.adopt:_Adopted", "inner"),
-    "Estimator": Entry("studies.variance.estimators:Estimator", "_held parameters _classifies"),
-    "_Held": Entry("studies.variance.estimators:_Held", "estimator"),
+    "Estimator": Entry("models.estimator:Estimator", "_held parameters _classifies"),
+    "_Held": Entry("models.estimator:_Held", "estimator"),
     "GradientDescent": Entry("solvers.descent:GradientDescent", "learning_rate tol max_steps optimizer history"),
     "SGD": Entry("solvers.descent:SGD", "learning_rate batch_size tol max_epochs optimizer history"),
     "Info": Entry("solvers.status:Info", "status steps history"),
@@ -122,7 +124,8 @@ NAMES = {
     "Schema": Entry("core.data:Schema", "names levels"),
     # Studies
     "Record": Entry(
-        "engine.record:Record", "kind settings arrays seed shares tallies kept requested streams stopped_by identity"
+        "engine.record:Record",
+        "kind settings arrays seed shares tallies kept requested streams stopped_by identity fitted_by",
     ),
     "Share": Entry("engine.record:Share", "shard shards start stop"),
     "Total": Entry("engine.tallies:Total", "value"),

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxsl.core.traces import as_numpy
-from jaxsl.core.users_code import library_name
+from jaxsl.core.users_code import is_builtin, library_name
 from jaxsl.files.names import NAMES, saved_name
 
 OWN_CODE = "your own code"
@@ -29,7 +29,7 @@ _LONGEST = 60
 def settings_of(name: str, thing: Any) -> dict[str, str]:
     """A line of text for `thing` and for each of its fields, by dotted path."""
     if isinstance(thing, eqx.Module):
-        own = saved_name(type(thing)) or OWN_CODE
+        own = saved_name(type(thing)) or (type(thing).__name__ if is_builtin(type(thing)) else OWN_CODE)
         parts = {key.lstrip("_"): value for key, value in _fields(thing).items()}
     elif isinstance(thing, Mapping):
         own, parts = repr(list(map(str, thing))), thing
@@ -101,8 +101,8 @@ class _Writer:
             return name
         if isinstance(thing, eqx.Module):
             return self.text(_fields(thing))
-        if hasattr(thing, "get_params") and not isinstance(thing, type):
-            return self.text(thing.get_params(deep=False))
+        if (get_params := getattr(thing, "get_params", None)) and not isinstance(thing, type):
+            return self.text(get_params(deep=False))
         if type(thing).__module__.startswith(("sklearn.", "datetime", "pandas.")):  # a splitter, or a column's name
             return repr(thing)
         numbers = [leaf for leaf in jax.tree.leaves(thing) if eqx.is_array_like(leaf)]

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxsl.core.arrays import check_shape, mean_loss, training_arrays
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Model, mean_loss, training_arrays
-from jaxsl.solvers.descent import Objective
+from jaxsl.models.base import Model
 from jaxsl.solvers.status import Info, Status
 
 
@@ -48,7 +48,7 @@ class _Adopted(Model):
         arrays = training_arrays(x, y, weights)
         if hasattr(self.inner, "train"):
             return self.inner.train(key, *arrays)
-        return self.descent.minimise(Objective(self, *arrays), key)
+        return super().train(key, *arrays)
 
     def apply(self, params: PyTree, x: Array) -> Array:
         return self.inner.apply(params, x)
@@ -103,7 +103,8 @@ def train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weigh
         found = info if isinstance(info, Mapping) else {n: getattr(info, n) for n in Info._fields if hasattr(info, n)}
         info = Info(**{name: found[name] for name in Info._fields if name in found})
     status = Status(info.status).code if isinstance(info.status, str) else info.status
-    return params, info._replace(status=jnp.asarray(status, jnp.int32))
+    check_shape(status := jnp.asarray(status, jnp.int32), (), f"{model.name}.train must report one status")
+    return params, info._replace(status=status)
 
 
 def apply(model: Model, dtype: str, params: PyTree, x: Array) -> Array:
@@ -111,16 +112,15 @@ def apply(model: Model, dtype: str, params: PyTree, x: Array) -> Array:
     model, x = _narrow(model, dtype, x)
     output = jnp.asarray(model.apply(params, x))
     wanted = (len(x), getattr(model, "n_classes", None)) if model.is_classifier else (len(x),)
-    if output.shape != wanted:
-        kind = "log-probabilities" if model.is_classifier else "values (a classifier needs a field n_classes)"
-        raise ValueError(f"{model.name}.apply must return {wanted} {kind} for {len(x)} rows, got shape {output.shape}.")
+    kind = "log-probabilities" if model.is_classifier else "values (a classifier needs a field n_classes)"
+    check_shape(output, wanted, f"{model.name}.apply must return {wanted} {kind} for {len(x)} rows")
     return output
 
 
 def train_and_predict(
     model: Model, dtype: str, loss: Callable[..., Array], key: PRNGKeyArray, data: tuple[Array, ...], x_test: Any
 ) -> tuple[Array, Array, Any]:
-    """One fit to `(x, y, weights)`, as in an `Outcome`: its predictions, its training error and its status."""
+    """One fit to `(x, y, weights)`: its predictions, its training error and its status."""
     x, y, weights = data
     params, info = train(model, dtype, key, x, y, weights)
     train_error = mean_loss(loss(apply(model, dtype, params, x), y), weights)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxsl.core.checks import check_whole, is_traced
+from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
+from jaxsl.models.traits import class_count
 
 
 class Classifier(Model):
@@ -27,8 +29,8 @@ class Classifier(Model):
             return self
         with jax.ensure_compile_time_eval():
             low, high, whole = int(y.min()), int(y.max()), bool((y % 1 == 0).all())
-        model = self.with_classes(max(high + 1, 2)) if self.n_classes is None else self
-        if low < 0 or high >= model.classes_count or not whole:
+        model = replace(self, n_classes=max(high + 1, 2)) if self.n_classes is None else self
+        if low < 0 or high >= class_count(model) or not whole:
             raise ValueError(f"In the pure layer, y must hold class numbers 0..K-1, got {low}..{high}. Use jaxsl.fit.")
         return model
 

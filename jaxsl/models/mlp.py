@@ -10,10 +10,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
 from jaxsl.models.activations import Activation, as_activation
-from jaxsl.models.base import Model, input_matrix, training_arrays
+from jaxsl.models.base import Model
 from jaxsl.models.classifier import membership, of_class
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.descent import GradientDescent, check_solver
 from jaxsl.solvers.status import Info, Status
 
@@ -57,6 +59,8 @@ class MLP(Model):
     task: str = "regression"
     n_classes: int | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
+    trains_by_solver = True
+
     def __check_init__(self) -> None:
         for width in self.widths:
             check_whole("hidden", width, low=1)
@@ -74,16 +78,8 @@ class MLP(Model):
         return self.task == "classification"
 
     @property
-    def trains_by_solver(self) -> bool:
-        return True
-
-    @property
-    def weights_repeat_rows(self) -> bool:
-        return True
-
-    @property
     def n_outputs(self) -> int:
-        return self.classes_count if self.is_classifier else 1
+        return class_count(self) if self.is_classifier else 1
 
     def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> list[Layer]:
         x = input_matrix(x)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from jaxsl.core.arrays import check_shape
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.draws import shuffle_by_sorting, shuffle_by_swaps
-from jaxsl.core.trees import cast
+from jaxsl.core.trees import cast, replace
 from jaxsl.solvers.pace import Pace, may_hold_back
 from jaxsl.solvers.status import Info, Status, all_finite
 
@@ -54,12 +55,11 @@ class Objective(NamedTuple):
 
     def on_rows(self, params: PyTree, x: Array, y: Array, shares: Array) -> Array:
         losses = self.model.loss(self.model.apply(params, x), y)
-        if losses.shape != y.shape:
-            raise ValueError(
-                f"{self.model.name}.loss must return one value per row, shape {y.shape}, "
-                f"got {losses.shape}. It must not sum or average, and apply must return (n,), not (n, 1)."
-            )
-        return jnp.where(shares > 0, shares * losses, 0).sum() + self.model.penalty(params) / self.weights.sum()
+        requirement = f"{self.model.name}.loss must return one value per row, shape {y.shape}"
+        check_shape(losses, y.shape, requirement, "It must not sum or average, and apply must return (n,), not (n, 1).")
+        penalty = jnp.asarray(self.model.penalty(params))
+        check_shape(penalty, (), f"{self.model.name}.penalty must return one number", "Sum it.")
+        return jnp.where(shares > 0, shares * losses, 0).sum() + penalty / self.weights.sum()
 
     def without_weightless_rows(self) -> "Objective":
         """A row of weight 0 must not reach the gradient even if its loss overflows, so it becomes a copy of another."""
@@ -308,3 +308,8 @@ class SGD(Descent):
 
         new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]
         return *new, objective(params)
+
+
+def with_limit(solver: Any, limit: int) -> Any:
+    """The solver with another `max_steps` or `max_epochs`."""
+    return replace(solver, **{"max_epochs" if hasattr(solver, "max_epochs") else "max_steps": limit})

@@ -3,7 +3,7 @@
 import abc
 from typing import Any, NamedTuple, Self
 
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from jaxsl.core.data import Schema
 from jaxsl.core.precision import FullPrecisionMethods
@@ -65,26 +65,3 @@ class Source(FullPrecisionMethods):
     def notes(self) -> list[str]:
         """What a reader of the results should know about this source."""
         return []
-
-
-class RowSource(Source):
-    """A source whose training sets are rows of one data set."""
-
-    @property
-    @abc.abstractmethod
-    def pool(self) -> TrainingSet:
-        """Every row."""
-
-    @property
-    @abc.abstractmethod
-    def size(self) -> int:
-        """Rows per training set."""
-
-    @abc.abstractmethod
-    def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
-        """The row numbers of one training set."""
-
-    @property
-    def distinct_rows(self) -> float | None:
-        """How many different rows a training set is expected to hold, if rows can repeat."""
-        return None

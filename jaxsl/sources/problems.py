@@ -1,6 +1,5 @@
 """Problems with a known truth. Their arguments can be swept by a grid."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -69,11 +68,7 @@ def _unit_interval(key: PRNGKeyArray, n: int) -> Array:
 
 
 def _sine(x: Array) -> Array:
-    """`sin(2 pi x)` to rounding, by its series on a quarter turn. On a CPU, XLA's own `sin` is not vectorised."""
-    half_turns = jnp.round(2 * x[:, 0])
-    angle = jnp.pi * (2 * x[:, 0] - half_turns)
-    series = functools.reduce(lambda tail, k: 1 - angle**2 * (1 / (k * (k + 1))) * tail, range(20, 0, -2), 1.0)
-    return (1 - 4 * (half_turns / 2 - jnp.floor(half_turns / 2))) * angle * series
+    return jnp.sin(2 * jnp.pi * x[:, 0])
 
 
 def _friedman1(x: Array) -> Array:

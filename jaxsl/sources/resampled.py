@@ -14,10 +14,10 @@ from jaxsl.core.draws import uniform_below
 from jaxsl.core.memory import check_room
 from jaxsl.core.row_order import check_split_order, warn_if_reordered
 from jaxsl.core.trees import replace
-from jaxsl.sources.base import RowSource, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet, TrainingSet
 
 
-class Resampled(RowSource):
+class Resampled(Source):
     """Training sets drawn from the rows of `X` and `y`.
 
     Args:
@@ -99,12 +99,14 @@ class Resampled(RowSource):
 
     @property
     def size(self) -> int:
+        """Rows per training set."""
         if self.n_train is not None:
             return self.n_train
         return len(self._x) if self.scheme == "bootstrap" else len(self._x) // 2
 
     @property
     def pool(self) -> TrainingSet:
+        """Every row."""
         return TrainingSet(self._x, self._y.astype(float) if self._classes is None else self._y, self._weights)
 
     @property
@@ -113,6 +115,7 @@ class Resampled(RowSource):
 
     @property
     def distinct_rows(self) -> float | None:
+        """How many different rows a training set is expected to hold, if rows can repeat."""
         n = len(self._x)
         return n * (1 - (1 - 1 / n) ** self.size) if self.scheme == "bootstrap" else None
 
@@ -140,6 +143,7 @@ class Resampled(RowSource):
         return jnp.asarray(self._by_class)[dealt] if self.stratify else dealt
 
     def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
+        """The row numbers of one training set."""
         if self.scheme == "disjoint":
             return self.partition(key)[0]
         sizes = np.array(self._strata, dtype=np.int32)
@@ -167,6 +171,10 @@ class Resampled(RowSource):
     @property
     def _strata(self) -> tuple[int, ...]:
         return self._class_sizes if self.stratify and self._class_sizes else (len(self._x),)
+
+
+def sets_per_replicate(source: Source) -> int:
+    return source.sets if isinstance(source, Resampled) else 1
 
 
 def _encoded(y: np.ndarray, y_test: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None, tuple[Any, ...]]:

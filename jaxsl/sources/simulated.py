@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import check_shape, per_row
 from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
 from jaxsl.core.data import read_features
 from jaxsl.core.draws import draw_labels
@@ -63,9 +64,10 @@ class _Design(Source):
 
     def _draw(self, key: PRNGKeyArray, n: Any) -> Float[Array, "n d"]:
         x = floating(self.inputs(key, n) if callable(self.inputs) else self.inputs)
-        if x.ndim not in (1, 2) or (callable(self.inputs) and len(x) != n):
-            raise ValueError(f"inputs(key, n) must return shape (n, d) with n = {n}, got {x.shape}.")
-        return x.reshape(len(x), -1)
+        x = x[:, None] if x.ndim == 1 else x
+        rows = n if callable(self.inputs) else None
+        check_shape(x, (rows, None), f"inputs(key, n) must return shape (n, d) with n = {n}")
+        return x
 
 
 class Simulated(_Design):
@@ -136,8 +138,10 @@ class SimulatedClasses(_Design):
     def posterior(self, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
         """The true class probabilities."""
         proba = jnp.asarray(self.proba(x), x.dtype)
-        if proba.ndim != 2 or len(proba) != len(x) or proba.shape[1] < 2:
-            raise ValueError(f"proba must return shape ({len(x)}, K) with one column per class, got {proba.shape}.")
+        requirement = f"proba must return shape ({len(x)}, K) with one column per class"
+        check_shape(proba, (len(x), None), requirement)
+        if proba.shape[1] < 2:
+            raise ValueError(f"{requirement}, got {proba.shape}.")
         return proba
 
     def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
@@ -151,7 +155,4 @@ class SimulatedClasses(_Design):
 
 
 def _per_row(name: str, values: Any, x: Array) -> Float[Array, " n"]:
-    values = jnp.asarray(values, x.dtype)
-    if values.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(f"{name} must return one value per row, shape ({len(x)},), got {values.shape}.")
-    return values.reshape(-1)
+    return per_row(values, len(x), f"{name} must return one value per row, shape ({len(x)},)").astype(x.dtype)

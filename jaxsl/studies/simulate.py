@@ -16,6 +16,7 @@ from jaxsl.core.code_space import check_programs
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.memory import host_memory
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.core.stacks import Stack, alike
 from jaxsl.core.trees import cast, replace, signature
 from jaxsl.engine.chunks import measure
 from jaxsl.engine.job import Job, replicate_key, streams
@@ -26,10 +27,10 @@ from jaxsl.files.storage import FilePath
 from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.sources.base import Source
 from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.cells import Cells, alike
 from jaxsl.studies.shared.grid import Axis, Grid, fields_of
+from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.result import GridResult, beside
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing
 from jaxsl.studies.shared.uncertainty import total
 
@@ -44,7 +45,7 @@ class _Arguments(eqx.Module):
 
 class _Statistics(Job):
     statistic: Callable[..., Any]
-    cells: Cells
+    cells: Stack
     source: Source
     dtype: str
     keeps: bool
@@ -186,7 +187,7 @@ def simulate(
     array([0.06, 0.01])
     """
     refuse_tracers(source, grid, seed)
-    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
+    options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
     dtype = check_dtype(dtype)
     if not callable(statistic):
         raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
@@ -207,7 +208,7 @@ def simulate(
         places = [tuple(place) for place in np.argwhere(expanded.source_index == s)]
         cells = [{expanded.axes[i].name: values[i][place[i]] for i in passed} for place in places]
         for block in alike(cells):
-            jobs.append(_Statistics(statistic, Cells([cells[i] for i in block]), one, dtype, bool(keep)))
+            jobs.append(_Statistics(statistic, Stack([cells[i] for i in block]), one, dtype, bool(keep)))
             for i in block:
                 index[places[i]], count = count, count + 1
     check_programs(len(set(map(signature, jobs))))
@@ -215,11 +216,11 @@ def simulate(
         # The sources come first, so that a change in one is not laid to the statistic, which is traced with it.
         of_sources, of_jobs = probes.of_sources(expanded.sources), [job.fingerprint() for job in jobs]
         jobs = [replace(job, users_code=own.key) for job, own in zip(jobs, of_jobs, strict=True)]
-        _check_outputs(jobs, plan.replicates if keep else 0)
+        _check_outputs(jobs, options.replicates if keep else 0)
         identity = Identity.of(expanded.given | {"statistic": statistic}, probes.distinct([*of_sources, *of_jobs]))
         settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep)}
         blank = Record("simulate", settings, {"index": index}, identity=identity)
-        record = plan.execute(Work([[job] for job in jobs], list, blank), _relative_stderr)
+        record = Run(options, [[job] for job in jobs], blank).execute(_relative_stderr)
     return Simulation(record, expanded.axes)
 
 

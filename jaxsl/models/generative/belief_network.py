@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_real, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.models.base import input_matrix, training_arrays
 from jaxsl.models.classifier import Classifier
 from jaxsl.models.generative.categories import count, levels_of, locate, log_frequencies, log_or_never
 from jaxsl.models.generative.network import Network, check_size, parents_first
 from jaxsl.models.probabilities import check_probabilities, log_posterior
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 
 
@@ -90,6 +91,7 @@ class BeliefNetwork(Classifier, Queries):
     dtype: str | None = eqx.field(static=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
+    heeds_weights = True
 
     def __init__(
         self,
@@ -129,10 +131,6 @@ class BeliefNetwork(Classifier, Queries):
 
     def __repr__(self) -> str:
         return f"BeliefNetwork({self.parents}, {self.target!r}, smoothing={self.smoothing})"
-
-    @property
-    def heeds_weights(self) -> bool:
-        return True
 
     @property
     def target(self) -> Hashable:
@@ -184,7 +182,7 @@ class BeliefNetwork(Classifier, Queries):
     def _class_states(self) -> np.ndarray:
         """The target's state for each class. Classes are sorted, and declared states need not be."""
         states = self._target_node.states
-        return np.arange(self.classes_count) if states is None else np.argsort(states)
+        return np.arange(class_count(self)) if states is None else np.argsort(states)
 
     def _locate(self, x: Array) -> tuple[list[Any], Array]:
         """Each variable's state in each row, `None` for the target; and whether all were found."""
@@ -224,7 +222,7 @@ class BeliefNetwork(Classifier, Queries):
         positions, known = self._locate(input_matrix(x))
         target = self._target_node.family[-1]
         own = params[target]
-        classes = self.with_classes(own.shape[-1])._class_states()
+        classes = replace(self, n_classes=own.shape[-1])._class_states()
         indices = [classes[None] if at is None else at[:, None] for at in positions]
         factors = [
             jnp.broadcast_to(table[tuple(indices[i] for i in node.family)], (len(known), len(classes)))

@@ -1,6 +1,5 @@
 """Quadratic and linear discriminant analysis, and the nearest-mean rule."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,10 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.core.checks import check_real, real
-from jaxsl.models.base import Setting, Shortcut
 from jaxsl.models.generative.covariance import Spread, whiten
 from jaxsl.models.generative.gaussian import POINT_MASS, ClassMoments, GaussianClassifier, nonzero
-from jaxsl.models.generative.gaussian_shortcuts import linear_shortcuts, quadratic_shortcuts, spherical_shortcuts
 from jaxsl.models.probabilities import check_priors
 
 
@@ -70,9 +67,6 @@ class QDA(_FullCovariance):
         scatter = (shares.T[:, :, None] * residuals[None]).mT @ residuals
         return self._whiten(scatter, counts - jnp.asarray(self.ddof, counts.dtype), counts > 0, moments)
 
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        return quadratic_shortcuts(cells, setting)
-
 
 class LDA(_FullCovariance):
     """Linear discriminant analysis: the classes share one covariance, whose divisor is `n - K * ddof`.
@@ -86,9 +80,6 @@ class LDA(_FullCovariance):
         divisor = jnp.where(counts > 0, counts - jnp.asarray(self.ddof, counts.dtype), 0).sum(keepdims=True)
         return self._whiten(scatter[None], divisor, jnp.ones(1, bool), moments)
 
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        return linear_shortcuts(cells, setting)
-
 
 class NearestMean(GaussianClassifier):
     """The class whose mean is nearest: the Gaussian rule with equal priors and one shared spherical variance."""
@@ -101,6 +92,3 @@ class NearestMean(GaussianClassifier):
         variance = squares.sum(axis=0).mean() / moments.counts.sum()
         variance = jnp.where(variance > 0, variance, POINT_MASS * overall.mean())
         return jax.lax.rsqrt(nonzero(variance)).reshape(1, 1), variance == 0
-
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        return spherical_shortcuts(cells, setting)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.models.base import input_matrix, training_arrays, weighted_mean
+from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
 from jaxsl.models.classifier import Classifier, membership
 from jaxsl.models.generative.categories import log_or_never
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 
 POINT_MASS = 1e-9
@@ -101,10 +102,7 @@ class GaussianClassifier(Classifier):
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
-
-    @property
-    def heeds_weights(self) -> bool:
-        return True
+    heeds_weights = True
 
     @abc.abstractmethod
     def estimate_spread(self, moments: ClassMoments) -> tuple[Array, Bool[Array, ""]]:
@@ -120,7 +118,7 @@ class GaussianClassifier(Classifier):
         x, y, weights = training_arrays(x, y, weights)
         model = self.counting_classes(y)
         moments = ClassMoments.of(
-            self.gaussian_columns(x), y.astype(jnp.int32), weights, model.classes_count, self.dtype or x.dtype
+            self.gaussian_columns(x), y.astype(jnp.int32), weights, class_count(model), self.dtype or x.dtype
         )
         whitener, singular = self.estimate_spread(moments)
         # A diagonal covariance treats each column alone, so ignoring a constant one is no compromise.

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_real, is_traced, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.models.base import input_matrix, training_arrays
 from jaxsl.models.generative.categories import count, levels_of, locate, log_frequencies
 from jaxsl.models.generative.gaussian import POINT_MASS, ClassMoments, GaussianClassifier, GaussianParams, nonzero
 from jaxsl.models.probabilities import check_priors, log_posterior
+from jaxsl.models.traits import check_categories
 from jaxsl.solvers.status import Info, Status
 
 
@@ -65,7 +66,7 @@ class NaiveBayes(GaussianClassifier):
         columns = self.categorical_columns(schema)
         levels = self.levels or [levels_of(schema, x, column) for column in columns]
         model = replace(super().bind(schema, x, n_classes, dtype), categorical=columns, levels=levels)
-        model.check_categories(x, "X", schema)
+        check_categories(model, x, "X", schema)
         return model
 
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:

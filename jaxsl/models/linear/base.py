@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_real, is_traced, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.core.users_code import is_builtin
-from jaxsl.models.base import Model, input_matrix, training_arrays, weighted_mean
+from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
@@ -53,6 +53,7 @@ class LinearModel(Model):
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
+    trains_by_solver = True
 
     def __check_init__(self) -> None:
         if self.basis is not None and (isinstance(self.basis, type) or not callable(self.basis)):
@@ -76,19 +77,8 @@ class LinearModel(Model):
             raise ValueError(f"l2 must be one number, or one for each of the {p} columns, got {np.size(self.l2)}.")
         return super().bind(schema, x, n_classes, dtype)
 
-    def shared_by_shortcuts(self) -> PyTree:
-        return self.basis if self.solver is None else None
-
     def n_coefficients(self, n_inputs: int) -> int:
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept
-
-    @property
-    def trains_by_solver(self) -> bool:
-        return True
-
-    @property
-    def weights_repeat_rows(self) -> bool:
-        return is_builtin(type(as_basis(self.basis)))  # a user's `draw` might read the rows
 
     @property
     def has_free_intercept(self) -> bool:

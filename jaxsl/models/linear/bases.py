@@ -13,16 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from jaxsl.compat.released import ReleasedBasis
+from jaxsl.core.arrays import check_shape, input_matrix, weighted_mean
 from jaxsl.core.checks import check_real, check_whole, real, whole
+from jaxsl.core.compiled import shape_of
 from jaxsl.core.precision import FullPrecisionMethods, floating
-from jaxsl.core.trees import shape_of
-from jaxsl.models.base import input_matrix, weighted_mean
 
 MAX_COLUMNS = 20_000
 """Solvers hold square matrices of this side, 3 GiB each in float64."""
 
 
-class Basis(FullPrecisionMethods):
+class Basis(FullPrecisionMethods, ReleasedBasis):
     """Columns that may depend on a `state`, which is fixed when training starts and kept with the parameters."""
 
     @property
@@ -49,10 +50,6 @@ class Basis(FullPrecisionMethods):
         """The number of columns."""
         return shape_of(_columns_of, self, np.ones((2, n_inputs))).shape[1]
 
-    def family(self) -> "Basis":
-        """Bases of one family are nested: a narrower one gives the leading columns of a wider one."""
-        return self
-
     def __call__(self, x: Any) -> Float[Array, "n p"]:
         return self.columns(None, input_matrix(x))
 
@@ -75,9 +72,6 @@ class Polynomial(Basis):
 
     def n_columns(self, n_inputs: int) -> int:
         return math.comb(n_inputs + self.degree, n_inputs) - 1
-
-    def family(self) -> "Polynomial":
-        return Polynomial(1) if type(self) is Polynomial else self  # a subclass's columns need not be nested
 
     def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
         # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.
@@ -174,9 +168,9 @@ class _Function(Basis):
 
     def columns(self, state: None, x: Array) -> Array:
         columns = x if self.function is None else floating(self.function(x)).astype(x.dtype)
-        if columns.ndim not in (1, 2) or len(columns) != len(x):
-            raise ValueError(f"basis must map shape {x.shape} to ({len(x)}, p), got {columns.shape}.")
-        return input_matrix(columns)
+        columns = columns[:, None] if columns.ndim == 1 else columns
+        check_shape(columns, (len(x), None), f"basis must map shape {x.shape} to ({len(x)}, p)")
+        return columns
 
 
 def as_basis(basis: Basis | Callable[[Array], Any] | None) -> Basis:

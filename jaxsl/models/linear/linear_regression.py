@@ -1,21 +1,12 @@
 """Least squares and ridge regression."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Model, Setting, Shortcut, mean_loss, training_arrays, weighted_mean
-from jaxsl.models.held_out import FoldScorer, Splits
+from jaxsl.core.arrays import mean_loss, training_arrays, weighted_mean
+from jaxsl.core.trees import cast
 from jaxsl.models.linear.base import LinearModel, LinearParams
-from jaxsl.models.linear.bases import Basis
-from jaxsl.models.linear.ridge_folds import from_blocks, subsets_from_blocks
-from jaxsl.models.linear.ridge_leverage import by_leverage
-from jaxsl.models.linear.ridge_shortcuts import ridge_shortcuts
-from jaxsl.models.linear.shared_frame import shares_a_frame
 from jaxsl.solvers.least_squares import least_squares
 from jaxsl.solvers.status import Info
 
@@ -76,25 +67,3 @@ class LinearRegression(LinearModel):
         spare = weights.sum() - len(params.slope) - self.intercept
         variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
         return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
-
-    def family(self) -> Model:
-        if self.solver is None and isinstance(self.basis, Basis):
-            return replace(self, basis=self.basis.family())
-        return super().family()
-
-    @property
-    def heeds_weights(self) -> bool:
-        return True
-
-    def fold_scorer(self, cells: Sequence[Any], setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
-        if self.solver is not None or not shares_a_frame(self):
-            return None
-        return by_leverage(cells, setting, splits) or from_blocks(cells, setting, splits, predict)
-
-    def subset_scorer(self, subsets: Any, setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
-        if self.solver is not None or self.basis is not None or not shares_a_frame(self):
-            return None
-        return subsets_from_blocks(self, subsets, setting, splits, predict)
-
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        return ridge_shortcuts(cells, setting) if self.solver is None else super().shortcuts(cells, setting)

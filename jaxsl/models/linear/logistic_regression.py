@@ -1,19 +1,16 @@
 """Logistic regression, for two classes or many."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.models.base import Setting, Shortcut, training_arrays
+from jaxsl.core.arrays import training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
 from jaxsl.models.linear.base import LinearModel, LinearParams
 from jaxsl.models.linear.logistic_newton import fit_by_newton
-from jaxsl.models.linear.logistic_shortcuts import logistic_shortcuts
 from jaxsl.models.probabilities import log_probabilities
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 
 
@@ -34,14 +31,14 @@ class LogisticRegression(LinearModel, Classifier):
 
     @property
     def score_shape(self) -> tuple[int, ...]:
-        return () if self.n_classes in (None, 2) else (self.classes_count,)
+        return () if self.n_classes in (None, 2) else (class_count(self),)
 
     def train(
         self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[LinearParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         model = self.counting_classes(y)
-        labels = membership(y, model.classes_count).T
+        labels = membership(y, class_count(model)).T
         present = (labels & (weights[None] > 0)).any(axis=1)
         unpenalised = jnp.all(jnp.asarray(self.l2) == 0)
         if self.solver is None:
@@ -66,8 +63,3 @@ class LogisticRegression(LinearModel, Classifier):
 
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         return weights * jnp.exp(self.apply(params, x).sum(axis=1))
-
-    def shortcuts(self, cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-        if self.solver is not None:
-            return super().shortcuts(cells, setting)
-        return logistic_shortcuts(cells, self.classes_count, setting)

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.core.arrays import mean_loss
 from jaxsl.core.checks import check_seed
+from jaxsl.core.compiled import call_compiled, call_small
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.row_order import warn_if_reordered
-from jaxsl.core.trees import call_compiled, call_small
 from jaxsl.core.users_code import is_builtin
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
-from jaxsl.models import adopt
-from jaxsl.models.base import Model, mean_loss
+from jaxsl.models import adopt, traits
+from jaxsl.models.base import Model
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
 from jaxsl.solvers.status import Status
@@ -108,13 +109,15 @@ def fit_checked(
     schema: Schema,
     labels: tuple[Any, ...] | None,
     dtype: str,
-    stand_in: tuple[Any, ...] | None = None,
+    equivalent_rows: tuple[Any, ...] | None = None,
 ) -> Fit:
-    """Train a bound model on checked arrays, or on a `stand_in` with the same fit, whatever status comes of it."""
-    model.check_labels(labels)
-    params, info, error, described = jax.device_get(call_compiled(_train, model, dtype, key, *(stand_in or data)))
+    """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
+    traits.check_labels(model, labels)
+    params, info, error, described = jax.device_get(
+        call_compiled(_train, model, dtype, key, *(equivalent_rows or data))
+    )
     described, inner = {name: _plain(value) for name, value in described.items()}, (model, params)
-    while (settled := inner[0].settled(inner[1])) is not None:
+    while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
         found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
         described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
@@ -132,7 +135,7 @@ def fit_checked(
         described,
         labels,
         _extent(np.asarray(data.x), np.asarray(data.weights) > 0),
-        model.levels_by_column(),
+        traits.levels_by_column(model),
     )._identified()
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.compiled import call_compiled
 from jaxsl.decision.optimum import Estimate, expectations
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.studies.shared.losses import Loss, choose_loss

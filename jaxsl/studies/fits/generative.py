@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_seed, check_whole
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema
 from jaxsl.core.memory import check_room
 from jaxsl.core.precision import floating, full_precision
-from jaxsl.core.trees import call_compiled, cast
+from jaxsl.core.trees import cast
 from jaxsl.engine.job import root_key
 from jaxsl.models.generative.belief_network import BeliefNetwork, Queries
 from jaxsl.models.generative.gaussian import GaussianClassifier, GaussianParams, ignored_columns

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.checks import check_real
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import encode, read_features, read_vector
 from jaxsl.core.precision import full_precision
 from jaxsl.core.row_order import warn_if_reordered
-from jaxsl.core.trees import call_compiled
 from jaxsl.decision.rule import conditional_risk
+from jaxsl.models import traits
 from jaxsl.report.canvas import Target
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
 from jaxsl.studies.fits.generalization import check_matches
@@ -47,7 +48,7 @@ def densities(fit: Any, limits: Any, path: Target, ax: Any) -> Any:
 
 
 def _axes(fit: Any, width: int, limits: Any, x: np.ndarray | None = None) -> list[np.ndarray]:
-    categorical = len(fit.chosen_model().levels_by_column())
+    categorical = len(traits.levels_by_column(fit.chosen_model()))
     if fit.schema.width != width or categorical:
         raise ValueError(
             f"This plot needs a fit on {width} continuous input(s), and this one has {fit.schema.width}, of which "

@@ -8,17 +8,17 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema, read_features
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import call_compiled
 from jaxsl.core.users_code import users_code
 from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
 from jaxsl.files import storage
 from jaxsl.files.encoding import survives_saving
 from jaxsl.files.identity import Identity
-from jaxsl.models import adopt
+from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
 from jaxsl.models.linear.bases import Polynomial
@@ -67,7 +67,7 @@ class Fit(Tabular):
     def chosen_model(self) -> Model:
         """The model that makes the predictions: for a `Tuned` one, its choice."""
         model, params = self.model, self.params
-        while (settled := model.settled(params)) is not None:
+        while (settled := traits.settled(model, params)) is not None:
             model, params, _ = settled
         return model
 
@@ -109,7 +109,7 @@ class Fit(Tabular):
 
     def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
-        self.chosen_model().check_categories(x, "X", self.schema)
+        traits.check_categories(self.chosen_model(), x, "X", self.schema)
         refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")
         with full_precision():
             return np.array(call_compiled(function, self.model, self.dtype, self.params, x))

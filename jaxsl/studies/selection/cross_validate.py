@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsl.core.precision import refuse_tracers
 from jaxsl.models.adopt import as_model, classifies
-from jaxsl.models.held_out import UNUSED
+from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
 from jaxsl.studies.shared.grid import Grid
@@ -79,8 +79,8 @@ def cross_validate(
         progress=progress,
     )
     bound = validation.bind(models)
-    record, scorers = validation.run(bound, cells.labelled_axes(), cells.model_index)
-    result = CrossValidation(record, Live(validation, bound, scorers, cells.axes, validation.functions(bound)))
+    record, fitters = validation.run(bound, cells.labelled_axes(), cells.model_index)
+    result = CrossValidation(record, Live(validation, bound, fitters, cells.axes, validation.functions(bound)))
     if validation.dtype == "float32":
         double = validation.first_fold_in_float64(models, cells.model_index)
         warn_if_apart(result.fold_errors[..., 0], double, _allowed_gap(result, double, validation), stacklevel=2)

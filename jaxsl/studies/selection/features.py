@@ -14,7 +14,7 @@ from jaxsl.models.columns import OnColumns
 from jaxsl.report.table import Table, Tabular, estimates, show
 from jaxsl.solvers.scatter import scatter_of
 from jaxsl.solvers.status import Status
-from jaxsl.studies.selection.result import CrossValidation
+from jaxsl.studies.selection.result import CrossValidation, why_no_best
 from jaxsl.studies.selection.validation import Validation
 
 __all__ = ["Ranking", "Selection", "forward", "rank"]
@@ -108,7 +108,7 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
         cv = _score(model, validation, [[*chosen, free[0] if j in chosen else j] for j in range(d)])
         steps.append(cv)
         if cv.best is None and (not chosen or count is not None):
-            raise cv._failure()
+            raise why_no_best(cv.counts)
         row = np.where(np.isin(np.arange(d), chosen), np.nan, cv.error)
         best = int(np.argsort(row, kind="stable")[0])
         if count is None and chosen and not row[best] < errors[-1] * (1 - 1e-9):  # a gain of rounding is none
@@ -126,7 +126,7 @@ def _prepare(model: Any, X: Any, y: Any, options: dict[str, Any]) -> tuple[Model
 
 
 def _score(model: Model, validation: Validation, subsets: list[list[Any]]) -> CrossValidation:
-    models = [validation.bind([OnColumns(model, np.array(subset, np.int32))])[0] for subset in subsets]
+    models = [validation.bind([OnColumns(model=model, columns=np.array(subset, np.int32))])[0] for subset in subsets]
     places = np.arange(len(models))
     return CrossValidation(validation.run(models, [["subset", places.tolist(), False]], places, predict=False)[0])
 

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
+from jaxsl.core.arrays import mean_loss
 from jaxsl.models import adopt
-from jaxsl.models.base import Model, mean_loss
+from jaxsl.models.base import Model
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
-from jaxsl.studies.selection.fold_jobs import training_rows
+from jaxsl.sources.folds import training_rows
 from jaxsl.studies.shared.losses import Loss
 
 
@@ -47,6 +49,8 @@ def fit_folds(
     held: Bool[Array, "folds n"],
 ) -> tuple[Float[Array, ""], PyTree, Info]:
     """The error as `cross_validate` defines it, NaN if a fit failed; and every fold's parameters and `Info`."""
+    if model.is_classifier:
+        class_count(model)  # raises if it is not given, as traced labels cannot tell
     if not model.heeds_weights:  # copies and weights make the folds' sizes traced, so padding cannot be avoided
         raise ValueError(
             f"Inner folds are padded with copies of rows at weight 0, which {model.name} might count twice. Make sure "

@@ -9,13 +9,14 @@ import numpy as np
 from jaxsl.core.checks import check_whole
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.engine.record import Record
+from jaxsl.fitters.base import Fitter
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
-from jaxsl.models.held_out import UNUSED, FoldScorer
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, show, strict_json
 from jaxsl.solvers.status import Status
+from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.validation import Validation, by_fold
@@ -30,7 +31,7 @@ class Live(NamedTuple):
 
     validation: Validation
     models: list[Model]
-    scorers: list[FoldScorer]
+    fitters: list[Fitter]
     axes: list[Axis]
     functions: list[Fingerprint | None]
 
@@ -52,7 +53,7 @@ class CrossValidation(GridResult):
         fold_errors: Each fold's weighted mean loss, on a last axis.
         best: The setting of least error.
         simplest: Of the settings within one standard error of the best, that with the fewest coefficients and then
-            the least `Model.complexity`. `None` if the models state neither.
+            the least `complexity`. `None` if the models state neither.
         counts: The number of fits by status.
         unreliable: True where a fold failed, or where separated fits enter a log or Brier loss.
         folds: The number of folds, over all repeats.
@@ -95,13 +96,9 @@ class CrossValidation(GridResult):
         first = near[np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])[0]]
         return [tuple(map(int, np.unravel_index(first, self.shape)))]
 
-    def _failure(self) -> FitError:
-        """Why there is no best cell."""
-        return FitError(Status.DIVERGED if self.counts[Status.DIVERGED].any() else Status.SINGULAR)
-
     def _model_number(self, cell: Mapping[str, Any] | None) -> int:
         if cell is None and not self._best:
-            raise self._failure()
+            raise why_no_best(self.counts)
         index = self._best[0] if cell is None else index_of(self._axes, cell)
         return int(self._record.arrays["model_index"][index])
 
@@ -118,7 +115,7 @@ class CrossValidation(GridResult):
     def refit(self, cell: Mapping[str, Any] | None = None) -> Fit:
         """A cell such as `cv.simplest`, by default the best, trained on all rows."""
         live, number = self._alive(), self._model_number(cell)
-        return announce(live.validation.refit(live.model(number), live.scorers[number]))
+        return announce(live.validation.refit(live.model(number), live.fitters[number]))
 
     @functools.cached_property
     def predictions(self) -> np.ndarray:
@@ -143,7 +140,7 @@ class CrossValidation(GridResult):
             live.validation.check_unchanged()
             record, number = live.validation.run([live.model(number)], [], np.array(0))[0], 0
         values, status = (
-            np.concatenate([block[name] for block in record.kept], axis=1)[:, record.arrays["order"][number]]
+            np.concatenate([group[name] for group in record.kept], axis=1)[:, record.arrays["order"][number]]
             for name in ("predictions", "status")
         )
         values[status >= Status.SINGULAR.code] = np.nan
@@ -228,6 +225,11 @@ class CrossValidation(GridResult):
             self._title(), loss_title(self.loss), self._labels(), series, self._marked(self._best), self.unreliable
         )
         return plot.draw(path, x, ax)
+
+
+def why_no_best(counts: Mapping[Status, np.ndarray]) -> FitError:
+    """The error for a cross-validation in which every cell had a fold that failed."""
+    return FitError(Status.DIVERGED if counts[Status.DIVERGED].any() else Status.SINGULAR)
 
 
 def _mean_and_stderr(errors: np.ndarray, weights: np.ndarray, independent: float) -> tuple[np.ndarray, np.ndarray]:

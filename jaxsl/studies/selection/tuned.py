@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, whole
-from jaxsl.core.data import Schema
+from jaxsl.core.stacks import Stack, alike
 from jaxsl.core.trees import join, replace, split
 from jaxsl.models import adopt
-from jaxsl.models.base import Model, input_matrix, training_arrays
+from jaxsl.models.base import Model
+from jaxsl.models.composite import Composite
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
-from jaxsl.studies.shared.cells import Cells, alike
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import choose_loss
 
@@ -28,17 +29,17 @@ class TunedParams(NamedTuple):
     """The chosen cell's place in the flattened grid."""
     errors: Float[Array, "*grid"]
     fits: list[PyTree]
-    """For each block of cells with like parameters, those of the chosen cell, or else of its first."""
+    """For each group of cells with like parameters, those of the chosen cell, or else of its first."""
 
 
-class _Block(NamedTuple):
+class _Group(NamedTuple):
     """Models that one `vmap` covers. Only the leaves that vary are stacked, so that the rest of the work is shared."""
 
     positions: tuple[int, ...]
     varies: tuple[bool, ...]
 
 
-class Tuned(Model):
+class Tuned(Composite):
     """Cross-validates a grid on its training set, and fits the cell of least error to all of it.
 
     In `cross_validate` it is nested cross-validation, and in `bias_variance` it shows the variance that tuning adds.
@@ -56,13 +57,11 @@ class Tuned(Model):
     _models: tuple[Model, ...]
     _axes: tuple[tuple[str, list[Any]], ...]
     _model_of: tuple[int, ...] = eqx.field(static=True)
-    _blocks: tuple[_Block, ...] = eqx.field(static=True)
+    _groups: tuple[_Group, ...] = eqx.field(static=True)
     folds: int = eqx.field(converter=whole)
     scoring: str | None
     keep_copies: bool
     dtype: str | None = eqx.field(static=True, repr=False)
-
-    narrows_inputs: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -77,7 +76,7 @@ class Tuned(Model):
             raise ValueError("Tuned needs something to choose among: give a grid, or a dict of models.")
         self._models = tuple(map(adopt.as_model, cells.models))
         self._axes = tuple((axis.name, axis.values) for axis in cells.axes)
-        self._model_of, self._blocks = tuple(cells.model_index.ravel().tolist()), _blocks_of(self._models)
+        self._model_of, self._groups = tuple(cells.model_index.ravel().tolist()), _groups_of(self._models)
         self.folds, self.scoring, self.keep_copies, self.dtype = folds, loss, keep_copies, None
 
     def __check_init__(self) -> None:
@@ -93,61 +92,39 @@ class Tuned(Model):
         return f"Tuned({', '.join(dict.fromkeys(model.name for model in self._models))})"
 
     @property
-    def is_classifier(self) -> bool:
-        return self._models[0].is_classifier
+    def parts(self) -> tuple[Model, ...]:
+        return self._models
 
-    @property
-    def n_classes(self) -> int | None:
-        return getattr(self._models[0], "n_classes", None)
-
-    @property
-    def heeds_weights(self) -> bool:
-        return all(model.heeds_weights for model in self._models)
-
-    def with_classes(self, n_classes: int | None) -> Self:
-        return replace(self, _models=tuple(model.with_classes(n_classes) for model in self._models))
-
-    def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
-        return self._models[0].categorical_columns(schema)
-
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
-        return {column: levels for model in self._models for column, levels in model.levels_by_column().items()}
-
-    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
-        for model in self._models:
-            model.check_labels(labels)
-
-    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        models = tuple(model.bind(schema, x, n_classes, dtype) for model in self._models)
-        return replace(self, _models=models, _blocks=_blocks_of(models), dtype=dtype)
+    def with_parts(self, parts: tuple[Model, ...]) -> Self:
+        return replace(self, _models=parts, _groups=_groups_of(parts))
 
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[TunedParams, Info]:
         data, (fold_key, key) = TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
-        if self.is_classifier and self.n_classes is None:
-            raise ValueError("In the pure layer, give the tuned model the number of classes: n_classes=....")
         loss, dtype = choose_loss(self.scoring, self.is_classifier), self.dtype or data.x.dtype.name
         numbers = draw_folds(fold_key, data, self.folds, self.is_classifier, self.keep_copies)
 
-        def fit(block: _Block, held: Array, place: Array) -> tuple[Array, PyTree, Info]:
-            error, params, info = fit_folds(self._cell(block, place), dtype, loss, key, data, ~held, held)
+        def fit(group: _Group, held: Array, place: Array) -> tuple[Array, PyTree, Info]:
+            error, params, info = fit_folds(self._cell(group, place), dtype, loss, key, data, ~held, held)
             return error, jax.tree.map(lambda stack: stack[-1], params), info
 
         found = []
-        for block in self._blocks:
+        for group in self._groups:
             # One more fold, which holds nothing out, is the fit to all rows: the trainer is then compiled once.
             held = numbers[None] == jnp.arange(self.folds + 1)[:, None]
-            found.append(jax.vmap(functools.partial(fit, block, held))(jnp.arange(len(block.positions))))
-            # No error is negative. This makes blocks wait for each other, as LAPACK calls side by side can deadlock.
-            numbers = numbers + (found[-1][0] < 0).any()
+            found.append(jax.vmap(functools.partial(fit, group, held))(jnp.arange(len(group.positions))))
+            # jax 0.10 can deadlock if two batched LAPACK calls run at once, so the groups must run in turn. Adding
+            # a zero that depends on this group's errors makes XLA finish it before it starts the next.
+            always_zero = (found[-1][0] < 0).any()
+            numbers = numbers + always_zero
 
-        order = np.argsort(np.concatenate([block.positions for block in self._blocks]))[list(self._model_of)]
+        order = np.argsort(np.concatenate([group.positions for group in self._groups]))[list(self._model_of)]
         parts = [(errors, info) for errors, _, info in found]
         errors, (status, steps, _) = jax.tree.map(lambda *stacks: jnp.concatenate(stacks)[order], *parts)
         errors = jnp.where(status[:, -1] >= Status.SINGULAR.code, jnp.nan, errors)
         choice = jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, jnp.minimum(errors, jnp.finfo(errors.dtype).max)))
         fits = [
-            jax.tree.map(functools.partial(jnp.take, indices=self._place(block, choice), axis=0), params)
-            for block, (_, params, _) in zip(self._blocks, found, strict=True)
+            jax.tree.map(functools.partial(jnp.take, indices=self._place(group, choice), axis=0), params)
+            for group, (_, params, _) in zip(self._groups, found, strict=True)
         ]
         # With no finite error, nothing was really chosen: report what went wrong in the folds.
         status = jnp.where(jnp.isfinite(errors[choice]), status[choice, -1], status[choice].max())
@@ -158,35 +135,35 @@ class Tuned(Model):
         x = input_matrix(x)
         dtype = self.dtype or x.dtype.name
 
-        def output(block: _Block, fit: PyTree) -> Array:
-            return adopt.apply(self._cell(block, self._place(block, params.choice)), dtype, fit, x).astype(x.dtype)
+        def output(group: _Group, fit: PyTree) -> Array:
+            return adopt.apply(self._cell(group, self._place(group, params.choice)), dtype, fit, x).astype(x.dtype)
 
-        branches = [functools.partial(output, *pair) for pair in zip(self._blocks, params.fits, strict=True)]
-        return jax.lax.switch(jnp.asarray(self._block_of())[params.choice], branches)
+        branches = [functools.partial(output, *pair) for pair in zip(self._groups, params.fits, strict=True)]
+        return jax.lax.switch(jnp.asarray(self._group_of())[params.choice], branches)
 
     def settled(self, params: TunedParams) -> tuple[Model, PyTree, dict[str, Any]]:
         choice = int(params.choice)
         index = np.unravel_index(choice, params.errors.shape)
         best = {name: values[i] for (name, values), i in zip(self._axes, index, strict=True)}
         facts = {"best": best, "cv_errors": np.array(params.errors)}
-        return self._models[self._model_of[choice]], params.fits[self._block_of()[choice]], facts
+        return self._models[self._model_of[choice]], params.fits[self._group_of()[choice]], facts
 
-    def _block_of(self) -> list[int]:
+    def _group_of(self) -> list[int]:
         """For each cell of the grid."""
-        blocks = {position: i for i, block in enumerate(self._blocks) for position in block.positions}
-        return [blocks[position] for position in self._model_of]
+        groups = {position: i for i, group in enumerate(self._groups) for position in group.positions}
+        return [groups[position] for position in self._model_of]
 
-    def _place(self, block: _Block, choice: Array) -> Array:
-        return jnp.argmax(jnp.asarray(block.positions) == jnp.asarray(self._model_of)[choice])
+    def _place(self, group: _Group, choice: Array) -> Array:
+        return jnp.argmax(jnp.asarray(group.positions) == jnp.asarray(self._model_of)[choice])
 
-    def _cell(self, block: _Block, place: Array) -> Model:
-        arrays, skeletons = zip(*(split(self._models[position]) for position in block.positions), strict=True)
-        leaves = zip(zip(*arrays, strict=True), block.varies, strict=True)
+    def _cell(self, group: _Group, place: Array) -> Model:
+        arrays, skeletons = zip(*(split(self._models[position]) for position in group.positions), strict=True)
+        leaves = zip(zip(*arrays, strict=True), group.varies, strict=True)
         return join((jnp.stack(values)[place] if varies else values[0] for values, varies in leaves), skeletons[0])
 
 
-def _blocks_of(models: tuple[Model, ...]) -> tuple[_Block, ...]:
+def _groups_of(models: tuple[Model, ...]) -> tuple[_Group, ...]:
     return tuple(
-        _Block(tuple(group), tuple(leaf is not None for leaf in Cells([models[i] for i in group]).varying))
+        _Group(tuple(group), tuple(leaf is not None for leaf in Stack([models[i] for i in group]).varying))
         for group in alike(models)
     )

@@ -8,17 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import training_arrays
 from jaxsl.core.checks import check_choice, check_whole, is_traced
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision, never_tf32, refuse_tracers
-from jaxsl.core.trees import call_compiled, replace
+from jaxsl.core.trees import replace
 from jaxsl.engine.job import root_key
 from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model, training_arrays
-from jaxsl.models.held_out import Splits
+from jaxsl.models.base import Model
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.report.table import Table, Tabular, show
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
+from jaxsl.sources.folds import Splits
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
@@ -46,8 +48,6 @@ def cv_loss(
         loss: `"squared"` for a regressor. For a classifier, `"log"` (the default) or `"brier"`.
     """
     model, data, (fold_key, key) = as_model(model), TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
-    if model.is_classifier and getattr(model, "n_classes", None) is None:
-        raise ValueError(f"In the pure layer, give the number of classes: {model.name}(n_classes=...).")
     if is_traced(folds):
         raise ValueError("folds sets the shapes, so it cannot be traced. Close over it, or mark it static.")
     if np.ndim(folds) == 0:

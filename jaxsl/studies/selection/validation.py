@@ -1,6 +1,7 @@
 """One data set, checked and divided into folds, on which any models can then be compared."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,25 +9,30 @@ import jax
 import numpy as np
 
 from jaxsl.core.checks import check_choice, check_seed
+from jaxsl.core.code_space import check_programs
 from jaxsl.core.cores import one_blas_thread, over_rows
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.core.lazy import LazyList
 from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.stacks import alike
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
+from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.groups import count_programs, group_cells
+from jaxsl.models import traits
 from jaxsl.models.base import Model
-from jaxsl.models.held_out import UNUSED, FoldScorer
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
-from jaxsl.sources.folds import Folding
+from jaxsl.sources.folds import UNUSED, Folding
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.selection.fold_jobs import fold_tasks
+from jaxsl.studies.selection.fold_jobs import FoldJob
 from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.cells import alike
 from jaxsl.studies.shared.losses import choose_loss
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.options import RunOptions
+from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import explain_tracing
 
 _MOST_PREDICTIONS = 2**21
@@ -62,7 +68,8 @@ class Validation:
         self.data, self._checksum = TrainingSet(*arrays), _checksum(x) if x.size > _MOST_COPIED else None
         self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
         self._fold_weights = _mean_weights(np.asarray(self.data.weights), self.splits.held)
-        self.plan = Plan(len(self.splits.layout), self.seed, chunk_size, progress)
+        self._sizes = self.splits.training_sizes()
+        self.options = RunOptions(len(self.splits.layout), self.seed, chunk_size, progress)
 
     @property
     def n_classes(self) -> int | None:
@@ -82,63 +89,74 @@ class Validation:
                     else:
                         bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
         for model in bound:
-            model.check_labels(self.labels)
+            traits.check_labels(model, self.labels)
         return bound
 
     def run(
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True
-    ) -> tuple[Record, list[FoldScorer]]:
-        """Score bound models on every fold, and give each one's first scorer too. `index` maps the grid to them."""
+    ) -> tuple[Record, list[Fitter]]:
+        """Score bound models on every fold, and give each one's first fitter too. `index` maps the grid to them."""
         entries = len(models) * self.splits.held.size * (self.n_classes or 1)
+        keeps_predictions = predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
         with full_precision(), explain_tracing(), one_blas_thread():
-            work, scorers = self._work(
-                models, axes, index, predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
-            )
-            return self.plan.execute(work), scorers
+            run, fitters = self._plan(models, axes, index, keeps_predictions)
+            return run.execute(), fitters
 
     def first_fold_in_float64(self, models: Sequence[Model], index: np.ndarray) -> np.ndarray:
         """Each cell's error there, for models that are not yet bound. NaN for a fit that is separated or worse."""
         double = copy.copy(self)
         double.dtype = "float64"
         with full_precision(), explain_tracing():
-            record = self.plan.trial(double._work(double.bind(models), [], index, predict=False)[0], 1)
+            record = double._plan(double.bind(models), [], index, keeps_predictions=False)[0].trial(1)
         return np.where(by_fold(record, "status") < Status.SEPARATED.code, by_fold(record, "error"), np.nan)[..., 0]
 
-    def _work(
-        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool
-    ) -> tuple[Work, list[FoldScorer]]:
-        tasks = fold_tasks(
-            models, self.data, self.splits, self.loss, self.dtype, self.labels, predict, self.functions(models)
+    def _survey(self) -> Survey:
+        x, y, weights = map(np.asarray, self.data)
+        facts = {"loss": self.loss, "dtype": self.dtype, "classes": self.labels, "splits": self.splits}
+        return Survey(x, y, weights, pooled=True, n_train=self._sizes[-1], x_test=x, **facts)
+
+    def _plan(
+        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, keeps_predictions: bool
+    ) -> tuple[Run, list[Fitter]]:
+        check_programs(count_programs(models))
+        groups = group_cells(models, self._survey()._replace(needs_predictions=keeps_predictions))
+        job = functools.partial(
+            FoldJob,
+            data=self.data,
+            splits=self.splits,
+            sizes=self._sizes,
+            loss=self.loss,
+            keeps_predictions=keeps_predictions,
+            users_code=probes.keys_of(self.functions(models)),
         )
-        positions, jobs = zip(*tasks, strict=True)
         settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
         arrays = {
             "model_index": index,
-            "order": np.argsort(np.concatenate(positions)),
+            "order": np.argsort(np.concatenate([group.cell_indices for group in groups])),
             "held": self.splits.held,
             "fold_weights": self._fold_weights,
             "complexity": _complexities(models, self.schema.width),
         }
         blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
-        scorers = [ways[0].scorer for part, ways in zip(positions, jobs, strict=True) for _ in part]
-        return Work(jobs, lambda _: {}, blank), [scorers[i] for i in arrays["order"]]
+        run = Run(self.options, [LazyList(map(job, group.fitters)) for group in groups], blank, arrange=lambda _: {})
+        fitters = [group.fitters[0] for group in groups for _ in group.cell_indices]
+        return run, [fitters[i] for i in arrays["order"]]
 
-    def refit(self, model: Model, scorer: FoldScorer | None = None) -> Fit:
+    def refit(self, model: Model, fitter: Fitter | None = None) -> Fit:
         self.check_unchanged()
         with one_blas_thread():
-            stand_in = scorer.stand_in() if scorer and self.data.x.size > _MOST_REFITTED else None
+            few_rows = fitter.equivalent_rows() if fitter and self.data.x.size > _MOST_REFITTED else None
         with full_precision(), explain_tracing():
-            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, stand_in)
+            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, few_rows)
 
     def functions(self, models: Sequence[Model]) -> list[Fingerprint | None]:
         """The fingerprints of the user's code in bound models."""
         with full_precision(), explain_tracing():
-            return probes.of_models(models, self.dtype, self.data, len(self.data.y), self.data.x)
+            return probes.of_models(models, self._survey())
 
     def check_code(self, model: Model, before: Fingerprint | None) -> None:
         """Before fitting a model again, long after it was cross-validated."""
-        pair = map(probes.distinct, ([before], self.functions([model])))
-        probes.refuse_changes(*pair, "it was cross-validated", "cross-validate it again")
+        probes.refuse_changes([before], self.functions([model]), "it was cross-validated", "cross-validate it again")
 
     def check_unchanged(self) -> None:
         """A large X is not copied, so work that was put off must not meet other numbers in it."""
@@ -148,7 +166,7 @@ class Validation:
 
 def by_fold(record: Record, name: str) -> np.ndarray:
     """One of the kept scores, with the grid's axes and then one over folds."""
-    joined = np.concatenate([block[name] for block in record.kept], axis=1)
+    joined = np.concatenate([group[name] for group in record.kept], axis=1)
     return joined.T[record.arrays["order"][record.arrays["model_index"]]]
 
 
@@ -163,7 +181,7 @@ def _checksum(x: Any) -> np.ndarray:
 
 def _complexities(models: Sequence[Model], n_inputs: int) -> np.ndarray:
     """Each model's number of coefficients and its `complexity`, NaN where it does not say."""
-    table = np.array([[np.nan, model.complexity()] for model in models], dtype=float)
+    table = np.array([[np.nan, traits.complexity(model)] for model in models], dtype=float)
     for group in alike(models):
-        table[group, 0] = np.array(models[group[0]].n_coefficients(n_inputs), dtype=float)
+        table[group, 0] = np.array(traits.n_coefficients(models[group[0]], n_inputs), dtype=float)
     return table

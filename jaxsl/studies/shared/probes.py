@@ -14,8 +14,13 @@ from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.trees import signature
 from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.engine.job import replicate_key, streams
+from jaxsl.files.settings import holds_code
+from jaxsl.fitters.base import Survey
+from jaxsl.fitters.estimators import estimator_fitters
+from jaxsl.fitters.training_sets import DrawnSets
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
+from jaxsl.models.estimator import Estimator
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.sources.base import Source, TrainingSet
 from jaxsl.studies.shared.sampling import draw
@@ -23,7 +28,7 @@ from jaxsl.studies.shared.sampling import draw
 _STRIDE = 7919  # a prime, so that an example's rows are spread over the data
 
 
-def fingerprints(name: str, cells: Sequence[Any], take: Callable[[list[str], Any], Fingerprint]) -> list[Any]:
+def fingerprints(name: str, cells: Sequence[Any], take: Callable[[list[str], Any], Any]) -> list[Any]:
     """For each cell, `take(names, cell)`, or `None` if it has no user's code. Cells of one program share theirs."""
     found: dict[Hashable, Fingerprint | None] = {}
     signatures = list(map(signature, cells))
@@ -46,22 +51,36 @@ def of_sources(sources: Sequence[Source]) -> list[Fingerprint | None]:
     return fingerprints("source", sources, lambda names, source: Fingerprint.of(names, _sample, source))
 
 
-def of_models(
-    models: Sequence[Model | None], dtype: str, rows: TrainingSet, n_train: int, x_test: Any
-) -> list[Fingerprint | None]:
-    """For bound models, whose training sets are `n_train` rows like `rows`."""
+def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | None]:
+    """For bound models."""
+    examples = TrainingSet(survey.x, survey.y, survey.weights), survey.n_train, survey.x_test
 
-    def take(names: list[str], model: Any) -> Fingerprint:
+    def take(names: list[str], model: Any) -> Fingerprint | None:
+        if isinstance(model, Estimator):
+            return _of_estimator(model, survey)
         if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
-            return Fingerprint.of(names, _columns, model.basis, rows, n_train, x_test)
-        return Fingerprint.of(names, _fit, model, dtype, rows, n_train, x_test)
+            return Fingerprint.of(names, _columns, model.basis, *examples)
+        return Fingerprint.of(names, _fit, model, survey.dtype, *examples)
 
     return fingerprints("model", models, take)
 
 
-def refuse_changes(before: Sequence[Fingerprint], now: Sequence[Fingerprint], event: str, remedy: str) -> None:
+def _of_estimator(model: Estimator, survey: Survey) -> Fingerprint | None:
+    """Of a user's own estimator, or one that holds a user's function. It cannot be traced, so its outputs decide."""
+    if not holds_code(model.estimator):
+        return None
+
+    def output(number: int) -> Any:
+        data = _example_rows(number, TrainingSet(survey.x, survey.y, survey.weights), survey.n_train)
+        (fitter,) = estimator_fitters([model], survey)
+        return fitter(DrawnSets(*jax.tree.map(lambda array: array[None], (replicate_key(0, number), data)))).predictions
+
+    return Fingerprint(f"model ({model.name})", None, output)
+
+
+def refuse_changes(before: Sequence[Any], now: Sequence[Any], event: str, remedy: str) -> None:
     """For work that is done later than the result that it belongs to."""
-    for old, new in zip(before, now, strict=False):
+    for old, new in zip(distinct(before), distinct(now), strict=False):
         if not old.same_program(new):
             raise ValueError(
                 f"{new.name} computes something else than when {event}: a value that it reads has changed. "
@@ -69,7 +88,7 @@ def refuse_changes(before: Sequence[Fingerprint], now: Sequence[Fingerprint], ev
             )
 
 
-def example_rows(number: Any, rows: TrainingSet, n: int) -> TrainingSet:
+def _example_rows(number: Any, rows: TrainingSet, n: int) -> TrainingSet:
     """`n` of the rows, others for each example."""
     places = (number * n + jnp.arange(n)) * _STRIDE % len(rows.y)
     return TrainingSet(*(jnp.asarray(column)[places] for column in rows))
@@ -81,12 +100,12 @@ def _sample(number: Array, source: Source) -> Any:
 
 
 def _columns(number: Array, basis: Any, rows: TrainingSet, n: int, x_test: Array) -> Any:
-    basis, (x, _, weights) = as_basis(basis), example_rows(number, rows, n)
+    basis, (x, _, weights) = as_basis(basis), _example_rows(number, rows, n)
     drawn = basis.draw(replicate_key(0, number), x)
     states = drawn, basis.condition(drawn, x, weights, shift=True)
     return [(basis.columns(state, x), basis.columns(state, x_test), basis.conversion(state)) for state in states]
 
 
 def _fit(number: Array, model: Model, dtype: str, rows: TrainingSet, n: int, x_test: Array) -> Any:
-    params, info = adopt.train(model, dtype, streams(replicate_key(0, number))[2], *example_rows(number, rows, n))
+    params, info = adopt.train(model, dtype, streams(replicate_key(0, number))[2], *_example_rows(number, rows, n))
     return adopt.apply(model, dtype, params, x_test), jax.lax.convert_element_type(info.status, jnp.int32)

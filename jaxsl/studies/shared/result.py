@@ -28,6 +28,11 @@ class GridResult(Tabular):
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.values) for axis in self._axes)
 
+    @property
+    def fitted_by(self) -> dict[str, int]:
+        """How many training sets each fitter fitted, summed over groups of cells. `plain` is the model's `train`."""
+        return dict(self._record.fitted_by)
+
     def save(self, path: storage.FilePath) -> None:
         """Write one `.npz` file, with no pickle, that `jaxsl.load` opens and that a longer run can resume from."""
         storage.write(path, self._record)

@@ -5,18 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.core.arrays import check_shape, training_arrays
+from jaxsl.core.compiled import call_small, shape_of
 from jaxsl.core.memory import check_room, explain_memory
-from jaxsl.core.trees import call_small, shape_of
+from jaxsl.core.trees import own_method
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
-from jaxsl.models.base import training_arrays
+from jaxsl.fitters.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.models.probabilities import check_probabilities
-from jaxsl.sources.base import RowSource, Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.resampled import Resampled
 
-_REFERENCE_ROWS = 2048
+SURVEY_ROWS = 2048
 
 
 def check_source(source: Any) -> Source:
@@ -24,7 +26,7 @@ def check_source(source: Any) -> Source:
         raise ValueError(
             f"source must be a Source, such as problems.sine() or Resampled(X, y), got {type(source).__name__}."
         )
-    source.check()
+    own_method(source, "check")()
     return source
 
 
@@ -69,50 +71,69 @@ def _first_draw(source: Source) -> TrainingSet:
     return draw(source, replicate_key(0, 0))
 
 
-def counts_of(rows: Int[Array, "sets n"], n_rows: int) -> Int[Array, "sets pool"]:
-    """How often each row was drawn. One flat scatter is twice as fast as a batched one."""
-    size = len(rows) * n_rows
-    places = rows + jnp.arange(0, size, n_rows, dtype=jnp.int32 if size < 2**31 else jnp.int64)[:, None]
-    counts = jnp.zeros(size, jnp.int32).at[jax.lax.optimization_barrier(places).reshape(-1)]
-    return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(rows), -1)
+def training_sets(source: Source, keys: PRNGKeyArray) -> TrainingSets:
+    """Those of the replicates with these keys. A subclass of `Resampled` is drawn from like any other source."""
+    input_keys, _, learner_keys = jax.vmap(streams)(keys)
+    if type(source) is Resampled:
+        return Resamples(learner_keys, source.pool, jax.vmap(source.rows)(input_keys))
+    return DrawnSets(learner_keys, jax.vmap(lambda key: draw(source, key))(keys))
 
 
-def survey(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
+def first_draws(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
     """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
     key, test_key, *training_keys = call_small(_survey_keys, np.int64(seed))
-    if isinstance(source, RowSource):
+    if isinstance(source, Resampled) and type(source).sample is Resampled.sample:
         return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
     test, rows = jax.device_get(call_small(_survey, source, test_key, training_keys, n))
     if not all(np.isfinite(column).all() for column in rows):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
+    if isinstance(source, Resampled):
+        _check_own_sample(source, test, key)
+        if rows.x.shape[1] == source.pool.x.shape[1]:  # a model must be bound to every category, however rare
+            rows = TrainingSet(*map(np.concatenate, zip(rows, source.pool, strict=True)))
     return _checked(source, test), rows, n
+
+
+def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> None:
+    """Disjoint sets and out-of-bag scores go by row numbers, which a subclass's own `sample` does not reveal."""
+    problem = f"{type(source).__name__} has its own sample, so jaxsl cannot tell which rows a training set holds"
+    if source.scheme == "disjoint":
+        raise ValueError(f"{problem}, as scheme='disjoint' needs. Use another scheme.")
+    if not test.out_of_bag:
+        return
+    own, inherited = jax.device_get(call_small(_both_samples, source, jax.random.split(key, 16)))
+    same_labels = np.array_equal(own.y, inherited.y) and np.ptp(own.y, axis=0).any()  # stratified labels never vary
+    if not (np.array_equal(own.x, inherited.x) or same_labels):
+        raise ValueError(f"{problem}, nor score it out of bag. Give X_test and y_test, or override rows(key) instead.")
+
+
+def _both_samples(source: Resampled, keys: PRNGKeyArray) -> tuple[TrainingSet, TrainingSet]:
+    return jax.vmap(lambda key: (draw(source, key), Resampled.sample(source, *streams(key)[:2])))(keys)
 
 
 def _survey_keys(seed: Array) -> tuple[PRNGKeyArray, ...]:
     """Apart from the survey, so that they are compiled once for all sources."""
     test_key, rows_key = jax.random.split(key := replicate_key(seed, NO_REPLICATE))
-    return key, test_key, *jax.vmap(streams)(jax.random.split(rows_key, _REFERENCE_ROWS))[:2]
+    return key, test_key, *jax.vmap(streams)(jax.random.split(rows_key, SURVEY_ROWS))[:2]
 
 
 def _survey(source: Source, test_key: PRNGKeyArray, keys: list[PRNGKeyArray], n: int) -> tuple[TestSet, TrainingSet]:
     """The rows are as many for any `n` up to their number, so that what is computed from them compiles once."""
-    sets = jax.vmap(lambda *keys: sample(source, *keys))(*(stream[: -(-_REFERENCE_ROWS // n)] for stream in keys))
+    sets = jax.vmap(lambda *keys: sample(source, *keys))(*(stream[: -(-SURVEY_ROWS // n)] for stream in keys))
     test = source.test_set(test_key)
     if not isinstance(test, TestSet):
         raise ValueError(f"{type(source).__name__}.test_set must return a jaxsl.TestSet, got {type(test).__name__}.")
-    return test, jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[: max(n, _REFERENCE_ROWS)], sets)
+    return test, jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[: max(n, SURVEY_ROWS)], sets)
 
 
 def _checked(source: Source, test: TestSet) -> TestSet:
     x, target = np.asarray(test.x, float).reshape(len(test.x), -1), np.asarray(test.target, float)
     noise = np.asarray(0.0 if test.noise is None else test.noise, float)
     shape = (len(x),) if source.classes is None else (len(x), len(source.classes))
-    if target.shape != shape or noise.shape not in ((), (len(x),)):
-        raise ValueError(
-            f"{type(source).__name__}.test_set must give a target of shape {shape} and one noise variance per point, "
-            f"got {target.shape} and {noise.shape}."
-        )
+    must_give = f"{type(source).__name__}.test_set must give"
+    check_shape(target, shape, f"{must_give} a target of shape {shape}")
+    check_shape(noise, (len(x),) * (noise.ndim > 0), f"{must_give} one noise variance, or one per point")
     unknown_noise = test.noise is None and source.classes is None and not test.observed
     if unknown_noise:
         raise ValueError(f"{type(source).__name__}.test_set must give the noise variance, or set observed=True.")
@@ -123,4 +144,5 @@ def _checked(source: Source, test: TestSet) -> TestSet:
     if source.classes is not None:
         check_probabilities("The source's test target", target)
     weights = np.ones(len(x)) if test.weights is None else np.asarray(test.weights, float)
+    check_shape(weights, (len(x),), f"{must_give} one weight per point")
     return TestSet(x, target, noise, bool(test.random), bool(test.observed), weights, bool(test.out_of_bag))

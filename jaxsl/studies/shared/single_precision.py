@@ -6,21 +6,22 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxsl.engine.record import Record
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.run import Run
 
 _TRIAL_REPLICATES = 64
 TRIAL_ROWS = 2000
 
 
-def work_in(
-    dtype: str, build: Callable[[str], Work], plan: Plan, figures: Callable[[Record], tuple[np.ndarray, np.ndarray]]
-) -> Work:
-    """A study's work, after a trial if it is in float32. `figures` gives its results, and how far each may be off."""
-    work, count = build(dtype), min(_TRIAL_REPLICATES, plan.replicates)
+def tried_run(
+    dtype: str, build: Callable[[str], Run], figures: Callable[[Record], tuple[np.ndarray, np.ndarray]]
+) -> Run:
+    """A study's run, after a trial if it is in float32. `figures` gives its results, and how far each may be off."""
+    run = build(dtype)
     if dtype == "float32":
-        (found, _), (expected, allowed) = (figures(plan.trial(one, count)) for one in (work, build("float64")))
+        count = min(_TRIAL_REPLICATES, run.options.replicates)
+        (found, _), (expected, allowed) = (figures(one.trial(count)) for one in (run, build("float64")))
         warn_if_apart(found, expected, allowed, stacklevel=3)
-    return work
+    return run
 
 
 def warn_if_apart(single: np.ndarray, double: np.ndarray, allowed: np.ndarray | float, stacklevel: int) -> None:

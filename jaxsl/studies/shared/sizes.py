@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 
+from jaxsl.core.compiled import shape_of
 from jaxsl.core.memory import check_room, host_memory
-from jaxsl.core.trees import shape_of
 from jaxsl.engine.job import replicate_key
 from jaxsl.engine.tallies import GROUPS
+from jaxsl.models import traits
 from jaxsl.models.base import Model
-from jaxsl.sources.base import RowSource, Source, TestSet
-from jaxsl.studies.shared.sampling import _REFERENCE_ROWS, training_shape
+from jaxsl.sources.base import Source, TestSet
+from jaxsl.sources.resampled import Resampled
+from jaxsl.studies.shared.sampling import SURVEY_ROWS, training_shape
 
 _COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
 
@@ -28,17 +30,17 @@ def check_sizes(sources: Sequence[Source], models: Sequence[Model]) -> None:
 
 def _checked_targets(source: Source, models: Sequence[Model]) -> int:
     """The number of test points, times the number of classes."""
-    if isinstance(source, RowSource):  # its rows are in memory already
+    if type(source) is Resampled:  # its rows are in memory already
         return _entries(jax.eval_shape(lambda: _test_set(source).target))
     n, d = training_shape(source)
     for model in models:
-        model.check_width(d)
+        traits.check_width(model, d)
     test = shape_of(_test_set, source)
     if not isinstance(test, TestSet):  # the survey explains this
         return 0
     points = _entries(test.x) // max(d, 1)
     check_room("The test set", points, d, "Use fewer test points or columns.")
-    check_room("The sample that a study first draws", max(n, _REFERENCE_ROWS) + points, d, "Use fewer rows or columns.")
+    check_room("The sample that a study first draws", max(n, SURVEY_ROWS) + points, d, "Use fewer rows or columns.")
     return _entries(test.target)
 
 

@@ -1,5 +1,6 @@
 """The bias-variance study."""
 
+import functools
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
+from jaxsl.models import traits
 from jaxsl.models.base import Model
-from jaxsl.sources.base import RowSource
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.sources.resampled import Resampled
+from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import work_in
-from jaxsl.studies.variance.design import Design
+from jaxsl.studies.shared.single_precision import tried_run
 from jaxsl.studies.variance.disjoint import study_job
+from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.result import Study
 
 
@@ -64,19 +66,14 @@ def bias_variance(
     {'degree': 3}
     """
     refuse_tracers(model, source, grid, seed)
-    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
+    options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
     with full_precision(), explain_tracing():
-        design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
-        for case in design.cases:
-            _warn_of_moved_peak(case.source, case.models, case.setting.x.shape[1])
-        work = work_in(design.dtype, lambda dtype: _work(design.in_precision(dtype)), plan, _figures)
-        return Study(plan.execute(work, _relative_stderr), design)
-
-
-def _work(design: Design) -> Work:
-    return design.work(
-        "bias_variance", lambda way, case: study_job(way, case.source, case.test, design.loss, design.excluded)
-    )
+        plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
+        for cells in plan.cells:
+            _warn_of_moved_peak(cells[0].source, [cell.model for cell in cells], cells[0].survey.x.shape[1])
+        job = functools.partial(study_job, loss=plan.loss, excluded=plan.excluded)
+        run = tried_run(plan.dtype, lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job), _figures)
+        return Study(run.execute(_relative_stderr), plan)
 
 
 def _relative_stderr(record: Record) -> float:
@@ -95,9 +92,9 @@ def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None:
-    if not isinstance(source, RowSource) or (distinct := source.distinct_rows) is None:
+    if not isinstance(source, Resampled) or (distinct := source.distinct_rows) is None:
         return
-    for p in {model.n_coefficients(n_inputs) for model in models}:
+    for p in {traits.n_coefficients(model, n_inputs) for model in models}:
         if p is not None and 0.75 * distinct <= p <= 1.1 * source.size:
             message = (
                 f"A bootstrap of {source.size} rows holds only about {distinct:.0f} distinct ones, near this model's "

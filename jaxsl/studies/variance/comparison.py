@@ -1,5 +1,6 @@
 """The paired difference between two cells of a study."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,20 +11,21 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import Job
 from jaxsl.engine.record import Record
-from jaxsl.engine.runner import Task
+from jaxsl.engine.runner import Chain
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.report.table import Table, Tabular, estimates, show, strict_json
 from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.blocks import blocks
 from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, stderr_over_points, total
-from jaxsl.studies.variance.design import Design
 from jaxsl.studies.variance.disjoint import study_job
-from jaxsl.studies.variance.predictions import Fits, Predictions
+from jaxsl.studies.variance.plan import Plan, chains_of
+from jaxsl.studies.variance.predictions import Outputs, Predictions
 from jaxsl.studies.variance.terms import HEADINGS, Terms, difference, estimate, standard_errors
 
 
-class Cell(NamedTuple):
-    case: int
+class Side(NamedTuple):
+    """One of the two cells: the indices of its source and its model, and what the study knows of it."""
+
+    source: int
     model: int
     test: TestSet
     loss: Any
@@ -44,11 +46,11 @@ class Comparison(Tabular):
     """
 
     @np.errstate(all="ignore")
-    def __init__(self, a: Cell, b: Cell, record: Record, design: Design | None) -> None:
+    def __init__(self, a: Side, b: Side, record: Record, plan: Plan | None) -> None:
         self._title, self.unreliable = f"Paired difference: ({a.text}) less ({b.text})", a.unreliable or b.unreliable
-        tallies = [take(record.tallies[cell.case], (slice(None), [cell.model])) for cell in (a, b)]
+        tallies = [take(record.tallies[cell.source], (slice(None), [cell.model])) for cell in (a, b)]
         if any(part["train_error"].n.sum() < record.replicates for part in tallies):
-            tallies = _on_common_replicates(a, b, record, design)
+            tallies = _on_common_replicates(a, b, record, plan)
         sizes = tallies[0]["train_error"].n
         self.used, self._left_out = int(sizes.sum()), record.replicates - int(sizes.sum())
 
@@ -101,11 +103,11 @@ class _Both(Job):
 
     jobs: tuple[Predictions, ...]
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Fits, ...], Array]:
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Outputs, ...], Array]:
         (first, first_done), (second, second_done) = (job(keys, numbers) for job in self.jobs)
         return (first, second), first_done & second_done
 
-    def tally(self, outputs: tuple[Fits, ...], used: Array, numbers: Array) -> Tallies:
+    def tally(self, outputs: tuple[Outputs, ...], used: Array, numbers: Array) -> Tallies:
         for job, fits in zip(self.jobs, outputs, strict=True):
             used = job.usable(fits, used)[:, 0]
         return {"cells": [job.tally(fits, used, numbers) for job, fits in zip(self.jobs, outputs, strict=True)]}
@@ -114,25 +116,24 @@ class _Both(Job):
         return {"cells": [job.finish(part) for job, part in zip(self.jobs, tallies["cells"], strict=True)]}
 
 
-def _on_common_replicates(a: Cell, b: Cell, record: Record, design: Design | None) -> list[Tallies]:
+def _on_common_replicates(a: Side, b: Side, record: Record, plan: Plan | None) -> list[Tallies]:
     """Tallies do not say which replicates were left out, so both cells are fitted again."""
-    if design is None:
+    if plan is None:
         raise ValueError(
             "These cells left out replicates, so pairing them means fitting them again, and a saved study holds no "
             "models. Call bias_variance again, with the checkpoint if there is one, and compare its result."
         )
 
-    def tiers(cell: Cell) -> list[Predictions]:
-        case = design.cases[cell.case]
-        design.check_unchanged(cell.case)
-        (block,) = blocks([case.models[cell.model]], case.setting, design.dtype)
-        jobs = [study_job(way, case.source, case.test, design.loss, design.excluded) for way in block.ways]
-        return [case.marked(job, [cell.model]) for job in jobs]
+    def jobs(side: Side) -> list[Predictions]:
+        cell = plan.cells[side.source][side.model]
+        cell.check_unchanged()
+        ((_, chain),) = chains_of([cell], functools.partial(study_job, loss=plan.loss, excluded=plan.excluded))
+        return list(chain)
 
     with full_precision():
-        first, second = tiers(a), tiers(b)
+        first, second = jobs(a), jobs(b)
         pairs = itertools.zip_longest(first, second, fillvalue=min(first, second, key=len)[-1])
-        task = Task([_Both(pair) for pair in pairs], record.replicates, None)
+        chain = Chain([_Both(pair) for pair in pairs], record.replicates, None)
         for share in record.shares:
-            task.advance(share.numbers(), record.seed)
-        return task.tallies()["cells"]
+            chain.advance(share.numbers(), record.seed)
+        return chain.tallies()["cells"]

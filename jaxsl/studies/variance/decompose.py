@@ -17,21 +17,25 @@ from jaxsl.models.probabilities import check_probabilities
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.grid import label
 from jaxsl.studies.shared.losses import LOSSES, choose_loss
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.options import RunOptions
+from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.statuses import excluded_statuses
-from jaxsl.studies.variance.predictions import Fits, Predictions
+from jaxsl.studies.variance.predictions import Outputs, Predictions
 from jaxsl.studies.variance.result import Study
 
 _NOTE = "The predictions were made elsewhere. Each row of them is taken to come from an independent training set."
 
 
 class _Given(Predictions):
-    outputs: Float[Array, "replicates cells points *K"]
+    outputs: Float[Any, "replicates cells points *K"]
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Outputs, Array]:
         values = jnp.take(self.outputs, numbers, axis=0, mode="clip")
         unknown, status = jnp.full(values.shape[:2], jnp.nan), jnp.zeros(values.shape[:2], jnp.int32)
-        return Fits(values, unknown, status, None), jnp.ones(len(numbers), dtype=bool)
+        return Outputs(values, unknown, status, None), jnp.ones(len(numbers), dtype=bool)
+
+    def fitted_by(self, replicates: int) -> dict[str, int]:
+        return {}
 
 
 def decompose(
@@ -72,7 +76,7 @@ def decompose(
             f"got {', '.join(map(str, shapes))}."
         )
     given, points = np.stack(arrays, axis=1), arrays[0].shape[1]
-    plan = Plan(len(given), 0, None, False)
+    options = RunOptions(len(given), 0, None, False)
     classify = given.ndim == 4 or given.dtype.kind in "USO" or (loss in LOSSES and LOSSES[loss].classifies)
     rule = choose_loss(loss, classify)
     if noise_sd is not None and (classify or truth is None):
@@ -95,9 +99,10 @@ def decompose(
     settings |= {"trained": False}
     facts = {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
     blank = Record("bias_variance", settings, facts, identity=Identity.of({"predictions": outputs}))
-    fields: tuple[Any, ...] = None, None, test, rule, excluded_statuses(()), outputs
+    absent: Any = None  # nothing is drawn or fitted
+    job = _Given(absent, absent, test=test, loss=rule, excluded=excluded_statuses(()), outputs=outputs)
     with full_precision():
-        return Study(plan.execute(Work([[_Given(*fields)]], list, blank)))
+        return Study(Run(options, [[job]], blank).execute())
 
 
 def _noise(noise_sd: Any, points: int) -> np.ndarray:

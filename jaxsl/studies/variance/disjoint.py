@@ -13,27 +13,13 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxsl.engine.job import streams
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
-from jaxsl.models.adopt import with_overflow
-from jaxsl.models.base import Outcome, Shortcut
+from jaxsl.fitters.base import Fitter
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source, TestSet
+from jaxsl.sources.base import TrainingSet
+from jaxsl.sources.resampled import sets_per_replicate
 from jaxsl.studies.shared.losses import LOSSES, Loss, Squared, ZeroOne
-from jaxsl.studies.variance.predictions import Fits, Predictions, prediction_job
-
-
-def sets_of(source: Source) -> int:
-    """Training sets per replicate."""
-    return getattr(source, "sets", 1)
-
-
-def fit_several(way: Shortcut, keys: PRNGKeyArray, data: Any, classify: bool) -> Outcome:
-    """Fit training sets with the axes `(replicates, sets)`. The outcome has those too, and holds predictions."""
-    flat = way(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, *data)))
-    predictions = flat.predictions if way.readout is None else flat.predictions @ way.readout.T
-    flat = flat._replace(
-        predictions=predictions.astype(float), status=with_overflow(flat.status, predictions, classify)
-    )
-    return jax.tree.map(lambda array: array.reshape(*keys.shape, *array.shape[1:]), flat)
+from jaxsl.studies.variance.plan import Cell
+from jaxsl.studies.variance.predictions import Outputs, Predictions, prediction_job
 
 
 def _several(key: PRNGKeyArray, count: int) -> PRNGKeyArray:
@@ -49,24 +35,27 @@ class Partitions(Predictions):
     A partition is left out whole if any of its fits is.
     """
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
+    @property
+    def sets_per_replicate(self) -> int:
+        return sets_per_replicate(self.source)
+
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Outputs, Array]:
         source: Any = self.source
         input_keys, _, learner_keys = jax.vmap(streams)(keys)
         rows = jax.vmap(source.partition)(input_keys)
-        data = [jnp.asarray(column)[rows] for column in source.pool]
-        fits = fit_several(
-            self.way, jax.vmap(_several, (0, None))(learner_keys, source.sets), data, self.loss.classifies
-        )
-        test_error = jax.vmap(self.test_error)(Fits(fits.predictions, fits.train_error, fits.status, None))
+        data = TrainingSet(*(jnp.asarray(column)[rows] for column in source.pool))
+        fits = self.fit_several(jax.vmap(_several, (0, None))(learner_keys, source.sets), data, self.loss.classifies)
+        predictions = jnp.asarray(fits.predictions)
+        test_error = jax.vmap(self.test_error)(Outputs(predictions, fits.train_error, fits.status, None))
         errors = jnp.stack([fits.train_error, test_error], axis=-1).mean(axis=1)
-        encoded = self.loss.encode(fits.predictions).astype(float)
+        encoded = self.loss.encode(predictions).astype(float)
         values = jnp.stack([encoded.mean(axis=1), encoded.var(axis=1, ddof=1)], axis=-1)
-        return Fits(values, errors, fits.status, None), fits.done.all(axis=1)
+        return Outputs(values, errors, fits.status, None), fits.accepted.all(axis=1)
 
-    def usable(self, fits: Fits, used: Array) -> Bool[Array, "partitions cells"]:
-        return used[:, None] & ~self.excluded[fits.status].any(axis=1)
+    def usable(self, outputs: Outputs, used: Array) -> Bool[Array, "partitions cells"]:
+        return used[:, None] & ~self.excluded[outputs.status].any(axis=1)
 
-    def tally(self, outputs: Fits, used: Array, numbers: Array) -> Tallies:
+    def tally(self, outputs: Outputs, used: Array, numbers: Array) -> Tallies:
         usable = self.usable(outputs, used)
         train_error, test_error = jnp.moveaxis(outputs.train_error, -1, 0)
         return {
@@ -111,15 +100,15 @@ class WithinPartitions:
         return values.sum(axis=-1) if self.loss.classifies else values
 
 
-def study_job(way: Shortcut, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
-    arguments: tuple[Any, ...] = way, source, test, loss, excluded
-    return Partitions(*arguments) if sets_of(source) > 1 else prediction_job(*arguments)
+def study_job(fitter: Fitter, cell: Cell, loss: Loss, excluded: np.ndarray) -> Predictions:
+    build = Partitions if sets_per_replicate(cell.source) > 1 else prediction_job
+    return build(fitter, cell.source, cell.test, loss, excluded)
 
 
-def splitters(settings: dict[str, Any], cases: int) -> list[Any]:
+def splitters(settings: dict[str, Any], n_sources: int) -> list[Any]:
     """For each setting of the source, what turns its tallies into terms."""
     loss = LOSSES[settings["loss"]]
-    return [loss if sets == 1 else WithinPartitions(loss, sets) for sets in settings.get("sets", [1] * cases)]
+    return [loss if sets == 1 else WithinPartitions(loss, sets) for sets in settings.get("sets", [1] * n_sources)]
 
 
 def disjoint_notes(settings: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """The bias and variance of least squares and ridge on a fixed design, with no simulation."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled, replace
-from jaxsl.models.base import changes
+from jaxsl.core.trees import replace
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.report.table import Table, show
@@ -18,19 +19,25 @@ from jaxsl.sources.simulated import Simulated
 from jaxsl.studies.shared.grid import least
 from jaxsl.studies.shared.result import GridResult, pad_and_stack
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.variance.design import Case, Design
+from jaxsl.studies.variance.plan import Cell, Plan
 from jaxsl.studies.variance.terms import HEADINGS, Terms
+
+_LINEAR_METHODS = [name for name, _ in inspect.getmembers(LinearRegression, inspect.isfunction) if name[0] != "_"]
 
 
 class ExactStudy(GridResult):
     """The terms, `pointwise` and `best` of a `Study`, with no Monte Carlo error."""
 
-    def __init__(self, design: Design, pointwise: Terms) -> None:
-        super().__init__(design.grid.axes)
+    def __init__(self, plan: Plan, pointwise: Terms) -> None:
+        super().__init__(plan.grid.axes)
         self.pointwise = pointwise._replace(train_error=None)
         means = Terms(*(np.asarray(np.nanmean(term, axis=-1)) for term in pointwise))
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = means
         self.best = self._choices(least(self.error, np.zeros(self.shape, dtype=bool), self._axes))
+
+    @property
+    def fitted_by(self) -> dict[str, int]:
+        return {}
 
     def save(self, path: Any) -> None:
         raise ValueError("An exact study has no replicates to keep. Compute it again, or save its to_frame().")
@@ -58,25 +65,29 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
     """
     refuse_tracers(model, source, grid)
     with full_precision(), explain_tracing():
-        design = Design(model, source, grid, None, "float64", 0)
-        cases = [[_exact(model, case) for model in case.models] for case in design.cases]
-    index = design.grid.source_index, design.grid.model_index
-    by_case = [jax.tree.map(lambda *cells: np.stack(cells), *cells) for cells in cases]
-    return ExactStudy(design, jax.tree.map(lambda *parts: pad_and_stack(parts)[index], *by_case))
+        plan = Plan(model, source, grid, None, "float64", 0)
+        terms = [list(map(_exact, cells)) for cells in plan.cells]
+    index = plan.grid.source_index, plan.grid.model_index
+    by_source = [jax.tree.map(lambda *cells: np.stack(cells), *cells) for cells in terms]
+    return ExactStudy(plan, jax.tree.map(lambda *parts: pad_and_stack(parts)[index], *by_source))
 
 
-def _exact(model: Any, case: Case) -> Terms:
+def _exact(cell: Cell) -> Terms:
+    model, source = cell.model, cell.source
     if not isinstance(model, LinearRegression) or model.solver is not None or as_basis(model.basis).is_random:
         raise ValueError(
             "model must be a LinearRegression with a fixed basis and solver=None. Use bias_variance for others."
         )
-    if changed := changes(type(model), LinearRegression):
-        raise ValueError(f"{model.name} defines {min(changed)}, so the formulas may not hold. Use bias_variance.")
-    if not isinstance(case.source, Simulated) or callable(case.source.inputs):
+    if not isinstance(source, Simulated) or callable(source.inputs):
         raise ValueError(
             "source must be Simulated with an array as inputs, a fixed design. Use bias_variance for others."
         )
-    return jax.device_get(call_compiled(_terms, model, case.source))
+    for thing, parent, methods in (model, LinearRegression, _LINEAR_METHODS), (source, Simulated, ["sample"]):
+        if changed := [name for name in methods if getattr(type(thing), name) is not getattr(parent, name)]:
+            raise ValueError(
+                f"{type(thing).__name__} defines {changed[0]}, so the formulas may not hold. Use bias_variance."
+            )
+    return jax.device_get(call_compiled(_terms, model, source))
 
 
 def _terms(model: LinearRegression, source: Simulated) -> Terms:

@@ -1,4 +1,4 @@
-"""The job of a bias-variance study: draw training sets, fit a block of cells, and tally their predictions."""
+"""The job of a bias-variance study: draw training sets, fit a group of cells, and tally their predictions."""
 
 from typing import Any, NamedTuple
 
@@ -7,61 +7,63 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxsl.engine.job import Job, streams
+from jaxsl.core.arrays import mean_loss
+from jaxsl.engine.job import streams
 from jaxsl.engine.tallies import CoMoments, Largest, Moments, Tallies, Total, aligned
+from jaxsl.fitters.base import Fitter
+from jaxsl.fitters.training_sets import Resamples, TrainingSets
 from jaxsl.models.adopt import with_overflow
-from jaxsl.models.base import Outcome, Shortcut, mean_loss
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import RowSource, Source, TestSet
+from jaxsl.sources.base import Source, TestSet
+from jaxsl.sources.resampled import Resampled
+from jaxsl.studies.shared.fitting_job import FittingJob
 from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.sampling import counts_of, draw
+from jaxsl.studies.shared.sampling import training_sets
 
 
-class Fits(NamedTuple):
+class Outputs(NamedTuple):
+    """Of each replicate and cell, before they are tallied."""
+
     values: Array
+    """The predictions, or what stands for them."""
     train_error: Array
     status: Array
     scored: Bool[Array, "sets points"] | None
     """Out of bag, the points that each training set left out."""
 
 
-def fit_chunk(way: Shortcut, source: Source, keys: PRNGKeyArray) -> tuple[Outcome, Array | None]:
-    """Fit the training sets of these replicates. For a source of rows, also say how often each was drawn."""
-    input_keys, _, learner_keys = jax.vmap(streams)(keys)
-    if not isinstance(source, RowSource):
-        return way(learner_keys, *jax.vmap(lambda key: draw(source, key))(keys)), None
-    rows, (x, y, weights) = jax.vmap(source.rows)(input_keys), source.pool
-    counts = counts_of(rows, len(x))
-    if way.pooled:
-        return way(learner_keys, rows, None, counts * weights[None]), counts
-    return way(learner_keys, x[rows], y[rows], weights[rows]), counts
-
-
-class Predictions(Job):
+class Predictions(FittingJob):
     """Tallies, for each cell, the moments of its predictions at each test point.
 
     `predictions` has the axes `(cells, points, *classes)`, and `worst` holds the fit of largest test error.
     """
 
-    way: Shortcut
     source: Source
     test: TestSet
     loss: Loss
     excluded: Bool[Any, " statuses"]
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Fits, Array]:
-        outcome, counts = fit_chunk(self.way, self.source, keys)
-        scored = counts == 0 if self.test.out_of_bag and counts is not None else None
-        status = with_overflow(outcome.status, outcome.predictions, self.loss.classifies)
-        return Fits(self.values(outcome.predictions), outcome.train_error, status, scored), outcome.done
+    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Outputs, Array]:
+        sets = training_sets(self.source, keys)
+        fits = self.fit(sets)
+        predictions = jnp.asarray(fits.predictions)
+        status = with_overflow(fits.status, predictions, self.loss.classifies)
+        return Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, keys)), fits.accepted
+
+    def _out_of_bag(self, sets: TrainingSets, keys: PRNGKeyArray) -> Array | None:
+        if not self.test.out_of_bag or not isinstance(self.source, Resampled):
+            return None
+        if not isinstance(sets, Resamples):  # a subclass's sets, which the plan has found to hold these rows
+            sets = Resamples(sets.keys, self.source.pool, jax.vmap(self.source.rows)(jax.vmap(streams)(keys)[0]))
+        return sets.counts == 0
 
     def values(self, predictions: Array) -> Array:
-        return predictions if self.way.readout is None else predictions @ self.way.readout.T
+        return self.read_out(predictions)
 
-    def usable(self, fits: Fits, used: Array) -> Bool[Array, "sets cells"]:
-        return used[:, None] & ~self.excluded[fits.status]
+    def usable(self, outputs: Outputs, used: Array) -> Bool[Array, "sets cells"]:
+        return used[:, None] & ~self.excluded[outputs.status]
 
-    def tally(self, outputs: Fits, used: Array, numbers: Array) -> Tallies:
+    def tally(self, outputs: Outputs, used: Array, numbers: Array) -> Tallies:
         usable = self.usable(outputs, used)
         return {
             "status": Total.of(jax.nn.one_hot(outputs.status, len(Status)), used),
@@ -69,21 +71,21 @@ class Predictions(Job):
             **self.tally_values(outputs, usable, numbers),
         }
 
-    def tally_values(self, fits: Fits, usable: Array, numbers: Array) -> Tallies:
-        encoded, counted = self.loss.encode(fits.values), usable
+    def tally_values(self, outputs: Outputs, usable: Array, numbers: Array) -> Tallies:
+        encoded, counted = self.loss.encode(outputs.values), usable
         kept = encoded
-        if fits.scored is not None:
-            counted = usable[:, :, None] & fits.scored[:, None]
-            kept = jnp.where(aligned(fits.scored[:, None], encoded), encoded, jnp.nan)
+        if outputs.scored is not None:
+            counted = usable[:, :, None] & outputs.scored[:, None]
+            kept = jnp.where(aligned(outputs.scored[:, None], encoded), encoded, jnp.nan)
         return {
             "predictions": Moments.of(encoded, counted),
-            "worst": Largest.of(self.test_error(fits), kept, numbers, usable),
+            "worst": Largest.of(self.test_error(outputs), kept, numbers, usable),
         }
 
-    def test_error(self, fits: Fits) -> Float[Array, "sets cells"]:
-        weights = self.test.weights[None, None] * (1 if fits.scored is None else fits.scored[:, None])
+    def test_error(self, outputs: Outputs) -> Float[Array, "sets cells"]:
+        weights = self.test.weights[None, None] * (1 if outputs.scored is None else outputs.scored[:, None])
         return mean_loss(
-            self.loss.expected(fits.values, self.test.target[None, None], self.test.noise[None, None]), weights
+            self.loss.expected(outputs.values, self.test.target[None, None], self.test.noise[None, None]), weights
         )
 
 
@@ -103,13 +105,13 @@ class Coefficients(Predictions):
     def values(self, predictions: Array) -> Array:
         return predictions @ self.to_span.T
 
-    def test_error(self, fits: Fits) -> Float[Array, "sets cells"]:
-        return ((fits.values - self.target[None, None]) ** 2).sum(axis=-1) / len(self.span) + self.floor
+    def test_error(self, outputs: Outputs) -> Float[Array, "sets cells"]:
+        return ((outputs.values - self.target[None, None]) ** 2).sum(axis=-1) / len(self.span) + self.floor
 
-    def tally_values(self, fits: Fits, usable: Array, numbers: Array) -> Tallies:
+    def tally_values(self, outputs: Outputs, usable: Array, numbers: Array) -> Tallies:
         return {
-            "predictions": CoMoments.of(fits.values, usable),
-            "worst": Largest.of(self.test_error(fits), fits.values, numbers, usable),
+            "predictions": CoMoments.of(outputs.values, usable),
+            "worst": Largest.of(self.test_error(outputs), outputs.values, numbers, usable),
         }
 
     def finish(self, tallies: Tallies) -> Tallies:
@@ -122,13 +124,13 @@ class Coefficients(Predictions):
         }
 
 
-def prediction_job(way: Shortcut, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
-    common = way, source, test, loss, excluded
-    if way.readout is None or test.out_of_bag or np.ptp(test.weights) or not np.isfinite(way.readout).all():
+def prediction_job(fitter: Fitter, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
+    common = fitter, source, test, loss, excluded
+    if fitter.readout is None or test.out_of_bag or np.ptp(test.weights) or not np.isfinite(fitter.readout).all():
         return Predictions(*common)
-    points, k = way.readout.shape
+    points, k = fitter.readout.shape
     if k > min(points // 3, 48):  # k^2 products would cost more than the predictions
         return Predictions(*common)
-    span, to_span = np.linalg.qr(way.readout)
+    span, to_span = np.linalg.qr(fitter.readout)
     target = span.T @ test.target
     return Coefficients(*common, span, to_span, target, float(np.mean((test.target - span @ target) ** 2 + test.noise)))

@@ -3,36 +3,40 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.checks import check_seed, check_whole
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.trees import call_compiled
+from jaxsl.core.trees import runs_on_host
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
-from jaxsl.sources.base import RowSource, Source
+from jaxsl.fitters.base import Fitter
+from jaxsl.fitters.groups import group_cells
+from jaxsl.sources.base import Source
+from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.shared.blocks import Plain
-from jaxsl.studies.shared.cells import Cells
-from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_shape
-from jaxsl.studies.variance.design import Design
-from jaxsl.studies.variance.predictions import fit_chunk
+from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_sets, training_shape
+from jaxsl.studies.variance.plan import Cell, Plan
 
 
-def sample_fits(design: Design, case: int, model: int, count: int) -> np.ndarray:
+def sample_fits(plan: Plan, cell: Cell, count: int) -> np.ndarray:
     """The test predictions of the first `count` replicates of one cell, less those that the study leaves out."""
-    source, test, _, models, _ = design.cases[case]
-    way = Plain(Cells([models[model]]), test.x, design.loss, design.dtype)
-    numbers = np.arange(check_whole("count", count, low=1, high=1000))
+    cell.check_unchanged()
+    arguments = cell.source, np.int64(plan.seed), np.arange(check_whole("count", count, low=1, high=1000))
     with full_precision():
-        predictions, status = jax.device_get(call_compiled(_fit, way, source, np.int64(design.seed), numbers))
-    return predictions[~design.excluded[status]]
+        (group,) = group_cells([cell.model], cell.survey._replace(pooled=False), fast_paths=False)
+        fitter = group.fitters[0]
+        fits = _fit(fitter, *arguments) if runs_on_host(fitter) else call_compiled(_fit, fitter, *arguments)
+        predictions, status = jax.device_get(fits)
+    return predictions[~plan.excluded[status]]
 
 
-def _fit(way: Plain, source: Source, seed: Array, numbers: Array) -> tuple[Array, Array]:
-    outcome = fit_chunk(way, source, jax.vmap(replicate_key, (None, 0))(seed, numbers))[0]
-    return outcome.predictions[:, 0], outcome.status[:, 0]
+def _fit(fitter: Fitter, source: Source, seed: Any, numbers: Any) -> tuple[Array, Array]:
+    fits = fitter(training_sets(source, jax.vmap(replicate_key, (None, 0))(seed, numbers)))
+    return jnp.asarray(fits.predictions)[:, 0], fits.status[:, 0]
 
 
 class Replicate(NamedTuple):
@@ -59,12 +63,13 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
     seed, dtype, source = check_seed(seed), check_dtype(dtype), check_source(source)
     with full_precision(), explain_tracing():
         if model is not None:
-            (case,) = Design(model, source, None, None, dtype, seed).cases
-            source, model = case.source, case.models[0]
+            (cell,) = Plan(model, source, None, None, dtype, seed).first_cells
+            source, model = cell.source, cell.model
         training_shape(source)  # refuses a training set that is too large to draw
         key = replicate_key(seed, number)
         data, (input_key, _, learner_key) = jax.device_get(call_compiled(draw, source, key)), streams(key)
-        rows = np.array(source.rows(input_key)) if isinstance(source, RowSource) else None
+        knows_rows = isinstance(source, Resampled) and type(source).sample is Resampled.sample
+        rows = np.array(source.rows(input_key)) if isinstance(source, Resampled) and knows_rows else None
         schema = source.schema(data.x.shape[1])
         fit = None if model is None else fit_checked(model, learner_key, data, schema, source.classes, dtype)
     return Replicate(data.x, data.y, data.weights, rows, learner_key, fit)

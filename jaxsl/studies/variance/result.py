@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxsl.core.checks import check_whole
-from jaxsl.engine.host import runs_on_host
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import take
 from jaxsl.report.canvas import Target
@@ -19,12 +18,11 @@ from jaxsl.studies.shared.grid import Axis, index_of, least
 from jaxsl.studies.shared.losses import loss_title
 from jaxsl.studies.shared.result import GridResult, pad_and_stack
 from jaxsl.studies.shared.statuses import status_counts
-from jaxsl.studies.variance.comparison import Cell, Comparison
-from jaxsl.studies.variance.design import Design
+from jaxsl.studies.variance.comparison import Comparison, Side
 from jaxsl.studies.variance.diagnosis import diagnose, reading
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
-from jaxsl.studies.variance.estimators import host_fits
 from jaxsl.studies.variance.notes import Doubts, notes
+from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
 from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
 
@@ -50,14 +48,14 @@ class Study(GridResult):
         best: The setting of least error. If the source varies too, a list with one for each of its settings.
     """
 
-    def __init__(self, record: Record, design: Design | None = None) -> None:
-        super().__init__(design.grid.axes if design else [Axis(*axis) for axis in record.settings["axes"]])
-        self._record, self._design = record, design
+    def __init__(self, record: Record, plan: Plan | None = None) -> None:
+        super().__init__(plan.grid.axes if plan else [Axis(*axis) for axis in record.settings["axes"]])
+        self._record, self._plan = record, plan
         self._tests = [TestSet(**fields) for fields in record.arrays["tests"]]
         self.replicates, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
 
         self._splitters = splitters(record.settings, len(self._tests))
-        parts = [summarise(*case) for case in zip(record.tallies, self._tests, self._splitters, strict=True)]
+        parts = [summarise(*source) for source in zip(record.tallies, self._tests, self._splitters, strict=True)]
         summary: Summary = jax.tree.map(self._onto_grid, *parts)
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = self._terms(
             summary.terms
@@ -133,33 +131,33 @@ class Study(GridResult):
         Where either cell left out replicates, both are fitted again on those usable in both.
         """
 
-        def cell(setting: Any) -> Cell:
+        def cell(setting: Any) -> Side:
             index = self._index(setting if isinstance(setting, Mapping) else dict.fromkeys(self.axes, setting))
-            case, model = self._place(index)
-            facts = self._tests[case], self._splitters[case], self._describe(index), bool(self.unreliable[index])
-            return Cell(case, model, *facts)
+            source, model = self._place(index)
+            facts = self._tests[source], self._splitters[source], self._describe(index), bool(self.unreliable[index])
+            return Side(source, model, *facts)
 
         if len(self.shape) != 1 and not (isinstance(a, Mapping) and isinstance(b, Mapping)):
             raise ValueError(f"A cell is a dict with the keys {list(self.axes)}, got {a!r} and {b!r}.")
-        return Comparison(cell(a), cell(b), self._record, self._design)
+        return Comparison(cell(a), cell(b), self._record, self._plan)
 
     def extremes(self, cell: Mapping[str, Any] | None = None, count: int = 5) -> dict[int, float]:
         """The numbers and test errors of a cell's worst replicates, the very worst first. `replay` shows them.
 
         The study keeps the worst of each of its 64 groups. `cell` is as for `plot_fits`.
         """
-        case, model = self._place(self._index(cell))
-        found, errors, numbers, _ = take(self._record.tallies[case]["worst"], (slice(None), model))
+        source, model = self._place(self._index(cell))
+        found, errors, numbers, _ = take(self._record.tallies[source]["worst"], (slice(None), model))
         ranked = sorted(zip(numbers[found].tolist(), errors[found].tolist(), strict=True), key=lambda r: (-r[1], r[0]))
         return dict(ranked[: check_whole("count", count, low=1)])
 
     def replay(self, replicate: int, cell: Mapping[str, Any] | None = None) -> Replicate:
         """One replicate's training set and fit. `cell` is as for `plot_fits`."""
-        if self._design is None:
+        if self._plan is None:
             raise ValueError("A file holds no models or data. Use jaxsl.replay(source, replicate, model, seed=...).")
-        (case, model), grid = self._place(self._index(cell)), self._design.grid
-        self._design.check_unchanged(case)
-        return replay(grid.sources[case], replicate, grid.models[model], seed=self.seed, dtype=self._design.dtype)
+        (source, model), grid = self._place(self._index(cell)), self._plan.grid
+        self._plan.cells[source][model].check_unchanged()
+        return replay(grid.sources[source], replicate, grid.models[model], seed=self.seed, dtype=self._plan.dtype)
 
     def _index(self, cell: Mapping[str, Any] | None) -> tuple[int, ...]:
         return self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
@@ -167,14 +165,10 @@ class Study(GridResult):
     def _place(self, index: tuple[int, ...]) -> tuple[int, int]:
         return int(self._record.arrays["source_index"][index]), int(self._record.arrays["model_index"][index])
 
-    def _sample_fits(self, case: int, model: int, count: int) -> np.ndarray:
-        if self._design is None:
-            return np.empty((0, len(self._tests[case].x)))
-        self._design.check_unchanged(case)
-        source, _, setting, models, _ = self._design.cases[case]
-        if runs_on_host(models[model]):
-            return host_fits(models[model], source, setting, self.seed, count)
-        return sample_fits(self._design, case, model, count)
+    def _sample_fits(self, source: int, model: int, count: int) -> np.ndarray:
+        if self._plan is None:
+            return np.empty((0, len(self._tests[source].x)))
+        return sample_fits(self._plan, self._plan.cells[source][model], count)
 
     def to_frame(self) -> Any:
         """A pandas frame with one row per cell."""
@@ -214,8 +208,8 @@ class Study(GridResult):
         `cell` is a setting such as `{"degree": 3}`, by default the best.
         """
         index = self._index(cell)
-        case, model = self._place(index)
-        test = self._tests[case]
+        source, model = self._place(index)
+        test = self._tests[source]
         if test.x.shape[1] != 1 or test.target.ndim != 1:
             raise ValueError(
                 f"plot_fits needs a regression on one input, and this study has {test.x.shape[1]}. Use plot()."
@@ -223,7 +217,7 @@ class Study(GridResult):
         points = slice(len(test.x))
         return plot_fits(
             test.x[:, 0],
-            self._sample_fits(case, model, count),
+            self._sample_fits(source, model, count),
             self.central[index][points],
             np.sqrt(self.pointwise.variance[index][points]),
             test.target,

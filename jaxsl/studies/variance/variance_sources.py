@@ -13,30 +13,31 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.job import Job, streams
 from jaxsl.engine.record import Record
-from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
+from jaxsl.engine.tallies import Largest, Moments, Tallies, Total, take
 from jaxsl.files.storage import FilePath
+from jaxsl.fitters.base import Fitter
 from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Shortcut
+from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import RowSource, Source
+from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.sources.resampled import Resampled
+from jaxsl.studies.shared.fitting_job import FittingJob
 from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.run import Plan, Work
+from jaxsl.studies.shared.options import RunOptions
+from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import explain_tracing, sample
-from jaxsl.studies.shared.single_precision import work_in
-from jaxsl.studies.variance.design import Case, Design
-from jaxsl.studies.variance.disjoint import fit_several, sets_of
-from jaxsl.studies.variance.estimators import adopt_estimators
+from jaxsl.studies.shared.single_precision import tried_run
+from jaxsl.studies.variance.plan import Cell, Plan
 from jaxsl.studies.variance.variance_split import VarianceSplit
 
 
-class _Factorial(Job):
+class _Factorial(FittingJob):
     """Fits every combination of two draws of each factor, and estimates each term from them without bias.
 
     The squared contrast for a set of factors `S` has the mean `sum of V[T] / 2^|T|` over the sets `T` that hold `S`.
     Inverting that sum gives the terms `V`.
     """
 
-    way: Shortcut
     source: Source
     weights: Float[Any, " points"]
     loss: Loss
@@ -46,18 +47,23 @@ class _Factorial(Job):
         """The learner's key and the training set of each combination. The first factor varies slowest."""
         inputs, labels, learner = (jax.random.split(stream) for stream in streams(key))
         source = self.source
-        if not isinstance(source, RowSource):
+        if not isinstance(source, Resampled):
             i, j, k = np.indices((2, 2, 2)).reshape(3, -1)
             return learner[k], jax.vmap(lambda *keys: sample(source, *keys))(inputs[i], labels[j])
         i, k = np.indices((2, 2)).reshape(2, -1)
-        several: Any = source
-        rows = several.partition(inputs[0])[:2] if sets_of(source) > 1 else jax.vmap(source.rows)(inputs)
-        return learner[k], [jnp.asarray(column)[rows[i]] for column in source.pool]
+        if source.sets == 1:
+            return learner[k], take(jax.vmap(lambda *keys: sample(source, *keys))(inputs, labels), i)
+        rows = source.partition(inputs[0])[i]
+        return learner[k], TrainingSet(*(jnp.asarray(column)[rows] for column in source.pool))
+
+    @property
+    def sets_per_replicate(self) -> int:
+        return 4 if isinstance(self.source, Resampled) else 8
 
     def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Array, Array], Array]:
-        learner_keys, data = jax.vmap(self.draws)(keys)
-        fits = fit_several(self.way, learner_keys, data, self.loss.classifies)
-        return (jax.vmap(self.terms)(self.loss.encode(fits.predictions)), fits.status), fits.done.all(axis=1)
+        fits = self.fit_several(*jax.vmap(self.draws)(keys), self.loss.classifies)
+        terms = jax.vmap(self.terms)(self.loss.encode(jnp.asarray(fits.predictions)))
+        return (terms, fits.status), fits.accepted.all(axis=1)
 
     def terms(self, values: Float[Array, "fits cells points *K"]) -> Float[Array, "cells terms"]:
         """The terms in the order of `subsets`, and then their sum."""
@@ -109,22 +115,22 @@ def variance_sources(
     and `rtol`.
     """
     refuse_tracers(model, source, grid, seed)
-    plan = Plan(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
+    options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
     with full_precision(), explain_tracing():
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
-        design = Design(model, source, grid, loss, dtype, plan.seed, exclude)
-        work = work_in(design.dtype, lambda dtype: _work(design.in_precision(dtype)), plan, _figures)
-        return VarianceSplit(plan.execute(work), design.grid.axes)
+        plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
+        run = tried_run(plan.dtype, lambda dtype: _run(plan.in_precision(dtype), options), _figures)
+        return VarianceSplit(run.execute(), plan.grid.axes)
 
 
-def _work(design: Design) -> Work:
-    def job(way: Shortcut, case: Case) -> Job:
-        return _Factorial(way, case.source, case.test.weights, design.loss, design.excluded)
+def _run(plan: Plan, options: RunOptions) -> Run:
+    def job(fitter: Fitter, cell: Cell) -> Job:
+        return _Factorial(fitter, cell.source, cell.test.weights, plan.loss, plan.excluded)
 
-    factors = _factors(design)
+    factors = _factors(plan)
     names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]
-    return design.work("variance_sources", job, pooled=False, terms=names)
+    return plan.run(options, "variance_sources", job, pooled=False, terms=names)
 
 
 def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
@@ -135,12 +141,12 @@ def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
     return split.variance, np.where(split.unreliable, np.nan, 0.2 * split.stderr["variance"] + rounding)
 
 
-def _factors(design: Design) -> tuple[str, ...]:
-    if any(case.test.out_of_bag for case in design.cases):
+def _factors(plan: Plan) -> tuple[str, ...]:
+    if any(cell.test.out_of_bag for cell in plan.first_cells):
         raise ValueError(
             "Every fit of a replicate must be scored at the same points. Give Resampled X_test and y_test."
         )
-    real = {isinstance(case.source, RowSource) for case in design.cases}
+    real = {isinstance(cell.source, Resampled) for cell in plan.first_cells}
     if len(real) > 1:
         raise ValueError("source mixes real and simulated data, whose variances have other terms. Run two studies.")
     return ("rows", "learner") if real.pop() else ("inputs", "noise", "learner")

@@ -12,8 +12,9 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from jaxsl.core.trees import call_compiled, call_small, replace
-from jaxsl.models.base import Setting
+from jaxsl.core.compiled import call_compiled, call_small
+from jaxsl.core.trees import replace
+from jaxsl.fitters.base import Survey
 from jaxsl.models.linear.base import ROUNDING, Frame, LinearModel
 from jaxsl.models.linear.bases import as_basis
 
@@ -40,7 +41,7 @@ class SharedColumns(eqx.Module):
 
 
 class Reference(eqx.Module):
-    """A linear model's design on the rows of a setting, and its penalty in the same coordinates. All NumPy."""
+    """A linear model's design on the rows of a survey, and its penalty in the same coordinates. All NumPy."""
 
     design: SharedColumns
     columns: np.ndarray
@@ -52,16 +53,16 @@ class Reference(eqx.Module):
     shares: np.ndarray
     """The weight that each row is expected to have in a training set."""
 
-    def __init__(self, model: LinearModel, setting: Setting) -> None:
+    def __init__(self, model: LinearModel, survey: Survey) -> None:
         model = replace(model, standardize=False, l2=0.0)
-        call = call_small if setting.x.size * model.n_coefficients(setting.x.shape[1]) < 2**17 else call_compiled
-        frame, *arrays = jax.device_get(call(_measure, model, setting.x, setting.weights, setting.x_test))
+        call = call_small if survey.x.size * model.n_coefficients(survey.x.shape[1]) < 2**17 else call_compiled
+        frame, *arrays = jax.device_get(call(_measure, model, survey.x, survey.weights, survey.x_test))
         self.design = SharedColumns(model, frame, None)
         self.columns, self.test_columns, to_user, from_user = arrays
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)
         if model.has_free_intercept:
             self.to_user[0] = self.from_user[0, 1:] = 0
-        self.shares = setting.weights * setting.n_train / len(setting.weights)
+        self.shares = survey.weights * survey.n_train / len(survey.weights)
 
     def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
         """The `mix` that makes the expected penalised Gram matrix `W * I`, and the condition number that it removes."""

@@ -1,4 +1,4 @@
-"""Keeps jax 0.10 from deadlocking on a CPU.
+"""Keeps jax 0.10 from deadlocking on a CPU. jax 0.11 ends the need for it.
 
 There, a batched LAPACK call hands its matrices to a thread pool and waits, in a thread of that same pool. Two such
 calls at once, from one program, two devices or two Python threads, can fill the pool and wait for ever. A call on

@@ -1,6 +1,7 @@
-"""Several cells of a grid within one compiled program."""
+"""Several models, or any pytrees, within one compiled program."""
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -12,8 +13,8 @@ from jaxsl.core.trees import join, signature, split
 _MOST_TOGETHER = 256
 
 
-class Cells(eqx.Module):
-    """Models, or any pytrees, whose traceable leaves have the same shapes."""
+class Stack(eqx.Module):
+    """Pytrees whose traceable leaves have the same shapes."""
 
     common: list[Any]
     varying: list[Any]
@@ -21,8 +22,8 @@ class Cells(eqx.Module):
     kinds: Any
     skeletons: tuple[Hashable, ...] = eqx.field(static=True)
 
-    def __init__(self, cells: Sequence[Any]) -> None:
-        arrays, skeletons = zip(*map(split, cells), strict=True)
+    def __init__(self, trees: Sequence[Any]) -> None:
+        arrays, skeletons = zip(*map(split, trees), strict=True)
         leaves = list(zip(*arrays, strict=True))
         same = [all(leaf is values[0] or np.array_equal(leaf, values[0]) for leaf in values) for values in leaves]
         self.common = [values[0] if keep else None for values, keep in zip(leaves, same, strict=True)]
@@ -31,7 +32,7 @@ class Cells(eqx.Module):
         self.kinds = np.array([self.skeletons.index(skeleton) for skeleton in skeletons], dtype=np.int32)
 
     def map(self, function: Callable[[Any], Any]) -> Any:
-        """`function` of each cell, stacked."""
+        """`function` of each tree, stacked."""
 
         def branch(skeleton: Hashable) -> Callable[[list[Any]], Any]:
             def call(varying: list[Any]) -> Any:
@@ -44,12 +45,18 @@ class Cells(eqx.Module):
         branches = [branch(skeleton) for skeleton in self.skeletons]
         if len(branches) == 1:
             return jax.vmap(branches[0], axis_size=len(self.kinds))(self.varying)
-        return jax.lax.map(lambda cell: jax.lax.switch(cell[0], branches, cell[1]), (self.kinds, self.varying))
+        return jax.lax.map(lambda one: jax.lax.switch(one[0], branches, one[1]), (self.kinds, self.varying))
 
 
-def alike(cells: Sequence[Any], positions: Sequence[int] | None = None) -> list[list[int]]:
-    """The positions of cells that differ only in traced values, in blocks of bounded size."""
+def grouped(keys: Iterable[Hashable], indices: Iterable[int] | None = None) -> list[list[int]]:
+    """The indices, by default `0, 1, ...`, that have equal keys, in groups of bounded size."""
     groups: dict[Hashable, list[int]] = {}
-    for position in range(len(cells)) if positions is None else positions:
-        groups.setdefault(signature(cells[position]), []).append(position)
+    for index, key in zip(itertools.count() if indices is None else indices, keys, strict=False):
+        groups.setdefault(key, []).append(index)
     return [group[i : i + _MOST_TOGETHER] for group in groups.values() for i in range(0, len(group), _MOST_TOGETHER)]
+
+
+def alike(trees: Sequence[Any], indices: Sequence[int] | None = None) -> list[list[int]]:
+    """The indices of the trees that differ only in traced values, so that one `vmap` covers each group."""
+    indices = range(len(trees)) if indices is None else indices
+    return grouped((signature(trees[i]) for i in indices), indices)

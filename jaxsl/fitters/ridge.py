@@ -1,26 +1,31 @@
 """Fast ways to fit a grid of least-squares models to a chunk of training sets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.base import Outcome, Setting, Shortcut
-from jaxsl.models.gram import Grams, grams_of, worth_pooling
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.gram import Grams, grams_of, worth_pooling
+from jaxsl.fitters.ridge_dual import dual_fitters
+from jaxsl.fitters.ridge_folds import from_blocks
+from jaxsl.fitters.ridge_leverage import by_leverage
+from jaxsl.fitters.shared_frame import Reference, SharedColumns, shares_a_frame
+from jaxsl.fitters.table import fast_path
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.linear.base import LinearModel
-from jaxsl.models.linear.ridge_dual import dual_shortcuts
-from jaxsl.models.linear.shared_frame import Reference, SharedColumns, shares_a_frame
+from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_orthogonalising, solve_path
 from jaxsl.solvers.whitening import UNROLLED
 
 
-class _RidgeShortcut(Shortcut):
+class _Ridge(Fitter):
     design: SharedColumns
     test_columns: Float[Array, "points q"]
     y_centre: float
@@ -33,20 +38,17 @@ class _RidgeShortcut(Shortcut):
     standardize: bool
 
     @property
-    def pooled(self) -> bool:
-        return self.table is not None
-
-    @property
     def readout(self) -> Array:
         return self.test_columns
 
-    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+    def __call__(self, sets: TrainingSets) -> Fits:
+        x, y, weights = sets.arrays() if self.table is None else (None, None, sets.pool_weights())
         theta, rss, condition = self.solve(x, y, weights.astype(self.l2.dtype))
         theta = theta.reshape(len(weights), -1, theta.shape[-1])[:, self.cells].astype(float)
         if self.design.model.intercept:
             theta = theta + jnp.eye(1, theta.shape[-1])[None] * (self.y_centre / self.design.mix[0, 0])
         train_error = rss.reshape(len(weights), -1)[:, self.cells] / weights.sum(axis=1, keepdims=True)
-        return Outcome(theta, train_error, jnp.zeros(train_error.shape, jnp.int32), condition <= self.limit)
+        return Fits(theta, train_error, jnp.zeros(train_error.shape, jnp.int32), condition <= self.limit)
 
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
         raise NotImplementedError
@@ -72,7 +74,9 @@ class _RidgeShortcut(Shortcut):
         return rows.mT @ rows
 
 
-class _Cholesky(_RidgeShortcut):
+class _Cholesky(_Ridge):
+    name = "ridge_cholesky"
+
     widths: Float[Array, "widths q"]
     penalty: Float[Array, "1 q q+1"] | None
     from_user: Float[Array, "q q"]
@@ -87,15 +91,19 @@ class _Cholesky(_RidgeShortcut):
 
 
 class _Orthogonalised(_Cholesky):
+    name = "ridge_gram_schmidt"
+
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
         columns = self.columns(x.swapaxes(0, 1), y.T, weights.T)
         return solve_by_orthogonalising(columns, self.penalty, self.l2, self.widths, self.typical)
 
 
-class _Path(_RidgeShortcut):
+class _Path(_Ridge):
     """Its design is in the user's coordinates, where the penalty is a plain sum of squares."""
 
-    typical: Float[Array, " q"]
+    name = "ridge_path"
+
+    typical: Float[Any, " q"]
     """Each column's usual sum of squares. One that is far below it holds only rounding, and must not be scaled up."""
 
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
@@ -121,30 +129,41 @@ def _centred(gram: Array) -> Array:
     return gram - gram[:, :, :1] * gram[:, :1, :] / gram[:, :1, :1]
 
 
-def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shortcut]:
+@fast_path(LinearRegression, sweeps=("l2", "basis.degree"))
+def ridge_fitters(cells: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
+    if cells[0].solver is not None or not shares_a_frame(cells[0]):
+        return
+    if survey.splits and (
+        for_folds := by_leverage(cells, survey, survey.splits) or from_blocks(cells, survey, survey.splits)
+    ):
+        yield for_folds
+    yield from _for_any_sets(cells, survey)
+
+
+def _for_any_sets(cells: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
     """The applicable solvers, fastest first."""
-    sizes, size_of = np.unique([cell.n_coefficients(setting.x.shape[1]) for cell in cells], return_inverse=True)
-    model, q, n = cells[int(np.argmax(size_of))], int(sizes[-1]), setting.n_train
-    if not shares_a_frame(model) or q == 0:
+    sizes, size_of = np.unique([cell.n_coefficients(survey.x.shape[1]) for cell in cells], return_inverse=True)
+    model, q, n = cells[int(np.argmax(size_of))], int(sizes[-1]), survey.n_train
+    if q == 0:
         return []
     l2, l2_of = np.unique([float(cell.l2) for cell in cells], return_inverse=True)
     dtype = model.dtype or "float64"
     gram_limit, direct_limit = condition_limit(dtype), np.finfo(dtype).eps.item() ** -0.5
-    if q > n and len(sizes) == 1 and (dual := dual_shortcuts(model, l2[l2_of], setting, gram_limit)):
+    if q > n and len(sizes) == 1 and (dual := dual_fitters(model, l2[l2_of], survey, gram_limit)):
         return dual
     if q > (n if l2[0] == 0 else max(4 * n, 64)):  # never of full rank, or much cheaper in the span of the rows
         return []
-    reference = Reference(model, setting)
+    reference = Reference(model, survey)
     mix, condition = reference.whitening(l2[0], model.standardize)
     if not condition < 1e9:
         return []
 
     direct_limit = min(direct_limit, 1e12 / condition)  # whitening has magnified the columns' rounding
-    use_table = setting.pooled and worth_pooling(len(setting.x), q + 1, n)
-    mean = float(np.average(setting.y, weights=setting.weights)) if model.intercept else 0.0
+    use_table = survey.pooled and worth_pooling(len(survey.x), q + 1, n)
+    mean = float(np.average(survey.y, weights=survey.weights)) if model.intercept else 0.0
 
     def shared(mix: np.ndarray, y_centre: float, use_table: bool, limit: float) -> list[Any]:
-        table = grams_of(np.column_stack([reference.columns @ mix, setting.y - y_centre]), dtype) if use_table else None
+        table = grams_of(np.column_stack([reference.columns @ mix, survey.y - y_centre]), dtype) if use_table else None
         design = replace(reference.design, mix=mix)
         places = (l2_of * len(sizes) + size_of).astype(np.int32)
         test_columns = reference.test_columns @ mix
@@ -160,7 +179,7 @@ def ridge_shortcuts(cells: Sequence[LinearModel], setting: Setting) -> list[Shor
         ),
         dtype,
     )
-    tiers: list[Shortcut] = []
+    tiers: list[Fitter] = []
     if len(sizes) == 1 and len(l2) >= 6 and q > 12 and _path_condition(reference, l2[0], model) < gram_limit / 10:
         fields = shared(reference.from_user, 0.0 if model.penalize_intercept else mean, use_table, gram_limit)
         typical = reference.shares @ (reference.columns @ reference.from_user) ** 2

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from jaxsl.models.base import Setting
-from jaxsl.models.held_out import UNUSED, FoldScorer, Scores, Splits
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.shared_frame import Reference
 from jaxsl.models.linear.base import LinearModel
-from jaxsl.models.linear.shared_frame import Reference
+from jaxsl.sources.folds import UNUSED, Splits
 
 _LIMIT = 1e7
 """The most by which rounding may be magnified."""
@@ -32,7 +32,9 @@ class _Spectrum(NamedTuple):
     condition: Float[Any, " cells"]
 
 
-class _ByLeverage(FoldScorer):
+class _ByLeverage(Fitter):
+    name = "ridge_leverage"
+
     spectra: list[_Spectrum]
     order: Int[Any, " cells"]
     columns: Float[Any, "n q"]
@@ -42,16 +44,15 @@ class _ByLeverage(FoldScorer):
     y_centre: float
     total_weight: float
 
-    def __call__(self, keys: PRNGKeyArray, folds: Array) -> Scores:
-        rows = self.rows[folds]
+    def __call__(self, sets: Any) -> Fits:
+        rows = self.rows[sets.folds]
         y, weight = self.y[rows][:, None], self.weights[rows][:, None]
         parts = [_leave_out(spectrum, self.columns[rows], y, weight) for spectrum in self.spectra]
         residual, rss, done = (jnp.concatenate(part, axis=1)[:, self.order] for part in zip(*parts, strict=True))
         rest = self.total_weight - weight
         done = (done & (self.total_weight <= _LIMIT * rest)).all(axis=1)
-        return Scores(
-            residual**2, rss / rest, jnp.zeros(rss.shape, int), (y - residual + self.y_centre)[..., None], done
-        )
+        predictions = (y - residual + self.y_centre)[..., None]
+        return Fits(predictions, rss / rest, jnp.zeros(rss.shape, int), done, {"test_error": residual**2})
 
 
 def _leave_out(spectrum: _Spectrum, columns: Array, y: Array, weight: Array) -> tuple[Array, Array, Array]:
@@ -65,22 +66,22 @@ def _leave_out(spectrum: _Spectrum, columns: Array, y: Array, weight: Array) -> 
     return residual, rss, (spectrum.condition[None] <= _LIMIT * room) & (whole <= _LIMIT * rss)
 
 
-def by_leverage(cells: Sequence[LinearModel], setting: Setting, splits: Splits) -> FoldScorer | None:
+def by_leverage(cells: Sequence[LinearModel], survey: Survey, splits: Splits) -> Fitter | None:
     """For cells that differ in one number `l2` and in the width of a nested basis."""
     l2 = np.array([cell.l2 for cell in cells], float)
-    one_each = splits.held.shape[1] == 1 and ((splits.owners != UNUSED) == (setting.weights > 0)).all()
+    one_each = splits.held.shape[1] == 1 and ((splits.owners != UNUSED) == (survey.weights > 0)).all()
     if not one_each or (cells[0].standardize and l2.any()):  # the spreads, and so the penalty, depend on the fold
         return None
-    widths = np.array([cell.n_coefficients(setting.x.shape[1]) for cell in cells])
+    widths = np.array([cell.n_coefficients(survey.x.shape[1]) for cell in cells])
     model = cells[int(np.argmax(widths))]
-    if not 0 < widths.min() <= widths.max() <= 4 * setting.n_train:
+    if not 0 < widths.min() <= widths.max() <= 4 * survey.n_train:
         return None
-    reference = Reference(model, setting._replace(x_test=setting.x[:1]))
-    centre = np.average(setting.y, weights=setting.weights) * (model.intercept and not model.penalize_intercept)
-    rows = np.column_stack([reference.columns, setting.y - centre])
+    reference = Reference(model, survey._replace(x_test=survey.x[:1]))
+    centre = np.average(survey.y, weights=survey.weights) * (model.intercept and not model.penalize_intercept)
+    rows = np.column_stack([reference.columns, survey.y - centre])
     if not (np.isfinite(rows).all() and np.isfinite(reference.to_user).all()):
         return None
-    rows *= np.sqrt(setting.weights)[:, None]
+    rows *= np.sqrt(survey.weights)[:, None]
     triangle: Any = np.linalg.qr(rows, mode="r")
 
     spectra, order = [], []
@@ -93,8 +94,8 @@ def by_leverage(cells: Sequence[LinearModel], setting: Setting, splits: Splits) 
             served, left = np.split(left, [len(spectrum.rss)])
             spectra.append(spectrum)
             order.extend(served)
-    arrays = np.argsort(order), reference.columns, setting.y - centre, setting.weights, splits.held[:, 0]
-    return _ByLeverage(spectra, *arrays, float(centre), float(setting.weights.sum()))
+    arrays = np.argsort(order), reference.columns, survey.y - centre, survey.weights, splits.held[:, 0]
+    return _ByLeverage(spectra, *arrays, float(centre), float(survey.weights.sum()))
 
 
 def _spectrum(triangle: np.ndarray, root: np.ndarray, l2: np.ndarray) -> _Spectrum | None:

@@ -7,16 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
+from jaxsl.core.arrays import mean_loss
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
-from jaxsl.core.trees import call_compiled, cast, replace
-from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
+from jaxsl.core.trees import cast, replace
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.gram import GramTable
+from jaxsl.fitters.shared_frame import Reference, SharedColumns, shares_a_frame
+from jaxsl.fitters.table import fast_path
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.classifier import membership
-from jaxsl.models.gram import GramTable
 from jaxsl.models.linear.base import LinearModel
-from jaxsl.models.linear.shared_frame import Reference, SharedColumns, shares_a_frame
+from jaxsl.models.linear.logistic_regression import LogisticRegression
 from jaxsl.models.probabilities import log_probabilities
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, chord, newton
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
@@ -25,8 +31,10 @@ _NEAR = 0.5  # the most that any score may change. Under separation, each Newton
 _FAR = 1e3  # in usual distances from the middle. A nearer row cannot hide the others from Newton's method.
 
 
-class _Newton(Shortcut):
+class _Newton(Fitter):
     """The steps of `train`, in a frame that all training sets share."""
+
+    name = "logistic_newton"
 
     design: SharedColumns
     pool: tuple[Float[Array, "n q"], Array] | None
@@ -47,15 +55,13 @@ class _Newton(Shortcut):
     checks_far_rows: bool
     """Whether the shared frame was fixed from a sample with a far row. `train` takes the fits that it may mislead."""
 
-    @property
-    def pooled(self) -> bool:
-        return self.pool is not None
-
-    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
-        weights = weights.astype(self.l2.dtype)
+    def __call__(self, sets: TrainingSets) -> Fits:
         if self.pool is not None:
-            return jax.vmap(self.fit_cells, (None, None, 0))(*self.pool, weights)
-        return jax.vmap(self.fit_cells)(jax.vmap(self.design)(x).astype(weights.dtype), y, weights)
+            return jax.vmap(self.fit_cells, (None, None, 0))(*self.pool, sets.pool_weights().astype(self.l2.dtype))
+        x, y, weights = sets.arrays()
+        return jax.vmap(self.fit_cells)(
+            jax.vmap(self.design)(x).astype(self.l2.dtype), y, weights.astype(self.l2.dtype)
+        )
 
     def problem(self, columns: Array, y: Array, weights: Array) -> Likelihood:
         """With a penalty of 1."""
@@ -65,11 +71,11 @@ class _Newton(Shortcut):
             strength = jnp.maximum(shares @ own**2 - (shares @ own) ** 2, 0)
         return Likelihood(columns, membership(y, self.n_classes).T, weights, self.root, strength)
 
-    def fit_cells(self, columns: Array, y: Array, weights: Array) -> Outcome:
+    def fit_cells(self, columns: Array, y: Array, weights: Array) -> Fits:
         problem = self.problem(columns, y, weights)
         mask = jnp.where(problem.present, 0, -jnp.inf).astype(weights.dtype)
 
-        def fit_cell(l2: Array, cell: Array) -> Outcome:
+        def fit_cell(l2: Array, cell: Array) -> Fits:
             penalised = problem._replace(strength=l2 * problem.strength)
             theta, status, done = self.solve(penalised, l2, cell)
             if self.checks_far_rows:
@@ -87,13 +93,13 @@ class _Newton(Shortcut):
 
             fitted = output(columns)
             predictions = fitted if self.test_columns is None else output(self.test_columns)
-            return Outcome(predictions, mean_loss(self.loss(fitted, y), weights), status, done)
+            return Fits(predictions, mean_loss(self.loss(fitted, y), weights), status, done)
 
         outcome = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
-        done = outcome.done.all() & self.well_conditioned(problem)
+        done = outcome.accepted.all() & self.well_conditioned(problem)
         if self.pool is None:  # a training set may have a far row that the frame's sample lacked
             done &= jnp.abs(columns).max() <= 10 * _FAR
-        return outcome._replace(done=done)
+        return outcome._replace(accepted=done)
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
         start = jnp.zeros((self.n_classes - 1, len(self.root)), l2.dtype)
@@ -112,6 +118,8 @@ class _Newton(Shortcut):
 class _NearTheWholeFit(_Newton):
     """Starts from the fit to all rows, whose Hessian preconditions conjugate gradients: nothing is factorised."""
 
+    name = "logistic_warm_start"
+
     start: Float[Array, "cells K-1 q"]
     inverse: Float[Array, "cells m m"]
 
@@ -123,6 +131,8 @@ class _NearTheWholeFit(_Newton):
 
 class _VeryNearTheWholeFit(_NearTheWholeFit):
     """With many rows per coefficient, that Hessian can stand for the training set's own."""
+
+    name = "logistic_fixed_hessian"
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
         theta, settled = chord(problem, self.start[cell], self.inverse[cell], max_steps=24, tol=1e-14)
@@ -170,20 +180,21 @@ def _has_far_row(columns: np.ndarray) -> bool:
     return bool((reach > _FAR * usual).any())
 
 
-def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Setting) -> list[Shortcut]:
+@fast_path(LogisticRegression, sweeps=("l2",))
+def logistic_fitters(cells: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
     """The applicable solvers, fastest first."""
-    model, n = cells[0], setting.n_train
-    q = model.n_coefficients(setting.x.shape[1])
-    if not shares_a_frame(model) or not 0 < q <= 4 * n:
+    model, n = cells[0], survey.n_train
+    q = model.n_coefficients(survey.x.shape[1])
+    if model.solver is not None or not shares_a_frame(model) or not 0 < q <= 4 * n:
         return []
     l2, dtype = np.array([cell.l2 for cell in cells], dtype=float), model.dtype or "float64"
-    reference = Reference(model, setting)
+    reference = Reference(model, survey)
     mix, condition = reference.whitening(l2.min(), model.standardize)
     if not condition < 1e6 or (q > n and l2.min() == 0):
         return []
 
-    columns, y, root = (reference.columns @ mix).astype(dtype, copy=False), setting.y, reference.to_user @ mix
-    pooled = setting.pooled and len(columns) <= 2 * n
+    columns, y, root = (reference.columns @ mix).astype(dtype, copy=False), survey.y, reference.to_user @ mix
+    pooled = survey.pooled and len(columns) <= 2 * n
     limit = condition_limit(dtype)
     # A penalty that is felt in every direction keeps each training set well conditioned, whatever rows it lacks.
     felt = np.linalg.svd(root, compute_uv=False)[: q - model.has_free_intercept]
@@ -192,16 +203,16 @@ def logistic_shortcuts(cells: Sequence[LinearModel], n_classes: int, setting: Se
         replace(reference.design, mix=mix),
         (columns, y) if pooled else None,
         GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), q) else None,
-        None if pooled and setting.x_test is setting.x else (reference.test_columns @ mix).astype(dtype),
+        None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
         *cast((root, scipy.linalg.solve_triangular(mix, reference.from_user), l2), dtype),
         limit,
-        setting.loss,
-        setting.needs_probabilities,
-        n_classes,
+        survey.loss,
+        survey.needs_probabilities,
+        class_count(model),
         model.standardize,
         bool(l2.min() == 0),
         bool(checks_rank),
-        _has_far_row(setting.x) or _has_far_row(reference.columns),
+        _has_far_row(survey.x) or _has_far_row(reference.columns),
     )
     careful = _Newton(*fields)
     if not pooled or n < 5 * q:

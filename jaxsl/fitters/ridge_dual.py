@@ -5,17 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from jaxsl.core.trees import call_compiled
-from jaxsl.models.base import Outcome, Setting, Shortcut
+from jaxsl.core.compiled import call_compiled
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import Basis, as_basis
 from jaxsl.solvers.ridge_batches import solve_dual
 from jaxsl.solvers.status import Status
 
 
-class _Dual(Shortcut):
+class _Dual(Fitter):
+    name = "ridge_dual"
+
     basis: Basis
     centre: Float[Any, " p"]
     test_columns: Float[Any, "points p+1"]
@@ -28,7 +31,8 @@ class _Dual(Shortcut):
     def readout(self) -> Array:
         return self.test_columns
 
-    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+    def __call__(self, sets: TrainingSets) -> Fits:
+        x, y, weights = sets.arrays()
         columns = jax.vmap(self.basis)(x) - self.centre[None, None]
         shares, root = weights / weights.sum(axis=1, keepdims=True), jnp.sqrt(weights)
         means, level = shares[:, None] @ columns * self.intercept, (shares * y).sum(axis=1)[:, None] * self.intercept
@@ -46,16 +50,16 @@ class _Dual(Shortcut):
         if self.standardize:  # a column that centring has cancelled to rounding must not be scaled into a real one
             rounding = ROUNDING * jnp.finfo(means.dtype).eps * jnp.abs(self.centre[None, None] + means)
             done &= ((jnp.abs(means * scale) <= self.limit) & (rounding * scale < 1)).all(axis=(1, 2))
-        return Outcome(theta, rss / weights.sum(axis=1, keepdims=True), status, done)
+        return Fits(theta, rss / weights.sum(axis=1, keepdims=True), status, done)
 
 
-def dual_shortcuts(model: LinearModel, l2: np.ndarray, setting: Setting, limit: float) -> list[Shortcut]:
+def dual_fitters(model: LinearModel, l2: np.ndarray, survey: Survey, limit: float) -> list[Fitter]:
     """For cells that differ only in `l2`, unless a typical training set would be declined."""
     if model.intercept and model.penalize_intercept:
         return []
-    basis, n = as_basis(model.basis), setting.n_train
+    basis, n = as_basis(model.basis), survey.n_train
     columns, test = np.split(
-        np.asarray(call_compiled(basis, np.vstack([setting.x[:n], setting.x_test]))), [min(n, len(setting.x))]
+        np.asarray(call_compiled(basis, np.vstack([survey.x[:n], survey.x_test]))), [min(n, len(survey.x))]
     )
     with np.errstate(all="ignore"):
         centre = np.mean(columns, axis=0) * model.intercept
@@ -63,7 +67,7 @@ def dual_shortcuts(model: LinearModel, l2: np.ndarray, setting: Setting, limit: 
     if not np.isfinite(rows).all():
         return []
     values = np.linalg.svd(rows, compute_uv=False)[: max(len(rows) - model.intercept, 1)] ** 2
-    may_repeat_rows = setting.pooled and l2.min() == 0
+    may_repeat_rows = survey.pooled and l2.min() == 0
     if may_repeat_rows or not values.sum() < limit / 10 * (values[-1] + l2.min()):
         return []
     test_columns = np.column_stack([np.ones(len(test)), test - centre])

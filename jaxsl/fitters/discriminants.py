@@ -11,15 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
+from jaxsl.core.arrays import mean_loss
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast
-from jaxsl.models.base import Outcome, Setting, Shortcut, mean_loss
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.gram import MAX_TABLE, Grams, GramTable, grams_of, worth_pooling
+from jaxsl.fitters.table import fast_path
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.generative.categories import log_or_never
+from jaxsl.models.generative.discriminants import LDA, QDA, NearestMean
 from jaxsl.models.generative.gaussian import nearness_to_singular, nonzero
-from jaxsl.models.gram import MAX_TABLE, Grams, GramTable, grams_of, worth_pooling
 from jaxsl.models.probabilities import log_probabilities
+from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_checked, whitener
 
@@ -50,7 +55,7 @@ class _Metric(NamedTuple):
         return covariance, jnp.maximum(jnp.diagonal(covariance, axis1=1, axis2=2) + removed, self.typical)
 
 
-class _Pooled(Shortcut):
+class _Pooled(Fitter):
     """Under zero-one loss only the largest score matters, so those of the training rows are not normalised."""
 
     y: Int[Array, " n"]
@@ -61,11 +66,8 @@ class _Pooled(Shortcut):
     counts_votes: bool
     needs_probabilities: bool
 
-    @property
-    def pooled(self) -> bool:
-        return True
-
-    def __call__(self, keys: PRNGKeyArray, x: Any, y: Any, weights: Array) -> Outcome:
+    def __call__(self, sets: TrainingSets) -> Fits:
+        weights = sets.pool_weights()
         counts, scores, done = self.fit(weights.astype(self.ddof.dtype))
         n, votes = len(self.y), self.counts_votes
         logits = log_or_never(counts)[:, None]
@@ -82,7 +84,7 @@ class _Pooled(Shortcut):
             losses = self.loss(fitted if votes else log_probabilities(fitted), labels)
         output = log_probabilities(output) if self.needs_probabilities else output
         status = jnp.broadcast_to(Status.MISSING_CLASS.where((counts == 0).any(axis=1))[:, None], output.shape[:2])
-        return Outcome(output, mean_loss(losses, weights[:, None]), status, done)
+        return Fits(output, mean_loss(losses, weights[:, None]), status, done)
 
     def fit(self, weights: Array) -> tuple[Float[Array, "sets K"], Float[Array, "sets cells K-1 rows"], Array]:
         """The classes' weights; log-densities less the first class's, at the training and test rows; and `done`."""
@@ -110,6 +112,8 @@ class _Shared(_Pooled):
 
 
 class _Linear(_Shared):
+    name = "lda"
+
     table: Grams
     metric: _Metric
 
@@ -129,6 +133,8 @@ class _Linear(_Shared):
 
 
 class _Spherical(_Shared):
+    name = "nearest_mean"
+
     squares: Float[Array, " n"]
     limit: float
 
@@ -142,6 +148,8 @@ class _Spherical(_Shared):
 
 class _Quadratic(_Pooled):
     """Each class has coordinates of its own, and the fields have a first axis over classes."""
+
+    name = "qda"
 
     tables: GramTable
     """Of 1 and the residuals, with zeros for the rows of other classes."""
@@ -177,14 +185,14 @@ class _Quadratic(_Pooled):
 
 
 class _Pool:
-    """The rows of a setting, centred on their classes' means, and the cells' hyperparameters. All NumPy."""
+    """The rows of a survey, centred on their classes' means, and the cells' hyperparameters. All NumPy."""
 
-    def __init__(self, cells: Sequence[Any], setting: Setting) -> None:
-        self.dtype, n_classes = cells[0].dtype or "float64", cells[0].classes_count
-        x, y, self.weights = np.asarray(setting.x), np.asarray(setting.y), np.asarray(setting.weights)
+    def __init__(self, cells: Sequence[Any], survey: Survey) -> None:
+        self.dtype, n_classes = cells[0].dtype or "float64", class_count(cells[0])
+        x, y, self.weights = np.asarray(survey.x), np.asarray(survey.y), np.asarray(survey.weights)
         self.members = y[:, None] == np.arange(n_classes)[None]
         self.centre = np.average(x, axis=0, weights=self.weights)
-        self.rows = np.vstack([x, setting.x_test]) - self.centre
+        self.rows = np.vstack([x, survey.x_test]) - self.centre
         shares = self.members * self.weights[:, None]
         self.anchors = shares.T @ self.rows[: len(x)] / np.maximum(shares.sum(axis=0), 1e-300)[:, None]
         self.residuals = self.rows[: len(x)] - self.anchors[y]
@@ -196,9 +204,9 @@ class _Pool:
             None if priors[0] is None else np.log(priors).astype(self.dtype),
             np.array([getattr(cell, "ddof", 0.0) for cell in cells], dtype=self.dtype),
             self.shrinkage.astype(self.dtype) if self.shrinkage.any() else None,
-            setting.loss,
-            setting.counts_votes,
-            setting.needs_probabilities,
+            survey.loss,
+            survey.counts_votes,
+            survey.needs_probabilities,
         )
 
     def coordinates(self, weights: np.ndarray) -> tuple[np.ndarray, _Metric] | None:
@@ -236,16 +244,17 @@ def _with_ones(rows: np.ndarray) -> Any:
     return np.column_stack([np.ones(len(rows)), rows])
 
 
-def _pool(cells: Sequence[Any], setting: Setting) -> _Pool | None:
+def _pool(cells: Sequence[Any], survey: Survey) -> _Pool | None:
     """The pool, if it is worth visiting every row for each training set, and their squares cannot overflow."""
-    (n, d), largest = setting.x.shape, max(np.abs(setting.x).max(), np.abs(setting.x_test).max())
-    small = n <= 16 * setting.n_train and n * cells[0].classes_count * (d + 1) <= MAX_TABLE
+    (n, d), largest = survey.x.shape, max(np.abs(survey.x).max(), np.abs(survey.x_test).max())
+    small = n <= 16 * survey.n_train and n * class_count(cells[0]) * (d + 1) <= MAX_TABLE
     safe = largest < np.finfo(cells[0].dtype or "float64").max ** 0.4
-    return _Pool(cells, setting) if setting.pooled and small and safe else None
+    return _Pool(cells, survey) if survey.pooled and small and safe else None
 
 
-def linear_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-    pool = _pool(cells, setting) if worth_pooling(len(setting.x), setting.x.shape[1], setting.n_train) else None
+@fast_path(LDA, sweeps=("priors", "shrinkage", "ddof"))
+def lda_fitters(cells: Sequence[Any], survey: Survey) -> list[Fitter]:
+    pool = _pool(cells, survey) if worth_pooling(len(survey.x), survey.x.shape[1], survey.n_train) else None
     if pool is None or (found := pool.coordinates(pool.weights)) is None:
         return []
     mix, metric = found
@@ -253,8 +262,9 @@ def linear_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
     return [] if fields is None else [_Linear(*fields, table=grams_of(pool.residuals @ mix, pool.dtype), metric=metric)]
 
 
-def spherical_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-    if (pool := _pool(cells, setting)) is None:
+@fast_path(NearestMean)
+def nearest_mean_fitters(cells: Sequence[Any], survey: Survey) -> list[Fitter]:
+    if (pool := _pool(cells, survey)) is None:
         return []
     squares = (pool.residuals**2).mean(axis=1)
     variance = np.average(squares, weights=pool.weights)
@@ -263,9 +273,10 @@ def spherical_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut
     return [_Spherical(*fields, squares=(squares / variance).astype(pool.dtype), limit=pool.limit)]
 
 
-def quadratic_shortcuts(cells: Sequence[Any], setting: Setting) -> list[Shortcut]:
-    n_rows = cells[0].classes_count * (len(setting.x) + len(setting.x_test))
-    if not GramTable.fits(n_rows, setting.x.shape[1] + 1) or (pool := _pool(cells, setting)) is None:
+@fast_path(QDA, sweeps=("priors", "shrinkage", "ddof"))
+def qda_fitters(cells: Sequence[Any], survey: Survey) -> list[Fitter]:
+    n_rows = class_count(cells[0]) * (len(survey.x) + len(survey.x_test))
+    if not GramTable.fits(n_rows, survey.x.shape[1] + 1) or (pool := _pool(cells, survey)) is None:
         return []
     classes = []
     for members, anchor in zip(pool.members.T, pool.anchors, strict=True):

@@ -1,23 +1,28 @@
 """Ridge on every fold from one pass over the data: a Gram matrix per block, and a factorisation per fold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.cores import side_by_side
 from jaxsl.core.precision import condition_limit
-from jaxsl.core.trees import call_compiled, signature
-from jaxsl.models.base import Setting
-from jaxsl.models.held_out import UNUSED, FoldScorer, Scores, Splits
+from jaxsl.core.trees import signature
+from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.shared_frame import shares_a_frame
+from jaxsl.fitters.table import fast_path
+from jaxsl.models.columns import OnColumns
 from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import as_basis
+from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path
 from jaxsl.solvers.scatter import Scatter, scatter_of
+from jaxsl.sources.folds import UNUSED, Splits
 
 _LIMIT = condition_limit(float)
 _MOST_BLOCKS = 1024
@@ -56,8 +61,10 @@ def _by_cholesky(grams: Array, l2: Array) -> Solutions:
     return solve_by_cholesky(grams, jnp.eye(p, p + 1)[None], l2, jnp.ones((1, p)), jnp.zeros(()))
 
 
-class _FromBlocks(FoldScorer):
+class _FromBlocks(Fitter):
     """Block `f` holds the rows of fold `f`. Any further blocks hold rows that are only trained on."""
+
+    name = "ridge_fold_grams"
 
     blocks: Scatter
     layout: Int[Any, " blocks"]
@@ -70,10 +77,10 @@ class _FromBlocks(FoldScorer):
     holds_inputs: bool = False
     """Whether the columns are the inputs themselves, and the first layout has every row."""
 
-    def __call__(self, keys: PRNGKeyArray, folds: Array) -> Scores:
-        return jax.vmap(self.score)(folds)
+    def __call__(self, sets: Any) -> Fits:
+        return jax.vmap(self.score)(sets.folds)
 
-    def stand_in(self) -> tuple[Any, Any, Any] | None:
+    def equivalent_rows(self) -> tuple[Any, Any, Any] | None:
         """Least squares sees only the first two moments, which these rows share with the data."""
         with np.errstate(all="ignore"):
             weight, mean, products = self.blocks.merged(1.0 * (self.layout == 0))
@@ -87,7 +94,7 @@ class _FromBlocks(FoldScorer):
         rows = np.vstack([mean + steps, mean - steps])
         return rows[:, :-1], rows[:, -1], np.full(len(rows), weight / len(rows))
 
-    def score(self, fold: Array) -> Scores:
+    def score(self, fold: Array) -> Fits:
         # Subtracting the held-out block from a total would let one wild row there wipe out the rest.
         others = (self.layout == self.layout[fold]) & (jnp.arange(len(self.layout)) != fold)
         train, test = self.blocks.merged(others.astype(float)), jax.tree.map(lambda a: a[fold], self.blocks)
@@ -114,17 +121,23 @@ class _FromBlocks(FoldScorer):
         if self.rows is not None:
             columns, held = self.rows
             predictions = slope @ (columns[held[fold]] - centre[None, :-1]).T + centre[-1]
-        return Scores(squares / test.weight, rss.ravel() / train.weight, jnp.zeros(len(slope), int), predictions, done)
+        return Fits(
+            predictions,
+            rss.ravel() / train.weight,
+            jnp.zeros(len(slope), int),
+            done,
+            {"test_error": squares / test.weight},
+        )
 
 
-def from_blocks(cells: Sequence[LinearModel], setting: Setting, splits: Splits, predict: bool) -> FoldScorer | None:
+def from_blocks(cells: Sequence[LinearModel], survey: Survey, splits: Splits) -> Fitter | None:
     """For cells that differ only in one number `l2`."""
     model, l2 = cells[0], np.array([cell.l2 for cell in cells], float)
-    p = model.n_coefficients(setting.x.shape[1]) - model.intercept
-    if len({signature(cell.basis) for cell in cells}) > 1 or p >= setting.n_train or not _suits(model, p, splits):
+    p = model.n_coefficients(survey.x.shape[1]) - model.intercept
+    if len({signature(cell.basis) for cell in cells}) > 1 or p >= survey.n_train or not _suits(model, p, splits):
         return None
-    columns = setting.x if model.basis is None else np.asarray(call_compiled(as_basis(model.basis), setting.x))
-    blocks, layout = _measure(columns, setting, splits)
+    columns = survey.x if model.basis is None else np.asarray(call_compiled(as_basis(model.basis), survey.x))
+    blocks, layout = _measure(columns, survey, splits)
     with np.errstate(all="ignore"):
         whole = blocks.merged(1.0 * (layout == layout[-1]))
         gram = whole.about(whole.mean * model.intercept)[:-1, :-1]
@@ -132,20 +145,22 @@ def from_blocks(cells: Sequence[LinearModel], setting: Setting, splits: Splits, 
         as_path = len(l2) > 2 and _well_conditioned(gram)
         if not as_path and not _well_conditioned(_unit_diagonal(gram)):
             return None
-    held = (columns, splits.held) if predict else None
-    is_all = model.basis is None and np.array_equal(splits.owners[0] != UNUSED, setting.weights > 0)
+    held = (columns, splits.held) if survey.needs_predictions else None
+    is_all = model.basis is None and np.array_equal(splits.owners[0] != UNUSED, survey.weights > 0)
     return _FromBlocks(blocks, layout, held, model.intercept, model.standardize, _Penalties(l2, as_path), is_all)
 
 
-def subsets_from_blocks(
-    model: LinearModel, subsets: np.ndarray, setting: Setting, splits: Splits, predict: bool
-) -> FoldScorer | None:
+@fast_path(OnColumns, sweeps=("columns",))
+def subset_fitters(cells: Sequence[OnColumns], survey: Survey) -> Iterator[Fitter]:
     """For one model without a basis, on subsets of the columns."""
-    if not _suits(model, setting.x.shape[1], splits):
-        return None
+    model, splits, subsets = cells[0].model, survey.splits, np.stack([cell.columns for cell in cells])
+    if type(model) is not LinearRegression or model.solver is not None or model.basis is not None:
+        return
+    if splits is None or not shares_a_frame(model) or not _suits(model, survey.x.shape[1], splits):
+        return
     padded = np.pad(subsets, ((0, 0), (0, -subsets.shape[1] % _WIDTH_STEP)), constant_values=UNUSED)
-    held, solver = (setting.x, splits.held) if predict else None, _Subsets(float(model.l2), padded)
-    return _FromBlocks(*_measure(setting.x, setting, splits), held, model.intercept, model.standardize, solver)
+    held, solver = (survey.x, splits.held) if survey.needs_predictions else None, _Subsets(float(model.l2), padded)
+    yield _FromBlocks(*_measure(survey.x, survey, splits), held, model.intercept, model.standardize, solver)
 
 
 def _suits(model: LinearModel, p: int, splits: Splits) -> bool:
@@ -154,12 +169,12 @@ def _suits(model: LinearModel, p: int, splits: Splits) -> bool:
     return small and not (model.intercept and model.penalize_intercept)
 
 
-def _measure(columns: np.ndarray, setting: Setting, splits: Splits) -> tuple[Scatter, np.ndarray]:
+def _measure(columns: np.ndarray, survey: Survey, splits: Splits) -> tuple[Scatter, np.ndarray]:
     """The blocks, and the layout that each belongs to."""
     rows = [(line, held[held != UNUSED]) for line, held in zip(splits.layout, splits.held, strict=True)]
     rows += [(line, np.flatnonzero(rest)) for line, rest in enumerate(splits.owners == len(rows)) if rest.any()]
     quietly = np.errstate(all="ignore")(scatter_of)  # an overflow fails the condition checks
-    scatters = side_by_side(lambda block: quietly(columns, setting.y, setting.weights, block[1]), rows)
+    scatters = side_by_side(lambda block: quietly(columns, survey.y, survey.weights, block[1]), rows)
     return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array([line for line, _ in rows], np.int32)
 
 

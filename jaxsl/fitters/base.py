@@ -1,0 +1,80 @@
+"""The fitter contract. A fitter gives the answers of `train` and `apply`, or declines the sets where it cannot."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsl.fitters.training_sets import TrainingSets
+from jaxsl.sources.folds import Splits
+
+
+class Survey(NamedTuple):
+    """What a study knows of its data before it starts, in NumPy. A fast path prepares its fitters from this."""
+
+    x: np.ndarray
+    """Rows like those of the training sets, with their `y` and `weights`."""
+    y: np.ndarray
+    weights: np.ndarray
+    pooled: bool
+    """Whether every training set is made of exactly these rows, the pool, as resamples and folds are."""
+    n_train: int
+    x_test: np.ndarray
+    """The test points. For folds, they are all the rows."""
+    loss: Callable[[Array, Array], Array]
+    """The study's loss for each row, from the output of `apply` and the labels."""
+    dtype: str
+    """The precision of the fits."""
+    classes: tuple[Any, ...] | None = None
+    """The labels that `y = 0..K-1` stand for."""
+    splits: Splits | None = None
+    """The folds, in a cross-validation."""
+    needs_predictions: bool = True
+    """If not, a fitter that gives the extra `test_error` may leave its predictions out."""
+
+    @property
+    def counts_votes(self) -> bool:
+        """Whether the loss sees only which class wins."""
+        return getattr(self.loss, "name", None) == "zero_one"
+
+    @property
+    def needs_probabilities(self) -> bool:
+        """If not, a classifier's fitter may give any scores with the same winner. A fold's go back to the user."""
+        return self.splits is not None or not self.counts_votes
+
+
+class Fits(NamedTuple):
+    """Every cell of a group fitted to every training set of a chunk."""
+
+    predictions: Float[Array, "sets cells points *K"] | None
+    """The output of `apply` at the test points. For folds, that at each fold's held-out rows is enough."""
+    train_error: Float[Array, "sets cells"]
+    """The weighted mean of the study's loss over the training rows."""
+    status: Int[Array, "sets cells"]
+    """A `Status.code`."""
+    accepted: Bool[Array, " sets"]
+    """False for a set whose answer the fitter cannot vouch for. The next fitter gets it, for all cells."""
+    extras: Mapping[str, Array] = {}
+    """More by name. Cross-validation reads `test_error`, `(sets, cells)`, and otherwise scores the predictions."""
+
+
+class Fitter(eqx.Module):
+    """Fits a group of cells to a chunk of training sets. Its fields are traced, and its call is compiled."""
+
+    name: ClassVar[str]
+    """As `fitted_by` reports it."""
+
+    @abc.abstractmethod
+    def __call__(self, sets: TrainingSets) -> Fits: ...
+
+    @property
+    def readout(self) -> Float[Any, "points k"] | None:
+        """If given, `predictions` holds `k` coefficients per fit, and this matrix turns them into predictions."""
+        return None
+
+    def equivalent_rows(self) -> tuple[Any, Any, Any] | None:
+        """A few rows `(x, y, weights)` to which each cell has the same fit, and the same error, as to the pool."""
+        return None

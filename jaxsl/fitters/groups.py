@@ -1,0 +1,92 @@
+"""Sorts the cells of a grid into groups that are fitted together, and looks up each group's fitters."""
+
+import functools
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jaxsl.fitters
+from jaxsl.core.lazy import LazyList
+from jaxsl.core.stacks import alike, grouped
+from jaxsl.core.trees import is_traceable, runs_on_host, signature
+from jaxsl.core.users_code import is_builtin
+from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.descent import descent_fitters, runs_by_descent, without_limit
+from jaxsl.fitters.plain import Plain
+from jaxsl.fitters.table import FAST_PATHS, FastPath
+from jaxsl.models.base import Model
+
+for _module in pkgutil.iter_modules(jaxsl.fitters.__path__, "jaxsl.fitters."):  # each enters its fast paths
+    importlib.import_module(_module.name)
+
+
+class CellGroup(NamedTuple):
+    """Grid cells that one compiled program fits together."""
+
+    cell_indices: list[int]
+    fitters: LazyList[Fitter]
+    """Fastest first. The last is plain `train` and `apply`."""
+
+
+def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True) -> list[CellGroup]:
+    """Groups as large as the fast paths can sweep. The cells that none serves are grouped as `vmap` allows."""
+    groups, unserved = [], []
+    waiting = grouped(map(_sweep_key, models))
+    while waiting:
+        indices = waiting.pop(0)
+        members = [models[i] for i in indices]
+        fast = LazyList(_fast_fitters(members, survey, fast_paths))
+        if fast:
+            groups.append(CellGroup(indices, LazyList(itertools.chain(fast, _plain_fitter(members, survey)))))
+        elif len(parts := alike(models, indices)) > 1:  # a fast path may suit the low degrees, though not the highest
+            waiting += parts
+        else:
+            unserved += indices
+    for indices in alike(models, sorted(unserved)):
+        groups.append(CellGroup(indices, LazyList(_plain_fitter([models[i] for i in indices], survey))))
+    return groups
+
+
+def count_programs(models: Sequence[Model]) -> int:
+    """The fewest compiled programs that these models need for one source."""
+    return len({_sweep_key(model)[0] for model in models})
+
+
+def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
+    if runs_by_descent(models[0]):
+        yield from descent_fitters(models, survey)
+    elif (entry := FAST_PATHS.get(type(models[0]))) and (fast_paths or runs_on_host(models[0])):
+        yield from entry.fitters(models, survey)
+
+
+def _plain_fitter(models: list[Model], survey: Survey) -> Iterator[Fitter]:
+    """A generator, so that the models are stacked only if a training set gets this far."""
+    yield Plain(models, survey)
+
+
+def _sweep_key(model: Model) -> tuple[Hashable, Hashable]:
+    """What the models of a group have in common: their program, and the numbers that their fast path cannot sweep."""
+    if runs_by_descent(model):
+        return signature(without_limit(model)), None
+    if (entry := FAST_PATHS.get(type(model))) is None:
+        return signature(model), None
+    paths_and_leaves, structure = jax.tree.flatten_with_path(model)
+    program, numbers = [], []
+    for path, leaf in paths_and_leaves:
+        swept = _is_swept(model, entry, path)
+        program.append(None if swept and not is_traceable(leaf) else leaf)
+        if is_traceable(leaf) and not swept:
+            numbers.append(np.asarray(leaf).tobytes())
+    return (structure, signature(program)), tuple(numbers)
+
+
+def _is_swept(model: Model, entry: FastPath, path: tuple[Any, ...]) -> bool:
+    """A field of a user's class, such as the `degree` of their own basis, may mean anything, and is never swept."""
+    if (name := jax.tree_util.keystr(path).lstrip(".")) not in entry.sweeps:
+        return False
+    return is_builtin(type(functools.reduce(getattr, name.split(".")[:-1], model)))

@@ -1,0 +1,109 @@
+"""A chunk of training sets, as a fitter receives it: drawn afresh, resampled from a pool of rows, or folds.
+
+Each form is computed only if a fitter asks for it, so one that reads the pool never pays for gathering rows.
+"""
+
+import abc
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.sources.base import TrainingSet
+from jaxsl.sources.folds import UNUSED, Splits, training_rows
+
+FitOne = Callable[[PRNGKeyArray, TrainingSet, Array], Any]
+"""`fit_one(key, data, x_test)`, for one training set."""
+
+
+@dataclass
+class TrainingSets(abc.ABC):
+    keys: PRNGKeyArray
+    """The learner's key for each set."""
+
+    @abc.abstractmethod
+    def arrays(self) -> TrainingSet:
+        """`x`, `y` and `weights`, with a first axis over the sets. Folds are padded with rows of weight 0."""
+
+    def pool_weights(self) -> Float[Array, "sets pool"]:
+        """If the survey is `pooled`: the total weight that each row of the pool has in each set."""
+        raise TypeError("These training sets share no rows. Ask only if the survey is pooled.")
+
+    def map(self, fit_one: FitOne, x_test: Any, may_pad: bool = True) -> Any:
+        """`fit_one` of each set, stacked. A fold gets its own rows of `x_test`, and padding only if `may_pad`."""
+        return jax.vmap(fit_one, (0, 0, None))(self.keys, self.arrays(), x_test)
+
+
+@dataclass
+class DrawnSets(TrainingSets):
+    data: TrainingSet
+
+    def arrays(self) -> TrainingSet:
+        return self.data
+
+
+@dataclass
+class Resamples(TrainingSets):
+    pool: TrainingSet
+    rows: Int[Array, "sets n"]
+    """The row numbers that were drawn."""
+
+    def arrays(self) -> TrainingSet:
+        return TrainingSet(*(jnp.asarray(column)[self.rows] for column in self.pool))
+
+    def pool_weights(self) -> Float[Array, "sets pool"]:
+        return self.counts * self.pool.weights[None]
+
+    @functools.cached_property
+    def counts(self) -> Int[Array, "sets pool"]:
+        """How often each row was drawn. One flat scatter is twice as fast as a batched one."""
+        n_rows = len(self.pool.y)
+        size = len(self.rows) * n_rows
+        places = self.rows + jnp.arange(0, size, n_rows, dtype=jnp.int32 if size < 2**31 else jnp.int64)[:, None]
+        counts = jnp.zeros(size, jnp.int32).at[jax.lax.optimization_barrier(places).reshape(-1)]
+        return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(self.rows), -1)
+
+
+@dataclass
+class Folds(TrainingSets):
+    pool: TrainingSet
+    splits: Splits
+    folds: Int[Array, " sets"]
+    """Each set's fold number."""
+    sizes: tuple[int, ...]
+    """The distinct numbers of training rows, ascending."""
+
+    def arrays(self) -> TrainingSet:
+        return jax.vmap(functools.partial(self._gather, self.sizes[-1]))(self.folds)
+
+    def pool_weights(self) -> Float[Array, "sets pool"]:
+        return jax.vmap(self.splits.trains)(self.folds) * self.pool.weights[None]
+
+    def map(self, fit_one: FitOne, x_test: Any, may_pad: bool = True) -> Any:
+        def fit(size: int, key: PRNGKeyArray, fold: Array, rows: Array) -> Any:
+            return fit_one(key, self._gather(size, fold), x_test[rows])
+
+        branches = [functools.partial(fit, size) for size in (self.sizes[-1:] if may_pad else self.sizes)]
+        each = self.keys, self.folds, self.held_out()[0]
+        if len(branches) == 1:
+            return jax.vmap(branches[0])(*each)
+
+        def fit_at_its_size(one: tuple[Array, ...]) -> Any:
+            return jax.lax.switch((self.splits.trains(one[1]).sum() > np.array(self.sizes)).sum(), branches, *one)
+
+        return jax.lax.map(fit_at_its_size, each)  # under vmap, every fold would run every branch
+
+    def held_out(self) -> tuple[Int[Array, "sets most"], Float[Array, "sets most"]]:
+        """The rows that each fold is scored on, and their weights. Padding repeats a row at weight 0."""
+        held = self.splits.held[self.folds]
+        rows = jnp.where(held == UNUSED, held[:, :1], held)
+        return rows, self.pool.weights[rows] * (held != UNUSED)
+
+    def _gather(self, size: int, fold: Array) -> TrainingSet:
+        rows, real = training_rows(self.splits.trains(fold), size)
+        return TrainingSet(self.pool.x[rows], self.pool.y[rows], self.pool.weights[rows] * real)

@@ -1,0 +1,64 @@
+"""The base of a model that holds other models."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import numpy as np
+
+from jaxsl.core.data import Schema
+from jaxsl.core.trees import replace
+from jaxsl.models import traits
+from jaxsl.models.base import Model
+
+
+class Composite(Model):
+    """Answers every question about itself from its `parts`. Write `parts`, `with_parts`, `train` and `apply`.
+
+    Train and apply a part with `adopt.train` and `adopt.apply`, which round its inputs to `dtype` if it needs that.
+    """
+
+    dtype: eqx.AbstractVar[Any]
+
+    narrows_inputs: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def parts(self) -> tuple[Model, ...]:
+        """The models within, which are all classifiers or all regressors."""
+
+    @abc.abstractmethod
+    def with_parts(self, parts: tuple[Model, ...]) -> Self: ...
+
+    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
+        parts = tuple(part.bind(schema, x, n_classes, dtype) for part in self.parts)
+        return replace(self.with_parts(parts), dtype=dtype)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.parts[0].is_classifier
+
+    @property
+    def n_classes(self) -> int | None:
+        return getattr(self.parts[0], "n_classes", None)
+
+    @property
+    def heeds_weights(self) -> bool:
+        return all(part.heeds_weights for part in self.parts)
+
+    def with_classes(self, n_classes: int | None) -> Self:
+        return self.with_parts(tuple(traits.with_classes(part, n_classes) for part in self.parts))
+
+    def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
+        return traits.categorical_columns(self.parts[0], schema)
+
+    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+        return {column: levels for part in self.parts for column, levels in traits.levels_by_column(part).items()}
+
+    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
+        for part in self.parts:
+            traits.check_labels(part, labels)
+
+    def check_width(self, n_inputs: int) -> None:
+        for part in self.parts:
+            traits.check_width(part, n_inputs)

@@ -1,0 +1,103 @@
+"""What jaxsl asks of a model beyond its contract. Most models need say none of it.
+
+To answer, a model defines a method of the same name, less the first argument. Otherwise the default here applies.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optax
+from jaxtyping import PyTree
+
+from jaxsl.core.data import Schema, encode
+from jaxsl.core.trees import own_method, replace
+from jaxsl.solvers.descent import GradientDescent
+
+_DEFAULT_SOLVER = GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
+
+
+def _unless_the_model_says(default: Callable[..., Any]) -> Any:
+    @functools.wraps(default)
+    def ask(model: Any, *args: Any) -> Any:
+        return (own_method(model, default.__name__) or functools.partial(default, model))(*args)
+
+    return ask
+
+
+@_unless_the_model_says
+def n_coefficients(model: Any, n_inputs: int) -> int | None:
+    """How many rows the model can interpolate, if that is known."""
+    return None
+
+
+@_unless_the_model_says
+def complexity(model: Any) -> float | None:
+    """Orders models that have as many coefficients, the simplest first. By default, minus the field `l2`."""
+    l2 = np.asarray(getattr(model, "l2", None))
+    return -float(l2.mean()) if l2.dtype.kind in "iuf" else None
+
+
+@_unless_the_model_says
+def categorical_columns(model: Any, schema: Schema) -> tuple[int, ...]:
+    """The input columns that may hold text."""
+    return ()
+
+
+@_unless_the_model_says
+def levels_by_column(model: Any) -> dict[int, tuple[float, ...]]:
+    """For each categorical column of a bound model, the numbers that stand for its categories."""
+    return {}
+
+
+@_unless_the_model_says
+def check_categories(model: Any, x: np.ndarray, name: str, schema: Schema) -> None:
+    """Raise if `x` holds a category outside the model's levels. In the pure layer, that gives NaN."""
+    for column, levels in levels_by_column(model).items():
+        encode(x[:, column], levels, f"{name} ({schema.label(column)})")
+
+
+@_unless_the_model_says
+def check_labels(model: Any, labels: tuple[Any, ...] | None) -> None:
+    """Raise if the model was declared for other classes than these."""
+
+
+@_unless_the_model_says
+def check_width(model: Any, n_inputs: int) -> None:
+    """Raise if the model cannot take so many inputs. A study asks before it draws any data."""
+
+
+@_unless_the_model_says
+def settled(model: Any, params: PyTree) -> tuple[Any, PyTree, dict[str, Any]] | None:
+    """For a model that chooses among others: the one chosen, its parameters, and more attributes of the `Fit`."""
+    return None
+
+
+@_unless_the_model_says
+def with_classes(model: Any, n_classes: int | None) -> Any:
+    return replace(model, n_classes=n_classes)
+
+
+@_unless_the_model_says
+def with_solver(model: Any, solver: Any) -> Any:
+    return replace(model, solver=solver)
+
+
+def solver(model: Any) -> Any:
+    """What the default `train` minimises with: the field `solver`, or else L-BFGS."""
+    if isinstance(inspect.getattr_static(type(model), "descent", None), property):  # the released way to choose it
+        return model.descent
+    return field_solver(model)
+
+
+def field_solver(model: Any) -> Any:
+    return getattr(model, "solver", None) or _DEFAULT_SOLVER
+
+
+def class_count(model: Any) -> int:
+    """A classifier's `n_classes`, which drivers fill in."""
+    if (count := getattr(model, "n_classes", None)) is None:
+        raise ValueError(f"In the pure layer, give the number of classes: {model.name}(n_classes=...).")
+    return count

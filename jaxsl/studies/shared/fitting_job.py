@@ -1,0 +1,47 @@
+"""What the jobs that fit models share."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxsl.core.arrays import check_shape
+from jaxsl.engine.job import Job
+from jaxsl.fitters.base import Fits, Fitter
+from jaxsl.fitters.training_sets import DrawnSets, TrainingSets
+from jaxsl.models.adopt import with_overflow
+from jaxsl.sources.base import TrainingSet
+
+
+class FittingJob(Job):
+    """Wraps one fitter. A replicate is done if the fitter accepts all of its training sets."""
+
+    fitter: Fitter
+
+    @property
+    def sets_per_replicate(self) -> int:
+        return 1
+
+    def fitted_by(self, replicates: int) -> dict[str, int]:
+        return {self.fitter.name: replicates * self.sets_per_replicate}
+
+    def fit(self, sets: TrainingSets) -> Fits:
+        """What the fitter returns, with its shapes checked: one that is short of an axis would broadcast silently."""
+        fits, must = self.fitter(sets), f"{type(self.fitter).__name__} must return"
+        check_shape(fits.accepted, sets.keys.shape, f"{must} accepted of shape (sets,)")
+        check_shape(fits.status, (len(sets.keys), None), f"{must} status of shape (sets, cells)")
+        check_shape(fits.train_error, fits.status.shape, f"{must} train_error of shape (sets, cells)")
+        if fits.predictions is not None:
+            check_shape(fits.predictions, (*fits.status.shape, None, ...), f"{must} predictions (sets, cells, points)")
+        return fits
+
+    def fit_several(self, keys: PRNGKeyArray, data: TrainingSet, classify: bool) -> Fits:
+        """Fit training sets with the axes `(replicates, sets)`. The fits have those too, and hold predictions."""
+        flat = self.fit(DrawnSets(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, data))))
+        predictions = self.read_out(jnp.asarray(flat.predictions))
+        status = with_overflow(flat.status, predictions, classify)
+        flat = flat._replace(predictions=predictions.astype(float), status=status)
+        return jax.tree.map(lambda array: array.reshape(*keys.shape, *array.shape[1:]), flat)
+
+    def read_out(self, predictions: Array) -> Array:
+        """Predictions at the test points, also from a fitter that gives coefficients."""
+        return predictions if self.fitter.readout is None else predictions @ self.fitter.readout.T

@@ -1,0 +1,73 @@
+"""Checks the shapes and dtypes in jaxsl's jaxtyping annotations on every call that the tests make.
+
+Whether an array is NumPy's or JAX's is left to pyright: the pure layer takes both.
+"""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import types
+import typing
+
+import jaxtyping
+
+import jaxsl
+
+
+def is_shape(annotation):
+    return isinstance(annotation, type) and issubclass(annotation, jaxtyping.AbstractArray)
+
+
+def has_shape(annotation):
+    return is_shape(annotation) or any(map(has_shape, typing.get_args(annotation)))
+
+
+@functools.cache
+def for_any_array(annotation):
+    return annotation.dtype[typing.Any, annotation.dim_str]
+
+
+def agrees(value, annotation):
+    """A value that is no array, such as a list that the function converts, agrees with anything."""
+    parts, origin = typing.get_args(annotation), typing.get_origin(annotation)
+    if is_shape(annotation):
+        return not hasattr(value, "dtype") or isinstance(value, for_any_array(annotation))
+    if origin in (typing.Union, types.UnionType) and (options := list(filter(has_shape, parts))):
+        return any(agrees(value, option) for option in options)
+    if origin is tuple and isinstance(value, tuple) and ... not in parts:
+        return all(map(agrees, value, parts))
+    return True
+
+
+def checked(function):
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        result = function(*args, **kwargs)  # first, so that jaxsl's own error for a bad shape is the one that is seen
+        values = signature.bind(*args, **kwargs).arguments | {"return": result}
+        with jaxtyping.jaxtyped("context"):
+            for name, annotation in function.__annotations__.items():
+                if not agrees(values.get(name), annotation):
+                    found = {
+                        key: f"{value.dtype}{value.shape}" for key, value in values.items() if hasattr(value, "shape")
+                    }
+                    raise TypeError(f"{function.__qualname__}: {name} is not {annotation}; the arrays are {found}")
+        return result
+
+    return call
+
+
+def install():
+    """Replace each annotated function in every module and class that holds it. Returns their number."""
+    names = [module.name for module in pkgutil.walk_packages(jaxsl.__path__, "jaxsl.") if "__main__" not in module.name]
+    modules = [importlib.import_module(name) for name in names]
+    classes = {cls for module in modules for cls in vars(module).values() if inspect.isclass(cls)}
+    wrappers = {}
+    for owner in [*modules, *(cls for cls in classes if cls.__module__.startswith("jaxsl."))]:
+        for name, member in list(vars(owner).items()):
+            ours = inspect.isfunction(member) and member.__module__.startswith("jaxsl.") and name != "__init__"
+            if ours and any(map(has_shape, member.__annotations__.values())):
+                setattr(owner, name, wrappers.setdefault(member, checked(member)))
+    return len(wrappers)
