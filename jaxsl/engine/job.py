@@ -7,7 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Bool, PRNGKeyArray, PyTree, UInt32
+from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
 from jaxsl.core.compiled import call_small
 from jaxsl.engine.tallies import Tallies
@@ -23,7 +23,9 @@ class Job(eqx.Module):
     """Changes when a user's function in the job computes something else, so that the job is compiled again."""
 
     @abc.abstractmethod
-    def __call__(self, keys: PRNGKeyArray, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:
+    def __call__(
+        self, keys: Key[Array, " chunk"], numbers: UInt32[Array, " chunk"]
+    ) -> tuple[PyTree, Bool[Array, " chunk"]]:
         """Outputs with a first axis over replicates, and which replicates are done.
 
         The engine gives those that are not to the next job of the chain.

@@ -113,24 +113,24 @@ class Chain:
         return self._current[0].quantum
 
     def advance(self, numbers: np.ndarray, seed: int) -> None:
-        tier = 0
+        position = 0
         while len(numbers):
-            if tier == len(self._current):
+            if position == len(self._current):
                 # On a CPU, one replicate per group wastes least on the few that are declined.
                 expected = GROUPS if self._devices[0].platform == "cpu" else max(GROUPS, self._replicates // 64)
-                self._current.append(self._add_stage(tier, min(expected, self._replicates), self._limit))
+                self._current.append(self._add_stage(position, min(expected, self._replicates), self._limit))
             try:
-                declined = self._current[tier].advance(numbers, seed)
-                self.fitted_by += Counter(self._jobs[tier].fitted_by(len(numbers) - len(declined)))
-                numbers, tier = declined, tier + 1
+                declined = self._current[position].advance(numbers, seed)
+                self.fitted_by += Counter(self._jobs[position].fitted_by(len(numbers) - len(declined)))
+                numbers, position = declined, position + 1
             except (jax.errors.JaxRuntimeError, MemoryError) as error:
-                size = stage.chunk.size if isinstance(stage := self._current[tier], _Stage) else 1
+                size = stage.chunk.size if isinstance(stage := self._current[position], _Stage) else 1
                 if not ran_out(error) or size == 1:
                     raise
-                self._current[tier] = self._add_stage(tier, self._replicates, size // 2)
+                self._current[position] = self._add_stage(position, self._replicates, size // 2)
 
-    def _add_stage(self, tier: int, replicates: int, limit: int | None) -> _Stage | HostStage:
-        job = self._jobs[tier]
+    def _add_stage(self, position: int, replicates: int, limit: int | None) -> _Stage | HostStage:
+        job = self._jobs[position]
         self._stages.append(HostStage(job) if runs_on_host(job) else _Stage(job, replicates, limit, self._devices))
         return self._stages[-1]
 

@@ -1,4 +1,4 @@
-"""Weighted Gram matrices of shared rows, for many weightings at once."""
+"""The Gram matrices `X' diag(w) X` of one pool of rows `X`, for many weightings `w` at once."""
 
 from typing import Any
 

@@ -1,4 +1,17 @@
-"""Fast ways to fit logistic regression, with a grid of penalties, to a chunk of training sets."""
+"""Logistic and softmax regression by Newton's method, `theta -= H^-1 g`, for a grid over `l2`.
+
+The design is in the frame of `shared_frame.py`, which must be well conditioned, and the cells must have no `solver`.
+From fastest to most careful:
+
+- `logistic_fixed_hessian` takes `H` from the fit to the whole pool, and starts there. For resamples and folds with
+  100 rows per coefficient, none of them of high leverage.
+- `logistic_warm_start` starts there too, and finds each step by conjugate gradients, with that `H` as the
+  preconditioner. For resamples and folds with 5 rows per coefficient.
+- `logistic_newton` starts from 0 and factorises `H` at each step, as `train` does.
+
+Each declines a training set that is ill-conditioned, has a row far from all others, or does not converge in its
+budget of steps. Only the last recognises separated classes.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +25,7 @@ from jaxtyping import Array, Float
 from jaxsl.core.arrays import mean_loss
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
-from jaxsl.core.trees import cast, replace
+from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.gram import GramTable
 from jaxsl.fitters.shared_frame import Reference, SharedColumns, shares_a_frame
@@ -27,25 +40,27 @@ from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
 
-_NEAR = 0.5  # the most that any score may change. Under separation, each Newton step changes some by more.
-_FAR = 1e3  # in usual distances from the middle. A nearer row cannot hide the others from Newton's method.
+_SMALL_CHANGE = 0.5
+"""Of a score. It leaves the Hessian much as it was, and under separation every Newton step makes a larger one."""
+
+_FAR = 1e3
+"""In typical distances from the median. A nearer row cannot hide the others from Newton's method."""
 
 
-class _Newton(Fitter):
-    """The steps of `train`, in a frame that all training sets share."""
-
+class FullNewton(Fitter):
     name = "logistic_newton"
 
     design: SharedColumns
     pool: tuple[Float[Array, "n q"], Array] | None
     """The design and the labels, if every training set weights the same rows."""
-    table: GramTable | None
+    pool_grams: GramTable | None
     test_columns: Float[Array, "points q"] | None
     """`None` if the test points are the rows of the pool."""
-    root: Float[Array, "q q"]
+    to_user: Float[Array, "q q"]
+    """From `theta` to the coefficients that are penalised."""
     from_user: Float[Array, "q q"]
     l2: Float[Array, " cells"]
-    limit: float
+    max_condition: float
     loss: Callable[[Array, Array], Array]
     needs_probabilities: bool
     n_classes: int
@@ -59,17 +74,16 @@ class _Newton(Fitter):
         if self.pool is not None:
             return jax.vmap(self.fit_cells, (None, None, 0))(*self.pool, sets.pool_weights().astype(self.l2.dtype))
         x, y, weights = sets.arrays()
-        return jax.vmap(self.fit_cells)(
-            jax.vmap(self.design)(x).astype(self.l2.dtype), y, weights.astype(self.l2.dtype)
-        )
+        columns = jax.vmap(self.design)(x).astype(self.l2.dtype)
+        return jax.vmap(self.fit_cells)(columns, y, weights.astype(self.l2.dtype))
 
     def problem(self, columns: Array, y: Array, weights: Array) -> Likelihood:
-        """With a penalty of 1."""
-        strength = jnp.ones_like(self.root[0])
+        """The objective for `l2 = 1`."""
+        strength = jnp.ones_like(self.to_user[0])
         if self.standardize:
             own, shares = columns @ self.from_user, weights / weights.sum()
             strength = jnp.maximum(shares @ own**2 - (shares @ own) ** 2, 0)
-        return Likelihood(columns, membership(y, self.n_classes).T, weights, self.root, strength)
+        return Likelihood(columns, membership(y, self.n_classes).T, weights, self.to_user, strength)
 
     def fit_cells(self, columns: Array, y: Array, weights: Array) -> Fits:
         problem = self.problem(columns, y, weights)
@@ -77,95 +91,94 @@ class _Newton(Fitter):
 
         def fit_cell(l2: Array, cell: Array) -> Fits:
             penalised = problem._replace(strength=l2 * problem.strength)
-            theta, status, done = self.solve(penalised, l2, cell)
+            theta, status, accepted = self.solve(penalised, l2, cell)
             if self.checks_far_rows:
-                done &= ~penalised.far_rows(theta).any() | ((l2 == 0) & penalised.all_correct(theta))
+                accepted &= ~penalised.far_rows(theta).any() | ((l2 == 0) & penalised.all_correct(theta))
 
             def output(columns: Array) -> Array:
                 scores = theta @ columns.T
-                by_class = (
-                    jnp.concatenate([jnp.zeros_like(scores), scores])
-                    if len(theta) == 1
-                    else problem.contrasts.T @ scores
-                )
-                scores = jnp.asarray(by_class).T + mask[None]
+                if self.n_classes == 2:
+                    scores = jnp.concatenate([jnp.zeros_like(scores), scores]).T + mask[None]
+                else:
+                    scores = (problem.contrasts.T @ scores).T + mask[None]
                 return log_probabilities(scores) if self.needs_probabilities else scores
 
             fitted = output(columns)
             predictions = fitted if self.test_columns is None else output(self.test_columns)
-            return Fits(predictions, mean_loss(self.loss(fitted, y), weights), status, done)
+            return Fits(predictions, mean_loss(self.loss(fitted, y), weights), status, accepted)
 
-        outcome = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
-        done = outcome.accepted.all() & self.well_conditioned(problem)
+        fits = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
+        accepted = fits.accepted.all() & self.well_conditioned(problem)
         if self.pool is None:  # a training set may have a far row that the frame's sample lacked
-            done &= jnp.abs(columns).max() <= 10 * _FAR
-        return outcome._replace(accepted=done)
+            accepted &= jnp.abs(columns).max() <= 10 * _FAR
+        return fits._replace(accepted=accepted)
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
-        start = jnp.zeros((self.n_classes - 1, len(self.root)), l2.dtype)
-        theta, info = newton(problem, start, by_cholesky(self.table), self.can_separate and l2 == 0)
+        """`theta`, the status, and whether to accept them."""
+        start = jnp.zeros((self.n_classes - 1, len(self.to_user)), l2.dtype)
+        theta, info = newton(problem, start, by_cholesky(self.pool_grams), self.can_separate and l2 == 0)
         return theta, jnp.asarray(info.status), (info.status != Status.MAX_STEPS.code) & jnp.isfinite(theta).all()
 
     def well_conditioned(self, problem: Likelihood) -> Array:
         if not self.checks_rank:
             return jnp.array(True)
         columns, weights = problem.design, problem.weights
-        gram = (columns.T * weights[None]) @ columns if self.table is None else self.table(weights)
+        gram = (columns.T * weights[None]) @ columns if self.pool_grams is None else self.pool_grams(weights)
         gram = gram + self.l2.min() * problem.penalty_gram()
-        return (jnp.maximum(jnp.diagonal(gram), weights.sum()) * (whitener(gram) ** 2).sum(axis=1)).sum() <= self.limit
+        sizes = jnp.maximum(jnp.diagonal(gram), weights.sum())
+        return (sizes * (whitener(gram) ** 2).sum(axis=1)).sum() <= self.max_condition
 
 
-class _NearTheWholeFit(_Newton):
-    """Starts from the fit to all rows, whose Hessian preconditions conjugate gradients: nothing is factorised."""
-
+class WarmStart(FullNewton):
     name = "logistic_warm_start"
 
     start: Float[Array, "cells K-1 q"]
-    inverse: Float[Array, "cells m m"]
+    inverse_hessian: Float[Array, "cells m m"]
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
-        direction = by_conjugate_gradients(self.inverse[cell], iterations=6)
+        direction = by_conjugate_gradients(self.inverse_hessian[cell], iterations=6)
         theta, info = newton(problem, self.start[cell], direction, can_separate=None, max_steps=16, tol=1e-14)
         return theta, jnp.asarray(info.status), jnp.asarray(info.status == Status.CONVERGED.code)
 
 
-class _VeryNearTheWholeFit(_NearTheWholeFit):
-    """With many rows per coefficient, that Hessian can stand for the training set's own."""
-
+class FixedHessian(WarmStart):
     name = "logistic_fixed_hessian"
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
-        theta, settled = chord(problem, self.start[cell], self.inverse[cell], max_steps=24, tol=1e-14)
+        theta, settled = chord(problem, self.start[cell], self.inverse_hessian[cell], max_steps=24, tol=1e-14)
         return theta, Status.CONVERGED.where(True), settled
 
 
-def _whole_fits(way: _Newton, columns: Array, y: Array, shares: Array) -> tuple[Array, Array, Array]:
-    """For each penalty, from the largest down: a rough fit to all rows, its inverse Hessian, and if it was found."""
-    unit = way.problem(columns, y, shares)
+def _pool_fits(fitter: FullNewton, columns: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """For each penalty: a rough fit to all rows, its inverse Hessian, and whether it was found.
+
+    The penalties are taken from the largest down, and each starts where the last ended.
+    """
+    unit = fitter.problem(columns, y, weights)
 
     def largest(changes: Array) -> Array:
-        return jnp.where(shares[None] > 0, jnp.abs(changes), 0).max()
+        return jnp.where(weights[None] > 0, jnp.abs(changes), 0).max()
 
     def fit(state: tuple[Array, ...], l2: Array) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
         problem = unit._replace(strength=l2 * unit.strength)
         penalty = problem.penalty_hessian()
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            theta, at, bare, _, steps = state
+            theta, at, bare, _, steps = state  # `bare` is the likelihood's Hessian, last taken at the scores `at`
             _, gradient, curvature = problem.evaluate(theta, scores := problem.scores(theta))
-            near = largest(scores - at) < _NEAR  # to where the Hessian was last taken, which will then do
+            near = largest(scores - at) < _SMALL_CHANGE
             at, bare = jax.lax.cond(near, lambda: (at, bare), lambda: (scores, problem.hessian(curvature) - penalty))
             change = solve_positive(bare + penalty, gradient.reshape(-1)).reshape(theta.shape)
-            return theta - change, at, bare, largest(problem.scores(change)) < _NEAR / 2, steps + 1
+            return theta - change, at, bare, largest(problem.scores(change)) < _SMALL_CHANGE / 2, steps + 1
 
         start = *state, jnp.array(False), jnp.int32(0)
         theta, at, bare, found, _ = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < 20), step, start)
         v = whitener(bare + penalty)
         return (theta, at, bare), (theta, v @ v.T, found)
 
-    order, zeros = jnp.argsort(-way.l2), jnp.zeros((way.n_classes - 1, columns.shape[1]), columns.dtype)
+    order, zeros = jnp.argsort(-fitter.l2), jnp.zeros((fitter.n_classes - 1, columns.shape[1]), columns.dtype)
     start = zeros, unit.scores(zeros) + jnp.inf, jnp.eye(zeros.size, dtype=zeros.dtype)
-    fits = jax.lax.scan(fit, start, way.l2[order])[1]
+    fits = jax.lax.scan(fit, start, fitter.l2[order])[1]
     return jax.tree.map(lambda array: array[jnp.argsort(order)], fits)
 
 
@@ -181,48 +194,54 @@ def _has_far_row(columns: np.ndarray) -> bool:
 
 
 @fast_path(LogisticRegression, sweeps=("l2",))
-def logistic_fitters(cells: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
-    """The applicable solvers, fastest first."""
-    model, n = cells[0], survey.n_train
+def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
+    model, n, dtype = models[0], survey.n_train, survey.dtype
     q = model.n_coefficients(survey.x.shape[1])
     if model.solver is not None or not shares_a_frame(model) or not 0 < q <= 4 * n:
         return []
-    l2, dtype = np.array([cell.l2 for cell in cells], dtype=float), model.dtype or "float64"
+    l2 = np.array([one.l2 for one in models], dtype=float)
     reference = Reference(model, survey)
     mix, condition = reference.whitening(l2.min(), model.standardize)
     if not condition < 1e6 or (q > n and l2.min() == 0):
         return []
 
-    columns, y, root = (reference.columns @ mix).astype(dtype, copy=False), survey.y, reference.to_user @ mix
-    pooled = survey.pooled and len(columns) <= 2 * n
-    limit = condition_limit(dtype)
-    # A penalty that is felt in every direction keeps each training set well conditioned, whatever rows it lacks.
-    felt = np.linalg.svd(root, compute_uv=False)[: q - model.has_free_intercept]
-    checks_rank = model.standardize or not np.all(l2.min() * felt**2 * limit > q * reference.shares.sum())
-    fields: tuple[Any, ...] = (
-        replace(reference.design, mix=mix),
-        (columns, y) if pooled else None,
-        GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), q) else None,
-        None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
-        *cast((root, scipy.linalg.solve_triangular(mix, reference.from_user), l2), dtype),
-        limit,
-        survey.loss,
-        survey.needs_probabilities,
-        class_count(model),
-        model.standardize,
-        bool(l2.min() == 0),
-        bool(checks_rank),
-        _has_far_row(survey.x) or _has_far_row(reference.columns),
+    columns, to_user = (reference.columns @ mix).astype(dtype, copy=False), reference.to_user @ mix
+    pooled, max_condition = survey.pooled and len(columns) <= 2 * n, condition_limit(dtype)
+    # A penalty that acts in every direction keeps each training set well conditioned, whatever rows it lacks.
+    penalty_by_direction = l2.min() * np.linalg.svd(to_user, compute_uv=False)[: q - model.has_free_intercept] ** 2
+    penalty_suffices = np.all(penalty_by_direction * max_condition > q * reference.expected_weights.sum())
+    fields: dict[str, Any] = dict(
+        design=replace(reference.design, mix=mix),
+        pool=(columns, survey.y) if pooled else None,
+        pool_grams=GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), q) else None,
+        test_columns=None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
+        to_user=to_user.astype(dtype),
+        from_user=scipy.linalg.solve_triangular(mix, reference.from_user).astype(dtype),
+        l2=l2.astype(dtype),
+        max_condition=max_condition,
+        loss=survey.loss,
+        needs_probabilities=survey.needs_probabilities,
+        n_classes=class_count(model),
+        standardize=model.standardize,
+        can_separate=bool(l2.min() == 0),
+        checks_rank=bool(model.standardize or not penalty_suffices),
+        checks_far_rows=_has_far_row(survey.x) or _has_far_row(reference.columns),
     )
-    careful = _Newton(*fields)
+    full_newton = FullNewton(**fields)
     if not pooled or n < 5 * q:
-        return [careful]
-    whole = call_compiled(_whole_fits, careful, columns, y, reference.shares.astype(dtype))
-    start, inverse, found = jax.device_get(whole)
-    if not found.all() or not np.isfinite(inverse).all():
-        return [careful]
-    near: list[Any] = [*fields, start, inverse]
-    # A fixed Hessian would hardly move a fit in a direction that its own rows say little about.
-    very_near = replace(_VeryNearTheWholeFit(*near), checks_rank=True, limit=min(limit, 100.0 * q))
-    no_row_counts_much = n >= 100 * q and np.einsum("ij,ij->i", columns, columns).max() <= 4 * n / q
-    return [*[very_near] * bool(no_row_counts_much), _NearTheWholeFit(*near), careful]
+        return [full_newton]
+    weights = reference.expected_weights.astype(dtype)
+    start, inverse_hessian, found = jax.device_get(call_compiled(_pool_fits, full_newton, columns, survey.y, weights))
+    if not found.all() or not np.isfinite(inverse_hessian).all():
+        return [full_newton]
+
+    fields |= dict(start=start, inverse_hessian=inverse_hessian)
+    fitters: list[Fitter] = [WarmStart(**fields), full_newton]
+    # Reusing the pool's Hessian is safe only if no single row can change it much. The columns are whitened, so a
+    # row's leverage is its squared length over n.
+    largest_leverage = np.einsum("ij,ij->i", columns, columns).max() / n
+    if n >= 100 * q and largest_leverage <= 4 / q:
+        # It would hardly move a fit in a direction that the set's own rows say little about, so such sets are declined.
+        fields |= dict(checks_rank=True, max_condition=min(max_condition, 100.0 * q))
+        fitters.insert(0, FixedHessian(**fields))
+    return fitters

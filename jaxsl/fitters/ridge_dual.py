@@ -1,5 +1,12 @@
-"""Ridge with more coefficients than rows, solved among the rows: an n x n problem for all penalties."""
+"""Ridge with more coefficients than rows, in its dual form: `theta = X' (X X' + l2 I)^-1 y`, for centred X and y.
 
+One decomposition of the n x n matrix serves every penalty, and `l2 = 0` gives the least-norm fit.
+
+It applies to cells that differ only in `l2`, with no penalised intercept, if the rows of a typical training set are
+linearly independent. It declines a training set where `X X' + l2 I` is ill-conditioned.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.core.compiled import call_compiled
+from jaxsl.core.precision import condition_limit
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.linear.base import ROUNDING, LinearModel
@@ -16,14 +24,14 @@ from jaxsl.solvers.ridge_batches import solve_dual
 from jaxsl.solvers.status import Status
 
 
-class _Dual(Fitter):
+class RidgeDual(Fitter):
     name = "ridge_dual"
 
     basis: Basis
     centre: Float[Any, " p"]
     test_columns: Float[Any, "points p+1"]
     l2: Float[Any, " cells"]
-    limit: float
+    max_condition: float
     intercept: bool
     standardize: bool
 
@@ -34,43 +42,50 @@ class _Dual(Fitter):
     def __call__(self, sets: TrainingSets) -> Fits:
         x, y, weights = sets.arrays()
         columns = jax.vmap(self.basis)(x) - self.centre[None, None]
-        shares, root = weights / weights.sum(axis=1, keepdims=True), jnp.sqrt(weights)
-        means, level = shares[:, None] @ columns * self.intercept, (shares * y).sum(axis=1)[:, None] * self.intercept
-        rows, scale = (columns - means) * root[..., None], jnp.ones_like(means)
+        shares, root_weights = weights / weights.sum(axis=1, keepdims=True), jnp.sqrt(weights)
+        means = shares[:, None] @ columns * self.intercept
+        y_mean = (shares * y).sum(axis=1)[:, None] * self.intercept
+        rows, scale = (columns - means) * root_weights[..., None], jnp.ones_like(means)
         if self.standardize:
             scale = jax.lax.rsqrt((rows**2).sum(axis=1, keepdims=True) / weights.sum(axis=1)[:, None, None])
-        rows, targets, direction = (
-            part.astype(self.l2.dtype) for part in (rows * scale, (y - level) * root, jnp.sqrt(shares) * self.intercept)
-        )
-        theta, rss, condition = solve_dual(rows, targets, direction, self.l2)
+        problem = rows * scale, (y - y_mean) * root_weights, jnp.sqrt(shares) * self.intercept
+        rows, targets, removed_by_centring = (part.astype(self.l2.dtype) for part in problem)
+        theta, rss, condition = solve_dual(rows, targets, removed_by_centring, self.l2)
         slope = theta * scale
-        theta = jnp.concatenate([level[..., None] - slope @ means.mT, slope], axis=-1)
+        theta = jnp.concatenate([y_mean[..., None] - slope @ means.mT, slope], axis=-1)
         status = jnp.broadcast_to(Status.RANK_DEFICIENT.where(self.l2 == 0)[None], rss.shape)
-        done = condition <= self.limit
+        accepted = condition <= self.max_condition
         if self.standardize:  # a column that centring has cancelled to rounding must not be scaled into a real one
             rounding = ROUNDING * jnp.finfo(means.dtype).eps * jnp.abs(self.centre[None, None] + means)
-            done &= ((jnp.abs(means * scale) <= self.limit) & (rounding * scale < 1)).all(axis=(1, 2))
-        return Fits(theta, rss / weights.sum(axis=1, keepdims=True), status, done)
+            accepted &= ((jnp.abs(means * scale) <= self.max_condition) & (rounding * scale < 1)).all(axis=(1, 2))
+        return Fits(theta, rss / weights.sum(axis=1, keepdims=True), status, accepted)
 
 
-def dual_fitters(model: LinearModel, l2: np.ndarray, survey: Survey, limit: float) -> list[Fitter]:
-    """For cells that differ only in `l2`, unless a typical training set would be declined."""
+def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
+    model, n, l2 = models[0], survey.n_train, np.array([one.l2 for one in models], float)
+    widths = {one.n_coefficients(survey.x.shape[1]) for one in models}
+    interpolates_repeated_rows = survey.pooled and l2.min() == 0
+    if len(widths) > 1 or max(widths) <= n or interpolates_repeated_rows:
+        return None
     if model.intercept and model.penalize_intercept:
-        return []
-    basis, n = as_basis(model.basis), survey.n_train
-    columns, test = np.split(
-        np.asarray(call_compiled(basis, np.vstack([survey.x[:n], survey.x_test]))), [min(n, len(survey.x))]
-    )
+        return None
+    basis, sample = as_basis(model.basis), survey.x[:n]
+    columns, test = np.split(np.asarray(call_compiled(basis, np.vstack([sample, survey.x_test]))), [len(sample)])
     with np.errstate(all="ignore"):
         centre = np.mean(columns, axis=0) * model.intercept
         rows = (columns - centre) / (np.std(columns, axis=0) if model.standardize else 1)
     if not np.isfinite(rows).all():
-        return []
-    values = np.linalg.svd(rows, compute_uv=False)[: max(len(rows) - model.intercept, 1)] ** 2
-    may_repeat_rows = survey.pooled and l2.min() == 0
-    if may_repeat_rows or not values.sum() < limit / 10 * (values[-1] + l2.min()):
-        return []
-    test_columns = np.column_stack([np.ones(len(test)), test - centre])
-    return [
-        _Dual(basis, centre, test_columns, l2.astype(model.dtype or float), limit, model.intercept, model.standardize)
-    ]
+        return None
+    eigenvalues = np.linalg.svd(rows, compute_uv=False)[: max(len(rows) - model.intercept, 1)] ** 2
+    max_condition = condition_limit(survey.dtype)
+    if not eigenvalues.sum() < max_condition / 10 * (eigenvalues[-1] + l2.min()):
+        return None
+    return RidgeDual(
+        basis=basis,
+        centre=centre,
+        test_columns=np.column_stack([np.ones(len(test)), test - centre]),
+        l2=l2.astype(survey.dtype),
+        max_condition=max_condition,
+        intercept=model.intercept,
+        standardize=model.standardize,
+    )

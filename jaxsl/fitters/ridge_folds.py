@@ -1,4 +1,13 @@
-"""Ridge on every fold from one pass over the data: a Gram matrix per block, and a factorisation per fold."""
+"""Ridge on every fold from one pass over the data.
+
+The rows fall into blocks, one for each fold, and each block is summarised by its mean and centred Gram matrix of
+`[X | y]`. A fold's training Gram matrix `G` is the merge of the other blocks, and `(G_xx + l2 I) theta = G_xy`. With
+`r = [theta, -1]`, its squared error is `r' S r`, where `S` is the held-out block's Gram matrix about the training mean.
+
+It applies to cells that differ only in `l2`, or only in the columns that they use, if there are fewer columns than
+rows and the intercept is not penalised. It declines a fold that is ill-conditioned, or whose error would be lost in
+the rounding of `S`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,10 +33,10 @@ from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path
 from jaxsl.solvers.scatter import Scatter, scatter_of
 from jaxsl.sources.folds import UNUSED, Splits
 
-_LIMIT = condition_limit(float)
+_MAX_CONDITION = condition_limit(float)
 _MOST_BLOCKS = 1024
 _MOST_ENTRIES = 2**25
-_WIDTH_STEP = 8
+_WIDTH_STEP = 8  # subsets are padded to a multiple of this
 
 
 class _Penalties(eqx.Module):
@@ -61,40 +70,42 @@ def _by_cholesky(grams: Array, l2: Array) -> Solutions:
     return solve_by_cholesky(grams, jnp.eye(p, p + 1)[None], l2, jnp.ones((1, p)), jnp.zeros(()))
 
 
-class _FromBlocks(Fitter):
-    """Block `f` holds the rows of fold `f`. Any further blocks hold rows that are only trained on."""
-
+class RidgeFoldGrams(Fitter):
     name = "ridge_fold_grams"
 
     blocks: Scatter
+    """Block `f` holds the rows of fold `f`. Any further blocks hold rows that are only trained on."""
     layout: Int[Any, " blocks"]
-    rows: tuple[Float[Any, "n p"], Int[Any, "folds most"]] | None
+    """Which partition of the rows each block belongs to. Repeated folds have several."""
+    held_out: tuple[Float[Any, "n p"], Int[Any, "folds most"]] | None
     """The columns and the held-out rows, if predictions are wanted. The errors need only the blocks."""
     intercept: bool
     standardize: bool
-    solver: Callable[[Array], Solutions]
+    solve: Callable[[Array], Solutions]
     """From the Gram matrix of `[columns | y]` to every cell's solution."""
     holds_inputs: bool = False
     """Whether the columns are the inputs themselves, and the first layout has every row."""
 
     def __call__(self, sets: Any) -> Fits:
-        return jax.vmap(self.score)(sets.folds)
+        return jax.vmap(self._fit_fold)(sets.folds)
 
     def equivalent_rows(self) -> tuple[Any, Any, Any] | None:
-        """Least squares sees only the first two moments, which these rows share with the data."""
+        """Least squares sees only the mean and covariance. Two rows on each principal axis have the data's."""
         with np.errstate(all="ignore"):
             weight, mean, products = self.blocks.merged(1.0 * (self.layout == 0))
             spread, gram = np.sqrt(np.diagonal(products) / weight), _unit_diagonal(products)
-        if not (self.holds_inputs and (np.abs(mean) < _LIMIT * spread).all() and _well_conditioned(gram[:-1, :-1])):
+        if not (
+            self.holds_inputs and (np.abs(mean) < _MAX_CONDITION * spread).all() and _well_conditioned(gram[:-1, :-1])
+        ):
             return None
         values, vectors = np.linalg.eigh(gram)
-        if 100 * _LIMIT * values[0] < values[-1]:  # the residuals would be lost in the rounding of y
+        if 100 * _MAX_CONDITION * values[0] < values[-1]:  # the residuals would be lost in the rounding of y
             return None
         steps = np.sqrt(len(mean) * values)[:, None] * vectors.T * spread
         rows = np.vstack([mean + steps, mean - steps])
         return rows[:, :-1], rows[:, -1], np.full(len(rows), weight / len(rows))
 
-    def score(self, fold: Array) -> Fits:
+    def _fit_fold(self, fold: Array) -> Fits:
         # Subtracting the held-out block from a total would let one wild row there wipe out the rest.
         others = (self.layout == self.layout[fold]) & (jnp.arange(len(self.layout)) != fold)
         train, test = self.blocks.merged(others.astype(float)), jax.tree.map(lambda a: a[fold], self.blocks)
@@ -103,41 +114,34 @@ class _FromBlocks(Fitter):
         spread = jnp.sqrt(jnp.diagonal(gram) / train.weight)
         scale = (1 / jnp.where(spread > 0, spread, 1)).at[-1].set(1) if self.standardize else jnp.ones_like(spread)
         gram = gram * jnp.outer(scale, scale)
-        theta, rss, condition = self.solver(gram)
+        theta, rss, condition = self.solve(gram)
         slope = theta.reshape(-1, len(gram) - 1) * scale[None, :-1]
 
-        residual = jnp.pad(slope, ((0, 0), (0, 1)), constant_values=-1)
-        squares = ((residual @ test.products) * residual).sum(axis=1) + test.weight * (
-            residual @ (test.mean - centre)
-        ) ** 2
-        # The squares are a difference of terms of this size, and each mean carries the rounding of its own size.
-        terms = (jnp.abs(residual) @ jnp.sqrt(jnp.diagonal(test.products))) ** 2
-        level = jnp.abs(residual) @ jnp.abs(centre) / jnp.sqrt(jnp.minimum(squares / test.weight, spread[-1] ** 2))
-        done = (condition.max() <= _LIMIT) & (terms <= 100 * _LIMIT * squares).all() & (level <= _LIMIT).all()
+        r = jnp.pad(slope, ((0, 0), (0, 1)), constant_values=-1)
+        squares = ((r @ test.products) * r).sum(axis=1) + test.weight * (r @ (test.mean - centre)) ** 2
+        # Two things can cancel: the large terms whose difference is `squares`, and the means that were subtracted.
+        terms = (jnp.abs(r) @ jnp.sqrt(jnp.diagonal(test.products))) ** 2
+        means_over_error = jnp.abs(r) @ jnp.abs(centre) / jnp.sqrt(jnp.minimum(squares / test.weight, spread[-1] ** 2))
+        accepted = condition.max() <= _MAX_CONDITION
+        accepted &= (terms <= 100 * _MAX_CONDITION * squares).all() & (means_over_error <= _MAX_CONDITION).all()
         # A constant column has a spread of exactly 0. One that varies only by rounding would pass for a real one.
-        done &= ((spread == 0) | (spread > 2 * ROUNDING * jnp.finfo(float).eps * jnp.abs(centre)))[:-1].all()
+        accepted &= ((spread == 0) | (spread > 2 * ROUNDING * jnp.finfo(float).eps * jnp.abs(centre)))[:-1].all()
 
         predictions = None
-        if self.rows is not None:
-            columns, held = self.rows
+        if self.held_out is not None:
+            columns, held = self.held_out
             predictions = slope @ (columns[held[fold]] - centre[None, :-1]).T + centre[-1]
-        return Fits(
-            predictions,
-            rss.ravel() / train.weight,
-            jnp.zeros(len(slope), int),
-            done,
-            {"test_error": squares / test.weight},
-        )
+        train_error, status = rss.ravel() / train.weight, jnp.zeros(len(slope), int)
+        return Fits(predictions, train_error, status, accepted, extras={"test_error": squares / test.weight})
 
 
-def from_blocks(cells: Sequence[LinearModel], survey: Survey, splits: Splits) -> Fitter | None:
-    """For cells that differ only in one number `l2`."""
-    model, l2 = cells[0], np.array([cell.l2 for cell in cells], float)
+def fold_grams_fitter(models: Sequence[LinearModel], survey: Survey, splits: Splits) -> Fitter | None:
+    model, l2 = models[0], np.array([one.l2 for one in models], float)
     p = model.n_coefficients(survey.x.shape[1]) - model.intercept
-    if len({signature(cell.basis) for cell in cells}) > 1 or p >= survey.n_train or not _suits(model, p, splits):
+    if len({signature(one.basis) for one in models}) > 1 or p >= survey.n_train or not _applies(model, p, splits):
         return None
     columns = survey.x if model.basis is None else np.asarray(call_compiled(as_basis(model.basis), survey.x))
-    blocks, layout = _measure(columns, survey, splits)
+    blocks, layout = _blocks(columns, survey, splits)
     with np.errstate(all="ignore"):
         whole = blocks.merged(1.0 * (layout == layout[-1]))
         gram = whole.about(whole.mean * model.intercept)[:-1, :-1]
@@ -145,37 +149,50 @@ def from_blocks(cells: Sequence[LinearModel], survey: Survey, splits: Splits) ->
         as_path = len(l2) > 2 and _well_conditioned(gram)
         if not as_path and not _well_conditioned(_unit_diagonal(gram)):
             return None
-    held = (columns, splits.held) if survey.needs_predictions else None
-    is_all = model.basis is None and np.array_equal(splits.owners[0] != UNUSED, survey.weights > 0)
-    return _FromBlocks(blocks, layout, held, model.intercept, model.standardize, _Penalties(l2, as_path), is_all)
+    return RidgeFoldGrams(
+        blocks=blocks,
+        layout=layout,
+        held_out=(columns, splits.held) if survey.needs_predictions else None,
+        intercept=model.intercept,
+        standardize=model.standardize,
+        solve=_Penalties(l2, as_path),
+        holds_inputs=model.basis is None and np.array_equal(splits.owners[0] != UNUSED, survey.weights > 0),
+    )
 
 
 @fast_path(OnColumns, sweeps=("columns",))
-def subset_fitters(cells: Sequence[OnColumns], survey: Survey) -> Iterator[Fitter]:
-    """For one model without a basis, on subsets of the columns."""
-    model, splits, subsets = cells[0].model, survey.splits, np.stack([cell.columns for cell in cells])
+def subset_fitters(models: Sequence[OnColumns], survey: Survey) -> Iterator[Fitter]:
+    """For feature selection: one model without a basis, on subsets of the columns."""
+    model, splits, subsets = models[0].model, survey.splits, np.stack([one.columns for one in models])
     if type(model) is not LinearRegression or model.solver is not None or model.basis is not None:
         return
-    if splits is None or not shares_a_frame(model) or not _suits(model, survey.x.shape[1], splits):
+    if splits is None or not shares_a_frame(model) or not _applies(model, survey.x.shape[1], splits):
         return
     padded = np.pad(subsets, ((0, 0), (0, -subsets.shape[1] % _WIDTH_STEP)), constant_values=UNUSED)
-    held, solver = (survey.x, splits.held) if survey.needs_predictions else None, _Subsets(float(model.l2), padded)
-    yield _FromBlocks(*_measure(survey.x, survey, splits), held, model.intercept, model.standardize, solver)
+    blocks, layout = _blocks(survey.x, survey, splits)
+    yield RidgeFoldGrams(
+        blocks=blocks,
+        layout=layout,
+        held_out=(survey.x, splits.held) if survey.needs_predictions else None,
+        intercept=model.intercept,
+        standardize=model.standardize,
+        solve=_Subsets(float(model.l2), padded),
+    )
 
 
-def _suits(model: LinearModel, p: int, splits: Splits) -> bool:
+def _applies(model: LinearModel, p: int, splits: Splits) -> bool:
     count = len(splits.layout)
     small = count <= _MOST_BLOCKS and 0 < count * p * p <= _MOST_ENTRIES
     return small and not (model.intercept and model.penalize_intercept)
 
 
-def _measure(columns: np.ndarray, survey: Survey, splits: Splits) -> tuple[Scatter, np.ndarray]:
+def _blocks(columns: np.ndarray, survey: Survey, splits: Splits) -> tuple[Scatter, np.ndarray]:
     """The blocks, and the layout that each belongs to."""
-    rows = [(line, held[held != UNUSED]) for line, held in zip(splits.layout, splits.held, strict=True)]
-    rows += [(line, np.flatnonzero(rest)) for line, rest in enumerate(splits.owners == len(rows)) if rest.any()]
+    rows = [(layout, held[held != UNUSED]) for layout, held in zip(splits.layout, splits.held, strict=True)]
+    rows += [(layout, np.flatnonzero(rest)) for layout, rest in enumerate(splits.owners == len(rows)) if rest.any()]
     quietly = np.errstate(all="ignore")(scatter_of)  # an overflow fails the condition checks
     scatters = side_by_side(lambda block: quietly(columns, survey.y, survey.weights, block[1]), rows)
-    return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array([line for line, _ in rows], np.int32)
+    return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array([layout for layout, _ in rows], np.int32)
 
 
 def _unit_diagonal(gram: np.ndarray) -> np.ndarray:
@@ -185,4 +202,4 @@ def _unit_diagonal(gram: np.ndarray) -> np.ndarray:
 
 
 def _well_conditioned(gram: np.ndarray) -> bool:
-    return bool(np.isfinite(gram).all() and 0 < 2 * np.trace(gram) <= _LIMIT * np.linalg.eigvalsh(gram)[0])
+    return bool(np.isfinite(gram).all() and 0 < 2 * np.trace(gram) <= _MAX_CONDITION * np.linalg.eigvalsh(gram)[0])

@@ -1,6 +1,8 @@
-"""One frame for all the training sets of a study, fixed from a reference sample.
+"""One set of coordinates for a linear model's columns, shared by all the training sets of a study.
 
-In it a typical Gram matrix is near a multiple of the identity, so the normal equations lose few digits.
+`train` centres and whitens each training set by itself, which is safe but slow. Here that is done once, on the rows of
+the survey: the reference sample. A typical training set then has a Gram matrix near a multiple of the identity, so
+the normal equations lose few digits.
 """
 
 from typing import Any
@@ -31,7 +33,7 @@ class SharedColumns(eqx.Module):
     model: LinearModel
     frame: Frame
     mix: Any
-    """Upper triangular, so that a narrower basis keeps the leading columns."""
+    """The matrix that the columns are multiplied by. It is upper triangular, so a lower degree keeps the first ones."""
 
     def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n q"]:
         columns = self.model.columns(self.frame, x)
@@ -47,10 +49,10 @@ class Reference(eqx.Module):
     columns: np.ndarray
     test_columns: np.ndarray
     to_user: np.ndarray
-    """Gives the raw coefficients, with a row of zeros for an intercept that is not penalised."""
+    """From coefficients on `columns` to those that are penalised. A free intercept has a row of zeros."""
     from_user: np.ndarray
-    """Gives the user's columns, centred unless the intercept is penalised."""
-    shares: np.ndarray
+    """`columns @ from_user` are the user's columns, centred unless the intercept is penalised."""
+    expected_weights: np.ndarray
     """The weight that each row is expected to have in a training set."""
 
     def __init__(self, model: LinearModel, survey: Survey) -> None:
@@ -62,12 +64,14 @@ class Reference(eqx.Module):
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)
         if model.has_free_intercept:
             self.to_user[0] = self.from_user[0, 1:] = 0
-        self.shares = survey.weights * survey.n_train / len(survey.weights)
+        self.expected_weights = survey.weights * survey.n_train / len(survey.weights)
 
     def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
-        """The `mix` that makes the expected penalised Gram matrix `W * I`, and the condition number that it removes."""
-        rows = np.sqrt(self.shares)[:, None] * self.columns
-        spread = np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.shares.sum()) if standardize else 1.0
+        """The `mix` that makes the expected penalised Gram matrix a multiple of I, and the condition number before."""
+        rows = np.sqrt(self.expected_weights)[:, None] * self.columns
+        spread = (
+            np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.expected_weights.sum()) if standardize else 1.0
+        )
         rows = np.vstack([rows, np.sqrt(l2) * (spread * self.to_user.T).T])
         if not np.isfinite(rows).all() or not rows.any(axis=0).all():
             return self.from_user, np.inf
@@ -77,7 +81,7 @@ class Reference(eqx.Module):
         inverse = scipy.linalg.solve_triangular(triangle, np.eye(len(triangle)))
         with np.errstate(over="ignore"):
             condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
-        return inverse * np.sqrt(self.shares.sum()), float(condition)
+        return inverse * np.sqrt(self.expected_weights.sum()), float(condition)
 
 
 def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
 
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Splits, training_rows
@@ -23,7 +23,7 @@ FitOne = Callable[[PRNGKeyArray, TrainingSet, Array], Any]
 
 @dataclass
 class TrainingSets(abc.ABC):
-    keys: PRNGKeyArray
+    keys: Key[Array, " sets"]
     """The learner's key for each set."""
 
     @abc.abstractmethod

@@ -52,18 +52,18 @@ def least_squares(
     weights: Float[Array, " n"],
     l2: Float[Array, "*p"],
     coordinates: Coordinates,
-    blur: Float[Array, " p"],
+    rounding: Float[Array, " p"],
 ) -> tuple[Float[Array, " p"], Int[Array, ""]]:
     """Minimise `sum(weights * (y - design @ theta)^2) + sum(l2 * (to_user @ theta)^2)`; return theta and a status.
 
-    Where that leaves theta undetermined, the answer is the limit as `l2` goes to 0. `blur` is the rounding error
+    Where that leaves theta undetermined, the answer is the limit as `l2` goes to 0. `rounding` is the rounding error
     that each column's entries already carry. A column is dependent when no more than rounding is left of it
     after the others are projected out, a test that does not depend on units.
     """
     n, p = design.shape
     if p == 0:
         return jnp.zeros(0, design.dtype), Status.CONVERGED.where(True)
-    data, overflow = _reduce(design, y, weights, coordinates, blur)
+    data, overflow = _reduce(design, y, weights, coordinates, rounding)
     deficient: Bool[Array, ""] = (data.weight > 0).sum() < p
     if l2.ndim:  # one penalty per column: all are positive, so the solution is unique
         theta = _ridge(data, _matrix(coordinates.to_user), l2)
@@ -80,7 +80,7 @@ def least_squares(
 
 
 def orthonormaliser(
-    design: Float[Array, "n p"], weights: Float[Array, " n"], coordinates: Coordinates, blur: Float[Array, " p"]
+    design: Float[Array, "n p"], weights: Float[Array, " n"], coordinates: Coordinates, rounding: Float[Array, " p"]
 ) -> tuple[Float[Array, "p r"], Bool[Array, " r"]]:
     """`M` such that `design @ M` has orthonormal columns under `weights`, and which of them are not 0.
 
@@ -90,7 +90,7 @@ def orthonormaliser(
     n, p = design.shape
     if p == 0:
         return jnp.zeros((0, 0), design.dtype), jnp.zeros(0, dtype=bool)
-    data, overflow = _reduce(design, jnp.zeros_like(weights), weights, coordinates, blur)
+    data, overflow = _reduce(design, jnp.zeros_like(weights), weights, coordinates, rounding)
     live = data.weight > 0
     targets = jnp.diag(jnp.where(live, jax.lax.rsqrt(jnp.where(live, data.weight, 1)), 0))
 
@@ -102,12 +102,14 @@ def orthonormaliser(
     return jnp.where(overflow, jnp.nan, columns.T), live
 
 
-def _reduce(design: Array, y: Array, weights: Array, coordinates: Coordinates, blur: Array) -> tuple[_Triangle, Array]:
+def _reduce(
+    design: Array, y: Array, weights: Array, coordinates: Coordinates, rounding: Array
+) -> tuple[_Triangle, Array]:
     """The data as a triangle of their rank, and whether they overflowed."""
     n, p = design.shape
     design, y = jnp.where(weights[:, None] > 0, design, 0), jnp.where(weights > 0, y, 0)
     size = weights @ design**2
-    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * blur**2
+    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * rounding**2
     if n > 2 * p and n * p * p > _QR_FIRST:
         square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
         design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Key, PRNGKeyArray
 
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.fingerprints import Fingerprint
@@ -50,7 +50,7 @@ class _Statistics(Job):
     dtype: str
     keeps: bool
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[dict[str, Array], Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[dict[str, Array], Array]:
         return jax.vmap(self.replicate)(keys), jnp.ones(len(keys), dtype=bool)
 
     def replicate(self, key: PRNGKeyArray) -> dict[str, Array]:

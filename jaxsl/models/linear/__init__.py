@@ -1,1 +1,1 @@
-"""Linear and logistic regression, their bases and their shortcuts."""
+"""Linear and logistic regression, and their bases."""

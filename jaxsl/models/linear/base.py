@@ -132,11 +132,10 @@ class LinearModel(Model):
 
         def stderr() -> tuple[Array, Array]:
             design = jnp.pad(self.columns(params.frame, x), ((0, 0), (int(has_level), 0)), constant_values=1)
-            ones, blur = (
-                jnp.ones(p + has_level, x.dtype),
-                jnp.pad(self.blur(params.frame, p, x.dtype), (int(has_level), 0)),
-            )
-            root, live = orthonormaliser(design, self.information(params, x, y, weights), Coordinates(ones, ones), blur)
+            rounding = jnp.pad(self.centring_error(params.frame, p, x.dtype), (int(has_level), 0))
+            ones, information = jnp.ones(p + has_level, x.dtype), self.information(params, x, y, weights)
+            # `root @ root.T` is the inverse information, so its columns convert to the user's units as coefficients do.
+            root, live = orthonormaliser(design, information, Coordinates(ones, ones), rounding)
             coef, level = self.coefficients(
                 params._replace(slope=root[has_level:], level=root[0] if has_level else None)
             )
@@ -149,9 +148,11 @@ class LinearModel(Model):
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         """The Fisher information that each row has about its own score."""
 
-    def blur(self, frame: Frame, p: int, dtype: Any) -> Float[Array, " p"]:
-        """The rounding error that centring exposes in each column."""
+    def centring_error(self, frame: Frame, p: int, dtype: Any) -> Float[Array, " p"]:
+        """A bound on the rounding error in each of `p` centred columns. The rank test treats less than this as 0."""
         return jnp.zeros(p, dtype) if frame.centre is None else 2 * jnp.finfo(dtype).eps * jnp.abs(frame.centre)
+
+    blur = centring_error  # its released name
 
     def penalty(self, params: LinearParams) -> Array:
         coef, constant = self.coefficients(params)

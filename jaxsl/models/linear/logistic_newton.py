@@ -79,16 +79,16 @@ class _Training(NamedTuple):
         to_user = coordinates.to_user
         l2 = jnp.asarray(model.l2, dtype)
         strength = jnp.concatenate([(l2.sum() * model.penalize_intercept)[None], jnp.broadcast_to(l2, p)])[first:]
-        blur = jnp.pad(model.blur(frame, p, dtype), (1, 0))[first:]
+        rounding = jnp.pad(model.centring_error(frame, p, dtype), (1, 0))[first:]
         if l2.ndim:  # all positive, so rank is no concern
             mix = whitener((design.T * weights[None]) @ design + (to_user.T * strength[None]) @ to_user)
             live = jnp.ones(len(mix), dtype=bool)
         elif model.has_free_intercept:  # centred columns are orthogonal to the constant
-            mix, live = orthonormaliser(columns, weights, model.coordinates(frame, p, dtype), blur[1:])
+            mix, live = orthonormaliser(columns, weights, model.coordinates(frame, p, dtype), rounding[1:])
             mix = jnp.pad(mix, ((1, 0), (1, 0))).at[0, 0].set(jax.lax.rsqrt(weights.sum()))
             live = jnp.pad(live, (1, 0), constant_values=True)
         else:
-            mix, live = orthonormaliser(design, weights, coordinates, blur)
+            mix, live = orthonormaliser(design, weights, coordinates, rounding)
         mix = mix * jnp.sqrt(weights.sum())
 
         # Directions past the rank are columns of zeros; a penalty of their own keeps them at 0.

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key
 
 from jaxsl.core.arrays import mean_loss
 from jaxsl.engine.job import streams
@@ -27,7 +27,7 @@ class FoldJob(FittingJob):
     loss: Loss
     keeps_predictions: bool
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[dict[str, Array], Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[dict[str, Array], Array]:
         folds = jnp.minimum(numbers, len(self.splits.layout) - 1).astype(jnp.int32)  # a chunk's padding is no fold
         sets = Folds(jax.vmap(streams)(keys)[2], self.data, self.splits, folds, self.sizes)
         fits = self.fit(sets)

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Key
 
 from jaxsl.core.arrays import check_shape
 from jaxsl.engine.job import Job
@@ -34,7 +34,7 @@ class FittingJob(Job):
             check_shape(fits.predictions, (*fits.status.shape, None, ...), f"{must} predictions (sets, cells, points)")
         return fits
 
-    def fit_several(self, keys: PRNGKeyArray, data: TrainingSet, classify: bool) -> Fits:
+    def fit_several(self, keys: Key[Array, "..."], data: TrainingSet, classify: bool) -> Fits:
         """Fit training sets with the axes `(replicates, sets)`. The fits have those too, and hold predictions."""
         flat = self.fit(DrawnSets(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, data))))
         predictions = self.read_out(jnp.asarray(flat.predictions))

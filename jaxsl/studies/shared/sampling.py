@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Key, PRNGKeyArray
 
 from jaxsl.core.arrays import check_shape, training_arrays
 from jaxsl.core.compiled import call_small, shape_of
@@ -71,7 +71,7 @@ def _first_draw(source: Source) -> TrainingSet:
     return draw(source, replicate_key(0, 0))
 
 
-def training_sets(source: Source, keys: PRNGKeyArray) -> TrainingSets:
+def training_sets(source: Source, keys: Key[Array, " sets"]) -> TrainingSets:
     """Those of the replicates with these keys. A subclass of `Resampled` is drawn from like any other source."""
     input_keys, _, learner_keys = jax.vmap(streams)(keys)
     if type(source) is Resampled:
@@ -108,7 +108,7 @@ def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> No
         raise ValueError(f"{problem}, nor score it out of bag. Give X_test and y_test, or override rows(key) instead.")
 
 
-def _both_samples(source: Resampled, keys: PRNGKeyArray) -> tuple[TrainingSet, TrainingSet]:
+def _both_samples(source: Resampled, keys: Key[Array, " sets"]) -> tuple[TrainingSet, TrainingSet]:
     return jax.vmap(lambda key: (draw(source, key), Resampled.sample(source, *streams(key)[:2])))(keys)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Key
 
 from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import Job
@@ -103,7 +103,7 @@ class _Both(Job):
 
     jobs: tuple[Predictions, ...]
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Outputs, ...], Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[tuple[Outputs, ...], Array]:
         (first, first_done), (second, second_done) = (job(keys, numbers) for job in self.jobs)
         return (first, second), first_done & second_done
 

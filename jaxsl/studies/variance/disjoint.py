@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Key, PRNGKeyArray
 
 from jaxsl.engine.job import streams
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
@@ -39,7 +39,7 @@ class Partitions(Predictions):
     def sets_per_replicate(self) -> int:
         return sets_per_replicate(self.source)
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Outputs, Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[Outputs, Array]:
         source: Any = self.source
         input_keys, _, learner_keys = jax.vmap(streams)(keys)
         rows = jax.vmap(source.partition)(input_keys)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key
 
 from jaxsl.core.arrays import mean_loss
 from jaxsl.engine.job import streams
@@ -43,14 +43,14 @@ class Predictions(FittingJob):
     loss: Loss
     excluded: Bool[Any, " statuses"]
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[Outputs, Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[Outputs, Array]:
         sets = training_sets(self.source, keys)
         fits = self.fit(sets)
         predictions = jnp.asarray(fits.predictions)
         status = with_overflow(fits.status, predictions, self.loss.classifies)
         return Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, keys)), fits.accepted
 
-    def _out_of_bag(self, sets: TrainingSets, keys: PRNGKeyArray) -> Array | None:
+    def _out_of_bag(self, sets: TrainingSets, keys: Key[Array, " chunk"]) -> Array | None:
         if not self.test.out_of_bag or not isinstance(self.source, Resampled):
             return None
         if not isinstance(sets, Resamples):  # a subclass's sets, which the plan has found to hold these rows

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
 
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.job import Job, streams
@@ -60,7 +60,7 @@ class _Factorial(FittingJob):
     def sets_per_replicate(self) -> int:
         return 4 if isinstance(self.source, Resampled) else 8
 
-    def __call__(self, keys: PRNGKeyArray, numbers: Array) -> tuple[tuple[Array, Array], Array]:
+    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[tuple[Array, Array], Array]:
         fits = self.fit_several(*jax.vmap(self.draws)(keys), self.loss.classifies)
         terms = jax.vmap(self.terms)(self.loss.encode(jnp.asarray(fits.predictions)))
         return (terms, fits.status), fits.accepted.all(axis=1)
