@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import re
 import types
 import typing
 
@@ -24,15 +25,22 @@ def has_shape(annotation):
 
 
 @functools.cache
-def for_any_array(annotation):
-    return annotation.dtype[typing.Any, annotation.dim_str]
+def for_any_array(dtype, axes):
+    return dtype[typing.Any, axes]
+
+
+def has_its_shape(array, annotation):
+    try:
+        return isinstance(array, for_any_array(annotation.dtype, annotation.dim_str))
+    except jaxtyping.AnnotationError:  # an axis such as `q+1`, with no `q` before it, counts as a name of its own
+        return isinstance(array, for_any_array(annotation.dtype, re.sub(r"[-+]", "_", annotation.dim_str)))
 
 
 def agrees(value, annotation):
     """A value that is no array, such as a list that the function converts, agrees with anything."""
     parts, origin = typing.get_args(annotation), typing.get_origin(annotation)
     if is_shape(annotation):
-        return not hasattr(value, "dtype") or isinstance(value, for_any_array(annotation))
+        return not hasattr(value, "dtype") or has_its_shape(value, annotation)
     if origin in (typing.Union, types.UnionType) and (options := list(filter(has_shape, parts))):
         return any(agrees(value, option) for option in options)
     if origin is tuple and isinstance(value, tuple) and ... not in parts:
