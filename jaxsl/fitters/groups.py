@@ -86,7 +86,8 @@ def _sweep_key(model: Model) -> tuple[Hashable, Hashable]:
 
 
 def _is_swept(model: Model, entry: FastPath, path: tuple[Any, ...]) -> bool:
-    """A field of a user's class, such as the `degree` of their own basis, may mean anything, and is never swept."""
+    """Not if it is within a part that the user wrote: the `degree` of their own basis may mean anything."""
     if (name := jax.tree_util.keystr(path).lstrip(".")) not in entry.sweeps:
         return False
-    return is_builtin(type(functools.reduce(getattr, name.split(".")[:-1], model)))
+    owner = functools.reduce(getattr, name.split(".")[:-1], model)
+    return owner is model or is_builtin(type(owner))
