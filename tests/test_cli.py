@@ -17,6 +17,7 @@ from jaxsl.cli.cache import keep_compilations
 from jaxsl.cli.dataset import Dataset
 from jaxsl.cli.grid import parse_grid
 from jaxsl.cli.main import app
+from jaxsl.cli.model_table import model_options
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import DataOptions, ModelOptions, OutputOptions
 from jaxsl.cli.output import report
@@ -127,6 +128,11 @@ def test_grid_values():
     assert grid == {"solver.tol": [None, 0.001], "standardize": [False, True], "scheme": ["subsample"]}
 
 
+def test_logarithmic_ranges_are_rounded_for_whole_options():
+    grid = parse_grid(["bumps=log:2:3:3", "solver.max_steps=log:2:3:3", "ddof=log:0.25:1:3"])
+    assert grid == {"count": [2, 3], "solver.max_steps": [2, 3], "ddof": pytest.approx([0.25, 0.5, 1])}
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -216,11 +222,15 @@ def test_the_cache_respects_the_user_and_is_optional(tmp_path, monkeypatch):
     assert folder(XDG_CACHE_HOME=str(tmp_path / "data.csv")) is None
 
 
-def python_m_jaxsl(line, tmp_path):
+def python_m_jaxsl(line, tmp_path, module="jaxsl", check=True):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     environment |= {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": os.path.dirname(sl.__path__[0])}
-    command = [sys.executable, "-X", "importtime", "-m", "jaxsl", *line.split()]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-X", "importtime", "-m", module, *line.split()]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=check)
+
+
+def imported_by(result):
+    return {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
 
 
 @pytest.mark.parametrize(
@@ -234,9 +244,56 @@ def python_m_jaxsl(line, tmp_path):
 )
 def test_help_imports_neither_jax_nor_pandas(line, shown, tmp_path):
     result = python_m_jaxsl(line, tmp_path)
-    imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
+    imported = imported_by(result)
     assert shown in result.stdout
     assert "typer" in imported and not imported & {"jax", "pandas"}
+
+
+NEW_MODEL = """
+import jaxsl as sl
+
+def ridge_on_powers(top_power, width):
+    return sl.LinearRegression(basis=sl.Polynomial(top_power), l2=width)
+"""
+NEW_ENTRY = """
+from jaxsl.cli.model_table import MODELS, Entry, Option
+
+MODELS["powers"] = Entry(
+    "new_model.ridge_on_powers",
+    "regression",
+    (Option("top_power", int, "The highest power."), Option("width", float, "For powers, the penalty.")),
+)
+
+from jaxsl.cli.main import main
+
+main()
+"""
+
+
+def test_one_entry_in_the_table_adds_a_model_and_its_options(frame, tmp_path):
+    """The commands are put together on import, so the entry is added in a new process."""
+    (tmp_path / "new_model.py").write_text(NEW_MODEL)
+    (tmp_path / "new_entry.py").write_text(NEW_ENTRY)
+
+    for command in "bias-variance", "cv":
+        shown = " ".join(python_m_jaxsl(f"{command} --help", tmp_path, "new_entry").stdout.split())
+        assert "or powers. Several are compared." in shown and "--top-power N The highest power." in shown
+        assert "--width X The bumps' width. For powers, the penalty." in shown
+
+    refused = python_m_jaxsl("cv data.csv --target y --top-power 2", tmp_path, "new_entry", check=False)
+    assert refused.returncode == 2 and "--top-power has no effect on --model linear." in refused.stderr
+    assert not imported_by(refused) & {"jax", "pandas"}
+
+    line = "cv data.csv --target y --features z --model linear,powers --top-power 2 --width 3 --json"
+    models = {"linear": sl.LinearRegression(), "powers": sl.LinearRegression(basis=sl.Polynomial(2), l2=3)}
+    found = json.loads(python_m_jaxsl(line, tmp_path, "new_entry").stdout)
+    np.testing.assert_allclose(found["error"], sl.cross_validate(models, frame[["z"]], frame.y).error, rtol=1e-10)
+
+
+def test_options_of_one_name_agree_on_their_type():
+    """They share one flag, which can parse only one type."""
+    options = model_options()
+    assert len({(option.name, option.type) for option in options}) == len({option.name for option in options})
 
 
 def test_the_real_command_keeps_its_compilations_and_heals_a_truncated_one(sine, tmp_path):

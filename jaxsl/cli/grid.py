@@ -5,14 +5,18 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxsl.cli.model_table import model_options
 from jaxsl.cli.options import flag
 
 MOST_VALUES = 10_000
 
-_WHOLE = {"degree", "count", "hidden", "n_train", "n_test", "n_features", "max_steps", "max_epochs", "batch_size"}
+_FIELD_OF_OPTION = {option.name: option.keyword for option in model_options() if option.keyword}
+# The fields whose logarithmic ranges are rounded.
+_WHOLE = {"hidden", "n_train", "n_test", "n_features"}
+_WHOLE |= {option.keyword or option.name for option in model_options() if option.type is int}
+_WHOLE -= {"ddof"}  # whole as an option, but a grid may give it fractions
 _WORDS = {"true": True, "false": False, "none": None}
 _FORMS = "Write KEY=VALUES, as in degree=0..9, l2=log:1e-3:1e3:25 or n_train=20,50,100."
-_FIELD_OF_OPTION = {"bumps": "count", "no_intercept": "intercept"}
 
 
 def parse_grid(specs: Sequence[str] | None) -> dict[str, list[Any]]:

@@ -2,11 +2,19 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from jaxsl.cli.model_table import DEFAULT_MODEL, MODELS, model_options
+
+_METAVARS = {int: "N", float: "X", str: "NAME", bool: None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _section(title: str) -> Any:
@@ -74,40 +82,35 @@ class FoldOptions:
     ] = None
 
 
+def _with_table_options(group: Any) -> Any:
+    """Extend a dataclass by a field for each option in the table of models."""
+    fields = {}
+    for option in model_options():
+        text = " ".join(other.help for other in model_options() if other.name == option.name)
+        typer_option = _model(option.metavar or _METAVARS[option.type], text, flag(option.name))
+        fields[option.name] = option.name, Annotated[option.type | None, typer_option], None
+    return make_dataclass(group.__name__, fields.values(), bases=(group,), frozen=True)
+
+
+def _one_of(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
+
+
+_MODEL_NAMES = _one_of([f"{name} (default)" if name == DEFAULT_MODEL else name for name in MODELS])
+_FOLLOW_TASK = _one_of([name for name, entry in MODELS.items() if entry.task == "either"])
+
+
+@_with_table_options
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[
-        list[str] | None,
-        _model(
-            "NAMES", "linear (default), logistic, lda, qda, naive-bayes, nearest-mean or mlp. Several are compared."
-        ),
-    ] = None
+    """The options that choose models. Each model's own options are declared in `model_table.py`."""
+
+    model: Annotated[list[str] | None, _model("NAMES", f"{_MODEL_NAMES}. Several are compared.")] = None
     grid: Annotated[
         list[str] | None,
         _model("KEY=VALUES", "Sweep a setting over a..b, log:low:high:count or a comma list. May be repeated."),
     ] = None
-    degree: Annotated[int | None, _model("N", "Use a polynomial basis of this degree.")] = None
-    bumps: Annotated[int | None, _model("N", "Use a basis of this many Gaussian bumps per input.")] = None
-    width: Annotated[float | None, _model("X", "The bumps' width.")] = None
-    low: Annotated[float | None, _model("X", "The first bump's centre. Default: FILE's least input, or 0.")] = None
-    high: Annotated[float | None, _model("X", "The last bump's centre. Default: FILE's greatest input, or 1.")] = None
-    l2: Annotated[float | None, _model("X", "The ridge penalty. Default: 0.")] = None
-    standardize: Annotated[bool | None, _model(None, "Standardise in each training set.", "--standardize")] = None
-    no_intercept: Annotated[bool | None, _model(None, "Fit no constant term.", "--no-intercept")] = None
-    penalize_intercept: Annotated[bool | None, _model(None, "Penalise it too.", "--penalize-intercept")] = None
-    hidden: Annotated[str | None, _model("N,N", "The width of each hidden layer of mlp. Default: 32.")] = None
-    activation: Annotated[str | None, _model("NAME", "For mlp: tanh (default), relu, sigmoid, gelu or cos.")] = None
-    task: Annotated[str | None, _model("NAME", "Whether mlp does regression or classification.")] = None
-    solver: Annotated[str | None, _model("NAME", "gd or sgd. Default: least squares, Newton, or for mlp Adam.")] = None
-    learning_rate: Annotated[float | None, _model("X", "The step size of gd, sgd or Adam.")] = None
-    tol: Annotated[float | None, _model("X", "gd, sgd or Adam stops when the parameters move less than this.")] = None
-    max_steps: Annotated[int | None, _model("N", "The step limit of gd or Adam.")] = None
-    max_epochs: Annotated[int | None, _model("N", "The epoch limit of sgd.")] = None
-    batch_size: Annotated[int | None, _model("N", "Rows per step of sgd.")] = None
-    shrinkage: Annotated[float | None, _model("X", "Shrink the covariances of lda or qda, from 0 to 1.")] = None
-    priors: Annotated[str | None, _model("P,P", "Class priors, in the sorted order of the labels.")] = None
-    ddof: Annotated[int | None, _model("N", "1 for unbiased class covariances. Default: 0.")] = None
-    smoothing: Annotated[float | None, _model("X", "Added to the counts of categories. Default: 1.")] = None
+    task: Annotated[str | None, _model("NAME", f"Whether {_FOLLOW_TASK} does regression or classification.")] = None
 
 
 @dataclass(frozen=True)
@@ -161,10 +164,6 @@ PlotFits = Annotated[Path | None, _output("FILE", "Draw sample fits of the best 
 
 def given(group: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(group).items() if value is not None}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def refuse(names: Iterable[str], reason: str) -> None:
