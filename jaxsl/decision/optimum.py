@@ -25,6 +25,8 @@ _BATCH_ENTRIES = 2**18
 
 
 class Estimate(NamedTuple):
+    """A number with its standard error."""
+
     value: float
     stderr: float
     method: str

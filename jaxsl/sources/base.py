@@ -16,9 +16,12 @@ class TrainingSet(NamedTuple):
 
 
 class TestSet(NamedTuple):
+    """The points at which a source scores every fit."""
+
     __test__ = False  # pyright: ignore[reportGeneralTypeIssues]  (tells pytest that this is no test)
 
     x: Float[Any, "points d"]
+    """The inputs, one row per point."""
     target: Float[Any, "points *K"]
     """The true mean or the true class probabilities; on real data, the label, one-hot for a class."""
     noise: Any = None
@@ -28,6 +31,7 @@ class TestSet(NamedTuple):
     observed: bool = False
     """Whether `target` is a label, and not the truth."""
     weights: Any = None
+    """One per point, or `None` for equal weights."""
     out_of_bag: bool = False
     """Whether the points are the rows being resampled, each scored only by the fits that left it out."""
 

@@ -89,7 +89,8 @@ class Simulation(GridResult):
     """Dicts by name, of arrays with the grid's axes and then the statistic's own.
 
     Attributes:
-        mean, variance: Over the replicates; the variance has divisor `R - 1`.
+        mean: Over the replicates.
+        variance: Over the replicates, with divisor `R - 1`.
         stderr: The standard error of the mean.
         used: The number of replicates behind each entry. Those that gave NaN are left out.
         values: With `keep=True`, every replicate's value, on an axis after the grid's. Otherwise `None`.

@@ -78,7 +78,7 @@ class GaussianFit(ClassifierFit):
 
     @property
     def tables(self) -> dict[Any, dict[Any, np.ndarray]]:
-        """For naive Bayes: by categorical column and then by category, its probability in each class."""
+        """For naive Bayes, the probability of each category in each class, by column and then by category."""
         found = {}
         for column, table, levels in zip(getattr(self.model, "categorical", ()), *self.params[-2:], strict=True):
             name = column if self.schema.names is None else self.schema.names[column]

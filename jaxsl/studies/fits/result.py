@@ -50,7 +50,7 @@ class Fit(Tabular):
     described: dict[str, Any]
     labels: tuple[Any, ...] | None
     extent: np.ndarray | None = None
-    """`(d, 2)`: the least and greatest training value of each input."""
+    """The least and greatest training value of each input, with shape `(d, 2)`."""
     categories: dict[int, tuple[float, ...]] | None = None
     """For each categorical input, by position, the numbers that stand for its categories."""
     identity: Identity = field(default_factory=Identity)
@@ -137,7 +137,7 @@ class Fit(Tabular):
 class RegressionFit(Fit):
     @property
     def noise_sd(self) -> float:
-        """The maximum-likelihood standard deviation of Gaussian noise: the root of `train_error`."""
+        """The maximum-likelihood standard deviation of Gaussian noise, which is the root of `train_error`."""
         return math.sqrt(self.train_error)
 
     @property

@@ -73,7 +73,7 @@ class Selection(_Features):
     """The features in the order of their choice. `error[i]` is that of the first `i + 1` together."""
 
     candidates: np.ndarray
-    """`(steps, d)`: the error had each column of X been added at that step. NaN for those already in."""
+    """The `(steps, d)` errors had each column of X been added at that step. NaN for those already in."""
 
     def table(self) -> Table:
         steps = {"step": [show(i + 1) for i in range(len(self.features))]}

@@ -75,7 +75,8 @@ class Penalties(Tabular):
         model: The model with those penalties.
         error: Its cross-validated loss. It was minimised over many numbers, so it is optimistic.
         start_error: The same at the start, where one number, times each column's variance, gave every penalty.
-        steps, converged: How the search went.
+        steps: The number of steps that the search took.
+        converged: Whether it converged.
     """
 
     def __init__(self, model: LinearModel, errors: Any, steps: int, converged: bool, validation: Validation) -> None:

@@ -30,15 +30,18 @@ from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
 class Study(GridResult):
     """`error = bias2 + variance + noise`, for each cell of the grid.
 
+    The terms `bias2`, `variance`, `noise`, `bias2_plus_noise` and `error` are averages over the test points, and
+    `train_error` over the training rows. On real data nothing can tell bias from noise, so `bias2` and `noise` are
+    `None`.
+
     Attributes:
-        bias2, variance, noise, bias2_plus_noise, error, train_error: Averages over the test points. On real data
-            nothing can tell bias from noise, so `bias2` and `noise` are `None`.
-        stderr: The same terms' standard errors from having finitely many replicates.
+        stderr: The terms' standard errors from having finitely many replicates.
         test_stderr: Those from having finitely many test points, or `None` if the points are not a random sample.
         pointwise: The terms at each test point, on a last axis.
         central: The prediction that bias is measured from, at each test point.
         x_test: The test points; a list with one array per setting of the source, if they differ.
-        details, details_stderr: For zero-one loss, `disagreement` and the three `kohavi_wolpert_*` terms.
+        details: For zero-one loss, `disagreement` and the three `kohavi_wolpert_*` terms.
+        details_stderr: Their standard errors.
         counts: The number of fits by status.
         used: The number of fits that were not left out.
         dropped_points: The number of test points dropped for having fewer than two usable fits.
