@@ -3,6 +3,9 @@
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+import jaxsl as sl
 from jaxsl.cli.main import app
 
 ROOT = Path(__file__).parents[1]
@@ -61,6 +65,28 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
-def test_the_api_page_is_up_to_date():
-    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+@pytest.mark.skipif(not shutil.which("make"), reason="the Makefile holds the settings of the API page")
+def test_the_api_page_is_up_to_date(tmp_path):
+    places = [f"BIN={Path(sys.executable).parent}", f"API_BUILD={tmp_path}", f"API_PAGE={tmp_path / 'api.md'}"]
+    no_install = ["VENV=.venv", "--assume-old=.venv/.installed-dev"]
+    subprocess.run(["make", "docs", *places, *no_install], cwd=ROOT, check=True)
+    page = (tmp_path / "api.md").read_text(encoding="utf-8")
     assert page == PAGES["api.md"].read_text(encoding="utf-8"), "run `make docs`"
+
+
+def test_the_api_page_has_every_public_name():
+    page = PAGES["api.md"].read_text(encoding="utf-8")
+    headings = re.findall(r"^###? (?:\*\w+\* |jaxsl\.)?(\w+)", page, re.MULTILINE)
+    assert set(sl.__all__) <= set(headings), "add it to API_OUTLINE in the Makefile"
+
+
+@pytest.mark.parametrize(
+    ("sign", "remedy"),
+    [
+        ("**Type:**", "reword the attribute's docstring: Sphinx takes the text before its first colon for a type"),
+        ("*,*", "give each name under Attributes a line of its own"),
+        ("Alias for field", "give the named tuple's field a docstring"),
+    ],
+)
+def test_no_docstring_is_garbled_on_the_api_page(sign, remedy):
+    assert [line for line in PAGES["api.md"].read_text(encoding="utf-8").splitlines() if sign in line] == [], remedy
