@@ -77,7 +77,7 @@ def test_the_api_page_is_up_to_date(tmp_path):
 def test_the_api_page_has_every_public_name():
     page = PAGES["api.md"].read_text(encoding="utf-8")
     headings = re.findall(r"^###? (?:\*\w+\* |jaxsl\.)?(\w+)", page, re.MULTILINE)
-    assert set(sl.__all__) <= set(headings), "add it to API_OUTLINE in the Makefile"
+    assert set(sl.__all__) <= set(headings), "add it to docs/api-outline.rst"
 
 
 @pytest.mark.parametrize(
