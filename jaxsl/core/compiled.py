@@ -1,13 +1,14 @@
 """Calls a function of models and sources under `jit`, compiling again only when what it computes has changed."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 
-from jaxsl.compat.compiler import compiler_options
 from jaxsl.compat.lapack import without_deadlock
 from jaxsl.core.code_space import make_room
+from jaxsl.core.effort import Effort, computed_arrays
 from jaxsl.core.traces import trace
 from jaxsl.core.trees import join, split
 from jaxsl.core.users_code import users_code
@@ -16,21 +17,19 @@ _traced: list[Hashable] = []  # since there was last known to be room for more c
 
 
 def call_compiled(function: Any, *args: Any) -> Any:
-    """`function(*args)` under `jit`. Unlike `equinox.filter_jit`, a new float compiles nothing."""
+    """`function(*args)` under `jit`, optimised as far as its size deserves. A new float compiles nothing."""
     _after_compiling()
+    arrays, skeleton, users_key = _as_it_is_now(function, args)
+    effort = _effort(tuple(map(jax.typeof, arrays)), skeleton, users_key)
     # Waiting raises an error if memory ran out. Reading such a result at once would abort the process.
-    return jax.block_until_ready(_call(*_as_it_is_now(function, args)))
+    return jax.block_until_ready(_CALLS[effort](arrays, skeleton, users_key))
 
 
-def call_small(function: Any, *args: Any) -> Any:
-    """`call_compiled` for work so small that optimising its code would take longer than running it."""
-    _after_compiling()
-    return jax.block_until_ready(_call_unoptimised(*_as_it_is_now(function, args)))
-
-
-def compile_small(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `call_small`, for a function of arrays that is known not to change."""
-    return lambda *arrays: _call_unoptimised(*split((function, arrays)), None)
+@functools.lru_cache(maxsize=1024)
+def _effort(types: tuple[Any, ...], skeleton: Hashable, users_key: Hashable) -> Effort:
+    """JAX keeps this trace, and uses it again for the call."""
+    traced = _CALLS[Effort.FULL].trace(list(types), skeleton, users_key)
+    return Effort.for_work(sum(array.work for array in computed_arrays(traced.jaxpr.jaxpr)))
 
 
 def _as_it_is_now(function: Any, args: tuple[Any, ...]) -> tuple[list[Any], Hashable, Hashable]:
@@ -57,7 +56,7 @@ def shape_of(function: Any, *args: Any) -> Any:
     arrays, skeleton = split((function, args))
     if users_code((function, args)):
         return jax.eval_shape(lambda arrays: _rebuilt_call(arrays, skeleton), arrays)
-    return _call.eval_shape(arrays, skeleton, None)
+    return _CALLS[Effort.FULL].eval_shape(arrays, skeleton, None)
 
 
 def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashable) -> Any:
@@ -65,9 +64,4 @@ def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashab
     return without_deadlock(lambda arrays: _rebuilt_call(arrays, skeleton), jax.default_backend())(arrays)
 
 
-_call = jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=compiler_options())
-_call_unoptimised = jax.jit(
-    _rebuild_and_call,
-    static_argnums=(1, 2),
-    compiler_options=compiler_options() | {"xla_backend_optimization_level": 0},
-)
+_CALLS = [jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=effort.options()) for effort in Effort]

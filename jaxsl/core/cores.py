@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,18 +10,22 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import scipy.linalg  # noqa: F401  (JAX calls SciPy's BLAS, which must be loaded to be found)
 from threadpoolctl import ThreadpoolController
 
 _ENTRIES_PER_THREAD = 2**20
 
-_libraries = functools.cache(ThreadpoolController)
 _limiting = threading.Lock()
 _this_thread = threading.local()
 
 
 def cpu_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _libraries(has_scipy: bool) -> ThreadpoolController:
+    """Those that are loaded. SciPy brings its own BLAS, and JAX imports it when a program first needs LAPACK."""
+    return ThreadpoolController()
 
 
 @contextmanager
@@ -34,16 +39,21 @@ def one_blas_thread() -> Iterator[None]:
         yield
         return
     try:
-        with _libraries().limit(limits=1, user_api="blas"):
+        with _libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"):
             yield
     finally:
         _limiting.release()
 
 
+def thread_pool(purpose: str) -> ThreadPoolExecutor:
+    """A thread for each core."""
+    return _pool(purpose, cpu_cores(), os.getpid())
+
+
 @functools.cache
-def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+def _pool(purpose: str, workers: int, process: int) -> ThreadPoolExecutor:
     """One for each process, because a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(workers, "jaxsl", initializer=lambda: setattr(_this_thread, "in_pool", True))
+    return ThreadPoolExecutor(workers, f"jaxsl-{purpose}", initializer=lambda: setattr(_this_thread, "in_pool", True))
 
 
 def side_by_side(function: Callable[[Any], Any], pieces: Iterable[Any]) -> list[Any]:
@@ -51,7 +61,7 @@ def side_by_side(function: Callable[[Any], Any], pieces: Iterable[Any]) -> list[
     if hasattr(_this_thread, "in_pool"):  # workers that wait for their own pool could wait for ever
         return list(map(function, pieces))
     with one_blas_thread():
-        pool, futures = _pool(cpu_cores(), os.getpid()), []
+        pool, futures = thread_pool("work"), []
         try:
             futures.extend(pool.submit(function, piece) for piece in pieces)
             return [future.result() for future in futures]

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import sys
+import importlib
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxsl.core.compiled import compile_small
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
 from jaxsl.core.traces import Trace, as_numpy, trace
 from jaxsl.core.trees import join, split
@@ -54,7 +54,7 @@ class Fingerprint:
         # The user may go on to change an array in place.
         copies = [np.array(value) if isinstance(value, np.ndarray) else value for value in traced.program.consts]
         program = traced.program.replace(consts=copies)
-        run = compile_small(lambda *arrays: jaxpr_as_fun(program)(*arrays))
+        run = functools.partial(call_compiled, lambda *arrays: jaxpr_as_fun(program)(*arrays))
         return Fingerprint(" or ".join(names), traced, lambda number: run(np.uint32(number), *arrays[1:]))
 
     @functools.cached_property
@@ -99,5 +99,5 @@ def _tracer() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    versions = [f"{name} {sys.modules[name].__version__}" for name in ("equinox", "optax")]
+    versions = [f"{name} {importlib.import_module(name).__version__}" for name in ("equinox", "optax")]
     return ", ".join([f"jaxsl {digest.hexdigest()[:16]}", *versions])

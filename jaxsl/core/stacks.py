@@ -48,12 +48,14 @@ class Stack(eqx.Module):
         return jax.lax.map(lambda one: jax.lax.switch(one[0], branches, one[1]), (self.kinds, self.varying))
 
 
-def grouped(keys: Iterable[Hashable], indices: Iterable[int] | None = None) -> list[list[int]]:
-    """The indices, by default `0, 1, ...`, that have equal keys, in groups of bounded size."""
+def grouped(
+    keys: Iterable[Hashable], indices: Iterable[int] | None = None, most: int = _MOST_TOGETHER
+) -> list[list[int]]:
+    """The indices, by default `0, 1, ...`, that have equal keys, in groups of at most `most`."""
     groups: dict[Hashable, list[int]] = {}
     for index, key in zip(itertools.count() if indices is None else indices, keys, strict=False):
         groups.setdefault(key, []).append(index)
-    return [group[i : i + _MOST_TOGETHER] for group in groups.values() for i in range(0, len(group), _MOST_TOGETHER)]
+    return [group[i : i + most] for group in groups.values() for i in range(0, len(group), most)]
 
 
 def alike(trees: Sequence[Any], indices: Sequence[int] | None = None) -> list[list[int]]:

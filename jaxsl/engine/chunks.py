@@ -2,22 +2,21 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 
 from jaxsl.core.cores import cpu_cores
+from jaxsl.core.effort import computed_arrays
 from jaxsl.core.memory import against, host_memory
 from jaxsl.core.trees import join
-from jaxsl.engine.job import replicate_key
+from jaxsl.engine.job import chunk_keys
 from jaxsl.engine.tallies import GROUPS
 
 _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be told from those that do not
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
-_FREE = {"reshape", "scatter", "optimization_barrier", "jit"}  # these do not compute their whole output
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
 # Divisors of one number, so that a short segment holds whole chunks of every chain. It is not 32, because rows whose
@@ -32,7 +31,7 @@ class Cost(NamedTuple):
     largest: int
     """Bytes in its largest array."""
     work: int
-    """Array entries that it computes, guessing 20 turns for a loop of unknown length."""
+    """As `core/effort.py` counts it."""
     outputs: Any
     """The shapes of its outputs, with a first axis of length 1."""
 
@@ -60,27 +59,26 @@ def measure(signature: Hashable) -> Cost:
 
     def chunk(arrays: list[Any]) -> Any:
         numbers = jnp.arange(_PROBE, dtype=jnp.uint32)
-        return join(arrays, skeleton)(jax.vmap(replicate_key, (None, 0))(0, numbers), numbers)
+        job = join(arrays, skeleton)
+        return job(job.draw(chunk_keys(0, numbers)), numbers)
 
     traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
-    arrays = list(_arrays(traced.jaxpr, 1))
+    arrays = [array for array in computed_arrays(traced.jaxpr) if array.entries % _PROBE == 0]
     return Cost(
-        max(size * itemsize for size, itemsize, _ in arrays),
-        sum(size * turns for size, _, turns in arrays),
+        max(array.bytes for array in arrays) // _PROBE,
+        sum(array.work for array in arrays) // _PROBE,
         jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),
     )
 
 
-def _arrays(jaxpr: Any, turns: int) -> Iterator[tuple[int, int, int]]:
-    """Entries per replicate, bytes per entry, and times computed, of each array that grows with the chunk."""
-    for equation in jaxpr.eqns:
-        for variable in equation.outvars:
-            size = math.prod(getattr(variable.aval, "shape", ()))
-            if size % _PROBE == 0:
-                yield size // _PROBE, variable.aval.dtype.itemsize, turns * (equation.primitive.name not in _FREE)
-        repeats = {"scan": equation.params.get("length"), "while": 20}.get(equation.primitive.name) or 1
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _arrays(inner, turns * repeats)
+def for_short_run(replicates: int, device: Any, limit: int | None) -> Chunk:
+    """A chunk that is chosen before the job is traced. Use it only if the trace shows that it `has_room`."""
+    return plan(Cost(largest=1, work=1, outputs=None), replicates, device, min(limit or 256, 256))
+
+
+def has_room(largest: int, device: Any) -> bool:
+    """Whether every core can hold a chunk whose largest array has this many bytes."""
+    return _LIVE_ARRAYS * largest <= min(_CPU_BUDGET, memory_of(device) // 2 // cpu_cores())
 
 
 def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:

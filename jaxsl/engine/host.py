@@ -1,5 +1,6 @@
 """Runs jobs that call code which JAX cannot trace, such as a scikit-learn estimator."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,23 +9,20 @@ from jaxtyping import Array
 
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import OnHost
-from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 
 class HostStage:
-    """Calls a job without compiling it, on one replicate of each group at a time. It keeps no outputs."""
+    """Compiles only a job's draws and tallies, and takes one replicate of each group at a time. It keeps no outputs."""
 
     quantum = GROUPS
 
     def __init__(self, job: Job) -> None:
         self.job, self.kept = job, []
-        # Tallying is compiled, so it gets the job without the parts that cannot be traced.
-        self._tallier = jax.tree.map(lambda node: None if _on_host(node) else node, job, is_leaf=_on_host)
         self._tallies: list[Tallies] = []
 
-    def advance(self, numbers: np.ndarray, seed: int) -> np.ndarray:
+    def advance(self, numbers: np.ndarray, seed: int, _shared: Any) -> np.ndarray:
         """Tally these replicates, and return those that the job declined."""
         declined = [numbers[:0]]
         while len(numbers):
@@ -37,9 +35,12 @@ class HostStage:
         place, wanted = np.zeros((GROUPS, 1), dtype=int), np.zeros((GROUPS, 1), dtype=bool)
         place[groups, 0], wanted[groups] = np.arange(len(groups)), True
         with full_precision(), np.errstate(all="ignore"):
-            keys = jax.vmap(replicate_key, (None, 0))(np.int64(seed), numbers)
-            outputs, done = jax.device_get(self.job(keys, jax.numpy.asarray(numbers)))
-            new = call_compiled(_tally, self._tallier, take(outputs, place), wanted & done[place], numbers[place])
+            drawn = call_compiled(_draw, self.job.draws, np.int64(seed), np.resize(numbers, GROUPS))
+            drawn = drawn if len(numbers) == GROUPS else call_compiled(take, drawn, np.arange(len(numbers)))
+            outputs, done = jax.device_get(self.job(drawn, numbers))
+            new = call_compiled(
+                _tally, self.job.for_tallying(), take(outputs, place), wanted & done[place], numbers[place]
+            )
             self._tallies = [merge([*self._tallies, jax.device_get(new)])]
         return numbers[~done]
 
@@ -49,8 +50,8 @@ class HostStage:
         return self.job.finish(self._tallies[0])
 
 
-def _on_host(node: Any) -> bool:
-    return isinstance(node, OnHost)
+def _draw(draws: tuple[Any, ...], seed: Array, numbers: Array) -> Any:
+    return functools.reduce(lambda drawn, step: step(drawn), draws, chunk_keys(seed, numbers))
 
 
 def _tally(job: Job, outputs: Any, used: Array, numbers: Array) -> Tallies:

@@ -2,30 +2,46 @@
 
 import abc
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.compiled import call_small
+from jaxsl.core.compiled import call_compiled
+from jaxsl.core.trees import replace
 from jaxsl.engine.tallies import Tallies
 
 NO_REPLICATE = 2**32 - 1
 """`fold_in` takes 32 bits. The last number pads chunks and seeds what a study draws once; the rest are replicates."""
 
 
-class Job(eqx.Module):
-    """A function of a chunk of replicates, and how to summarise its outputs."""
+class Keys(NamedTuple):
+    """A replicate's separate random streams."""
 
+    inputs: Key[Array, "*chunk"]
+    labels: Key[Array, "*chunk"]
+    learner: Key[Array, "*chunk"]
+
+
+class Job(eqx.Module):
+    """Three things to do with a chunk of replicates: draw their data, compute outputs, and tally those.
+
+    A short run compiles each apart, so that jobs which draw alike, or tally alike, share that program.
+    """
+
+    draws: tuple[Callable[[Any], Any], ...] = eqx.field(default=(), kw_only=True)
+    """The first takes the chunk's `Keys`, and each other what the last returned. Jobs that start with the very same
+    objects share their results."""
     users_code: Hashable = eqx.field(default=(), static=True, kw_only=True)
     """Changes when a user's function in the job computes something else, so that the job is compiled again."""
 
+    def draw(self, keys: Keys) -> Any:
+        return functools.reduce(lambda drawn, step: step(drawn), self.draws, keys)
+
     @abc.abstractmethod
-    def __call__(
-        self, keys: Key[Array, " chunk"], numbers: UInt32[Array, " chunk"]
-    ) -> tuple[PyTree, Bool[Array, " chunk"]]:
+    def __call__(self, drawn: Any, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:
         """Outputs with a first axis over replicates, and which replicates are done.
 
         The engine gives those that are not to the next job of the chain.
@@ -34,6 +50,10 @@ class Job(eqx.Module):
     @abc.abstractmethod
     def tally(self, outputs: PyTree, used: Bool[Array, " members"], numbers: UInt32[Array, " members"]) -> Tallies:
         """Summarise some replicates of one group."""
+
+    def for_tallying(self) -> Self:
+        """This job without the parts that `tally` does not read."""
+        return replace(self, draws=(), users_code=())
 
     def keep(self, outputs: PyTree) -> PyTree:
         """The outputs to hand back replicate by replicate."""
@@ -57,13 +77,17 @@ def replicate_key(seed: Any, number: Any) -> PRNGKeyArray:
     return jax.random.fold_in(root_key(seed), number)
 
 
+def streams(key: PRNGKeyArray) -> Keys:
+    return Keys(*jax.random.split(key, 3))
+
+
+def chunk_keys(seed: Any, numbers: UInt32[Any, "*chunk"]) -> Keys:
+    """Those of the replicates with these numbers, in flat order."""
+    return jax.vmap(lambda number: streams(replicate_key(seed, number)))(numbers.reshape(-1))
+
+
 @functools.cache
 def stream_probe() -> str:
-    draws = call_small(lambda: jax.random.uniform(streams(replicate_key(0, 0))[0], (3,), "float32"))
+    """A sample of the random streams, which shift between some versions of JAX."""
+    draws = call_compiled(lambda: jax.random.uniform(streams(replicate_key(0, 0)).inputs, (3,), "float32"))
     return " ".join(f"{draw:.5f}" for draw in draws.tolist())
-
-
-def streams(key: PRNGKeyArray) -> tuple[PRNGKeyArray, PRNGKeyArray, PRNGKeyArray]:
-    """A replicate's separate keys for the inputs, the labels and the learner."""
-    inputs, labels, learner = jax.random.split(key, 3)
-    return inputs, labels, learner

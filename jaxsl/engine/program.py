@@ -1,35 +1,45 @@
-"""The compiled loop: compute some chunks of a job and fold them into the tallies of their groups."""
+"""A job as one optimised program, for a long run: a loop over chunks that folds them into their groups' tallies."""
 
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.compat.compiler import compiler_options
 from jaxsl.compat.lapack import without_deadlock
 from jaxsl.core import code_space
-from jaxsl.core.trees import join
+from jaxsl.core.effort import Effort
+from jaxsl.core.trees import join, signature, split
 from jaxsl.engine.chunks import Chunk
-from jaxsl.engine.job import NO_REPLICATE, Job, replicate_key
+from jaxsl.engine.compiling import Executable, compile_later
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
 from jaxsl.engine.tallies import Tallies, merge
 
 _MOST_CHUNKS = 64
 _KEPT_BYTES = 2**25
 
 
-class Program(NamedTuple):
-    """`run(arrays, seed, tallies, numbers, n_chunks) -> (tallies, declined, kept)`.
+class Fused:
+    """`numbers`, and the `declined` and `kept` that a call returns, have the axes `(groups, chunks, members)`.
 
-    `numbers`, `declined` and `kept` have the axes `(groups of all devices, chunks, members)`.
+    The groups are those of all devices, and there are `most_chunks` chunks, of which `n_chunks` are computed.
     """
 
-    run: Any
-    empty: Tallies
-    most_chunks: int
+    def __init__(self, job: Job, chunk: Chunk, devices: tuple[Any, ...]) -> None:
+        future, self.empty, self.most_chunks = _build(signature(job), chunk, devices)
+        self.chunk, self._loop = chunk, Executable(future, split(job)[0])
+
+    def memory_needed(self) -> int:
+        return self._loop.memory_needed()
+
+    def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, n_chunks: int, _drawn: Any) -> tuple[Any, ...]:
+        tallies, *rows = self._loop(np.int64(seed), tallies, numbers, np.int32(n_chunks))
+        # Waiting raises an error if memory ran out. Fetching at once would abort the process.
+        return tallies, *jax.device_get(jax.block_until_ready(rows))
 
 
 def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform: str) -> tuple[Any, Tallies, int]:
@@ -38,8 +48,7 @@ def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform:
 
     def one_chunk(arrays: list[Array], seed: Array, numbers: Array) -> tuple[Tallies, Array, Any]:
         job: Job = join(arrays, skeleton)
-        flat = numbers.reshape(-1)
-        results = job(jax.vmap(replicate_key, (None, 0))(seed, flat), flat)
+        results = job(job.draw(chunk_keys(seed, numbers)), numbers.reshape(-1))
         outputs, done = jax.tree.map(lambda array: array.reshape(*chunk, *array.shape[1:]), results)
         wanted = numbers != NO_REPLICATE
         return jax.vmap(job.tally)(outputs, wanted & done, numbers), wanted & ~done, job.keep(outputs)
@@ -78,10 +87,9 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
-    code_space.make_room()
+def _build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> tuple[Future, Tallies, int]:
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
-    return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
+    return compile_later(traced, Effort.FULL, devices[0].platform), empty, most_chunks
 
 
-code_space.caches.append(build.cache_clear)
+code_space.caches.append(_build.cache_clear)

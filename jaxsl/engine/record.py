@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsl.engine.job import stream_probe
 from jaxsl.engine.tallies import GROUPS, merge
 from jaxsl.files.identity import Identity, differing
 
@@ -55,7 +56,7 @@ class Record:
     """For each chain, its kept outputs in order of replicate number."""
     requested: int = 0
     streams: str = ""
-    """A sample of the random streams, which shift between some versions of JAX."""
+    """The `stream_probe`. It takes a compilation, so it is left empty until the record leaves this process."""
     stopped_by: str | None = None
     """`"rtol"`, `"max_seconds"` or `"interruption"`, if that ended the run."""
     identity: Identity = field(default_factory=Identity)
@@ -66,6 +67,9 @@ class Record:
     @property
     def replicates(self) -> int:
         return sum(share.size for share in self.shares)
+
+    def with_streams(self) -> "Record":
+        return replace(self, streams=self.streams or stream_probe())
 
     def notes(self) -> list[str]:
         notes, shards = [], self.shares[0].shards
@@ -86,6 +90,8 @@ class Record:
 
 def differences(first: Record, second: Record) -> list[str]:
     """Why two records are not of the same study, in words. Empty if they are."""
+    if first.streams or second.streams:
+        first, second = first.with_streams(), second.with_streams()
     found = list(differing(_facts(first), _facts(second))) or first.identity.differences(second.identity)
     found = found or list(differing(first.settings, second.settings))
     if not found and not all(map(_close, *(jax.tree.leaves(record.arrays) for record in (first, second)))):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxsl.engine.record import Share
 from jaxsl.engine.runner import Chain
+from jaxsl.engine.stepwise import SharedDraws
 
 _SEGMENT_SECONDS = 0.5
 _LONGEST_SEGMENT = 2**24
@@ -22,6 +23,7 @@ class Schedule:
         length = min(max(self.rate * min(seconds, _SEGMENT_SECONDS), 1), _LONGEST_SEGMENT)
         stop = min(limit, self.done.stop + self.done.shards * quantum * math.ceil(length / quantum))
         numbers, began = self.done._replace(start=self.done.stop, stop=stop).numbers(), time.perf_counter()
+        shared = SharedDraws()
         for chain in self._chains:
-            chain.advance(numbers, self._seed)
+            chain.advance(numbers, self._seed, shared)
         self.done, self.rate = self.done._replace(stop=stop), len(numbers) / (time.perf_counter() - began)

@@ -16,7 +16,7 @@ class Survey(NamedTuple):
     """What a study knows of its data before it starts, in NumPy. A fast path prepares its fitters from this."""
 
     x: np.ndarray
-    """Rows like those of the training sets, with their `y` and `weights`."""
+    """The pool, if there is one, and otherwise a sample of rows like the training rows. With `y` and `weights`."""
     y: np.ndarray
     weights: np.ndarray
     pooled: bool
@@ -34,6 +34,17 @@ class Survey(NamedTuple):
     """The folds, in a cross-validation."""
     needs_predictions: bool = True
     """If not, a fitter that gives the extra `test_error` may leave its predictions out."""
+    replicates: int = 0
+    """How many training sets will be fitted."""
+    padded_rows: int | None = None
+    """The length that the training sets are padded to, with rows of weight 0 past `n_train`."""
+    unpadded_inputs: int | None = None
+    """The true number of inputs, if `x`, `x_test` and the training sets are padded with columns of zeros."""
+
+    @property
+    def n_rows(self) -> int:
+        """In the arrays of a training set. Choose a fitter for speed by this, so that all sizes share a program."""
+        return self.padded_rows or self.n_train
 
     @property
     def counts_votes(self) -> bool:

@@ -259,14 +259,14 @@ def _with_ones(rows: np.ndarray) -> Any:
 def _pool(models: Sequence[Any], survey: Survey) -> _Pool | None:
     """The pool, if it is worth visiting every row for each training set, and their squares cannot overflow."""
     (n, d), largest = survey.x.shape, max(np.abs(survey.x).max(), np.abs(survey.x_test).max())
-    small = n <= 16 * survey.n_train and n * class_count(models[0]) * (d + 1) <= MAX_TABLE
+    small = n <= 16 * survey.n_rows and n * class_count(models[0]) * (d + 1) <= MAX_TABLE
     safe = largest < np.finfo(survey.dtype).max ** 0.4
     return _Pool(models, survey) if survey.pooled and small and safe else None
 
 
 @fast_path(LDA, sweeps=("priors", "shrinkage", "ddof"))
 def lda_fitters(models: Sequence[Any], survey: Survey) -> list[Fitter]:
-    pool = _pool(models, survey) if worth_pooling(len(survey.x), survey.x.shape[1], survey.n_train) else None
+    pool = _pool(models, survey) if worth_pooling(len(survey.x), survey.x.shape[1], survey.n_rows) else None
     if pool is None or (found := pool.coordinates(pool.weights)) is None:
         return []
     mix, metric = found

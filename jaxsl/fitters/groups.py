@@ -17,6 +17,7 @@ from jaxsl.core.trees import is_traceable, runs_on_host, signature
 from jaxsl.core.users_code import is_builtin
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.descent import descent_fitters, runs_by_descent, without_limit
+from jaxsl.fitters.padding import basis_size, padded, padded_by_bucket, without_basis_size
 from jaxsl.fitters.plain import Plain
 from jaxsl.fitters.table import FAST_PATHS, FastPath
 from jaxsl.models.base import Model
@@ -35,11 +36,12 @@ class CellGroup(NamedTuple):
 
 def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True) -> list[CellGroup]:
     """Groups as large as the fast paths can sweep. The cells that none serves are grouped as `vmap` allows."""
-    groups, unserved = [], []
-    waiting = grouped(map(_sweep_key, models))
+    groups, unserved, bucketed = [], [], padded_by_bucket(models, survey)
+    waiting = grouped(map(_sweep_key, bucketed if survey.unpadded_inputs else models))
     while waiting:
         indices = waiting.pop(0)
-        members = [models[i] for i in indices]
+        sweeps_size = len({basis_size(models[i]) for i in indices}) > 1  # then the fast path needs no padded basis
+        members = [models[i] if sweeps_size else bucketed[i] for i in indices]
         fast = LazyList(_fast_fitters(members, survey, fast_paths))
         if fast:
             groups.append(CellGroup(indices, LazyList(itertools.chain(fast, _plain_fitter(members, survey)))))
@@ -47,14 +49,14 @@ def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True
             waiting += parts
         else:
             unserved += indices
-    for indices in alike(models, sorted(unserved)):
-        groups.append(CellGroup(indices, LazyList(_plain_fitter([models[i] for i in indices], survey))))
+    for indices in alike(bucketed, sorted(unserved)):
+        groups.append(CellGroup(indices, LazyList(_plain_fitter([bucketed[i] for i in indices], survey))))
     return groups
 
 
 def count_programs(models: Sequence[Model]) -> int:
     """The fewest compiled programs that these models need for one source."""
-    return len({_sweep_key(model)[0] for model in models})
+    return len({_sweep_key(model)[0] if basis_size(model) is None else without_basis_size(model) for model in models})
 
 
 def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
@@ -66,6 +68,8 @@ def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iter
 
 def _plain_fitter(models: list[Model], survey: Survey) -> Iterator[Fitter]:
     """A generator, so that the models are stacked only if a training set gets this far."""
+    if len(sizes := {basis_size(model) or 0 for model in models}) > 1:
+        models = [padded(model, survey, max(sizes)) for model in models]
     yield Plain(models, survey)
 
 

@@ -25,10 +25,9 @@ from jaxtyping import Array, Float
 from jaxsl.core.arrays import mean_loss
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
-from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.gram import GramTable
-from jaxsl.fitters.shared_frame import Reference, SharedColumns, shares_a_frame
+from jaxsl.fitters.shared_frame import Reference, SharedColumns, shares_a_frame, true_width
 from jaxsl.fitters.table import fast_path
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.classifier import membership
@@ -60,6 +59,8 @@ class FullNewton(Fitter):
     """From `theta` to the coefficients that are penalised."""
     from_user: Float[Array, "q q"]
     l2: Float[Array, " cells"]
+    padding: Float[Array, " q"] | None
+    """A penalty that holds the coefficient of each padded column of zeros at 0, whatever `l2` is."""
     max_condition: float
     loss: Callable[[Array, Array], Array]
     needs_probabilities: bool
@@ -78,19 +79,23 @@ class FullNewton(Fitter):
         return jax.vmap(self.fit_cells)(columns, y, weights.astype(self.l2.dtype))
 
     def problem(self, columns: Array, y: Array, weights: Array) -> Likelihood:
-        """The objective for `l2 = 1`."""
+        """The objective for `l2 = 1`, without the penalty on padding."""
         strength = jnp.ones_like(self.to_user[0])
         if self.standardize:
             own, shares = columns @ self.from_user, weights / weights.sum()
             strength = jnp.maximum(shares @ own**2 - (shares @ own) ** 2, 0)
         return Likelihood(columns, membership(y, self.n_classes).T, weights, self.to_user, strength)
 
+    def penalised(self, problem: Likelihood, l2: Array) -> Likelihood:
+        strength = l2 * problem.strength
+        return problem._replace(strength=strength if self.padding is None else strength + self.padding)
+
     def fit_cells(self, columns: Array, y: Array, weights: Array) -> Fits:
         problem = self.problem(columns, y, weights)
         mask = jnp.where(problem.present, 0, -jnp.inf).astype(weights.dtype)
 
         def fit_cell(l2: Array, cell: Array) -> Fits:
-            penalised = problem._replace(strength=l2 * problem.strength)
+            penalised = self.penalised(problem, l2)
             theta, status, accepted = self.solve(penalised, l2, cell)
             if self.checks_far_rows:
                 accepted &= ~penalised.far_rows(theta).any() | ((l2 == 0) & penalised.all_correct(theta))
@@ -124,7 +129,7 @@ class FullNewton(Fitter):
             return jnp.array(True)
         columns, weights = problem.design, problem.weights
         gram = (columns.T * weights[None]) @ columns if self.pool_grams is None else self.pool_grams(weights)
-        gram = gram + self.l2.min() * problem.penalty_gram()
+        gram = gram + self.penalised(problem, self.l2.min()).penalty_gram()
         sizes = jnp.maximum(jnp.diagonal(gram), weights.sum())
         return (sizes * (whitener(gram) ** 2).sum(axis=1)).sum() <= self.max_condition
 
@@ -160,7 +165,7 @@ def _pool_fits(fitter: FullNewton, columns: Array, y: Array, weights: Array) -> 
         return jnp.where(weights[None] > 0, jnp.abs(changes), 0).max()
 
     def fit(state: tuple[Array, ...], l2: Array) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
-        problem = unit._replace(strength=l2 * unit.strength)
+        problem = fitter.penalised(unit, l2)
         penalty = problem.penalty_hessian()
 
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -196,39 +201,41 @@ def _has_far_row(columns: np.ndarray) -> bool:
 @fast_path(LogisticRegression, sweeps=("l2",))
 def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
     model, n, dtype = models[0], survey.n_train, survey.dtype
-    q = model.n_coefficients(survey.x.shape[1])
+    q = true_width(model, survey)
     if model.solver is not None or not shares_a_frame(model) or not 0 < q <= 4 * n:
         return []
     l2 = np.array([one.l2 for one in models], dtype=float)
-    reference = Reference(model, survey)
+    reference = Reference(model, survey, most_columns=4 * survey.n_rows)
     mix, condition = reference.whitening(l2.min(), model.standardize)
     if not condition < 1e6 or (q > n and l2.min() == 0):
         return []
 
     columns, to_user = (reference.columns @ mix).astype(dtype, copy=False), reference.to_user @ mix
-    pooled, max_condition = survey.pooled and len(columns) <= 2 * n, condition_limit(dtype)
+    pooled, max_condition = survey.pooled and len(columns) <= 2 * survey.n_rows, condition_limit(dtype)
+    width, padding = columns.shape[1], reference.padding
     # A penalty that acts in every direction keeps each training set well conditioned, whatever rows it lacks.
     penalty_by_direction = l2.min() * np.linalg.svd(to_user, compute_uv=False)[: q - model.has_free_intercept] ** 2
     penalty_suffices = np.all(penalty_by_direction * max_condition > q * reference.expected_weights.sum())
     fields: dict[str, Any] = dict(
-        design=replace(reference.design, mix=mix),
+        design=reference.mixed(mix),
         pool=(columns, survey.y) if pooled else None,
-        pool_grams=GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), q) else None,
+        pool_grams=GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), width) else None,
         test_columns=None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
         to_user=to_user.astype(dtype),
         from_user=scipy.linalg.solve_triangular(mix, reference.from_user).astype(dtype),
         l2=l2.astype(dtype),
+        padding=None if padding is None else (padding * reference.expected_weights.sum()).astype(dtype),
         max_condition=max_condition,
         loss=survey.loss,
         needs_probabilities=survey.needs_probabilities,
         n_classes=class_count(model),
         standardize=model.standardize,
         can_separate=bool(l2.min() == 0),
-        checks_rank=bool(model.standardize or not penalty_suffices),
+        checks_rank=bool(model.standardize or padding is not None or survey.padded_rows or not penalty_suffices),
         checks_far_rows=_has_far_row(survey.x) or _has_far_row(reference.columns),
     )
     full_newton = FullNewton(**fields)
-    if not pooled or n < 5 * q:
+    if not pooled or survey.n_rows < 5 * width:
         return [full_newton]
     weights = reference.expected_weights.astype(dtype)
     start, inverse_hessian, found = jax.device_get(call_compiled(_pool_fits, full_newton, columns, survey.y, weights))
@@ -240,7 +247,7 @@ def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitt
     # Reusing the pool's Hessian is safe only if no single row can change it much. The columns are whitened, so a
     # row's leverage is its squared length over n.
     largest_leverage = np.einsum("ij,ij->i", columns, columns).max() / n
-    if n >= 100 * q and largest_leverage <= 4 / q:
+    if n >= 100 * width and largest_leverage <= 4 / q and not survey.padded_rows:
         # It would hardly move a fit in a direction that the set's own rows say little about, so such sets are declined.
         fields |= dict(checks_rank=True, max_condition=min(max_condition, 100.0 * q))
         fitters.insert(0, FixedHessian(**fields))

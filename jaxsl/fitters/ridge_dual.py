@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
 from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.shared_frame import true_width
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import Basis, as_basis
@@ -34,23 +35,27 @@ class RidgeDual(Fitter):
     max_condition: float
     intercept: bool
     standardize: bool
+    most_rows: int
+    """Any later rows are padding."""
 
     @property
     def readout(self) -> Array:
         return self.test_columns
 
     def __call__(self, sets: TrainingSets) -> Fits:
-        x, y, weights = sets.arrays()
+        x, y, weights = (array[:, : self.most_rows] for array in sets.arrays())
         columns = jax.vmap(self.basis)(x) - self.centre[None, None]
         shares, root_weights = weights / weights.sum(axis=1, keepdims=True), jnp.sqrt(weights)
         means = shares[:, None] @ columns * self.intercept
         y_mean = (shares * y).sum(axis=1)[:, None] * self.intercept
         rows, scale = (columns - means) * root_weights[..., None], jnp.ones_like(means)
         if self.standardize:
-            scale = jax.lax.rsqrt((rows**2).sum(axis=1, keepdims=True) / weights.sum(axis=1)[:, None, None])
+            variance = (rows**2).sum(axis=1, keepdims=True) / weights.sum(axis=1)[:, None, None]
+            padding = self.basis.padding_columns
+            scale = jax.lax.rsqrt(variance if padding is None else variance + padding[None, None])
         problem = rows * scale, (y - y_mean) * root_weights, jnp.sqrt(shares) * self.intercept
         rows, targets, removed_by_centring = (part.astype(self.l2.dtype) for part in problem)
-        theta, rss, condition = solve_dual(rows, targets, removed_by_centring, self.l2)
+        theta, rss, condition = solve_dual(rows, targets, removed_by_centring, weights == 0, self.l2)
         slope = theta * scale
         theta = jnp.concatenate([y_mean[..., None] - slope @ means.mT, slope], axis=-1)
         status = jnp.broadcast_to(Status.RANK_DEFICIENT.where(self.l2 == 0)[None], rss.shape)
@@ -63,17 +68,19 @@ class RidgeDual(Fitter):
 
 def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
     model, n, l2 = models[0], survey.n_train, np.array([one.l2 for one in models], float)
-    widths = {one.n_coefficients(survey.x.shape[1]) for one in models}
+    widths = {true_width(one, survey) for one in models}
     interpolates_repeated_rows = survey.pooled and l2.min() == 0
     if len(widths) > 1 or max(widths) <= n or interpolates_repeated_rows:
         return None
     if model.intercept and model.penalize_intercept:
         return None
-    basis, sample = as_basis(model.basis), survey.x[:n]
+    basis, sample = as_basis(model.basis), survey.x[: survey.n_rows]
     columns, test = np.split(np.asarray(call_compiled(basis, np.vstack([sample, survey.x_test]))), [len(sample)])
+    columns = columns[:n]
     with np.errstate(all="ignore"):
         centre = np.mean(columns, axis=0) * model.intercept
         rows = (columns - centre) / (np.std(columns, axis=0) if model.standardize else 1)
+    rows = rows if basis.padding_columns is None else rows[:, ~basis.padding_columns]
     if not np.isfinite(rows).all():
         return None
     eigenvalues = np.linalg.svd(rows, compute_uv=False)[: max(len(rows) - model.intercept, 1)] ** 2
@@ -88,4 +95,5 @@ def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
         max_condition=max_condition,
         intercept=model.intercept,
         standardize=model.standardize,
+        most_rows=min(survey.n_rows, model.n_coefficients(survey.x.shape[1])),
     )

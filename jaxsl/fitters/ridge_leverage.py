@@ -16,7 +16,7 @@ import scipy.linalg
 from jaxtyping import Array, Float, Int
 
 from jaxsl.fitters.base import Fits, Fitter, Survey
-from jaxsl.fitters.shared_frame import Reference
+from jaxsl.fitters.shared_frame import Reference, true_width
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.sources.folds import UNUSED, Splits
 
@@ -83,7 +83,7 @@ def leverage_fitter(models: Sequence[LinearModel], survey: Survey, splits: Split
     one_each = splits.held.shape[1] == 1 and ((splits.owners != UNUSED) == (survey.weights > 0)).all()
     if not one_each or (models[0].standardize and l2.any()):
         return None
-    widths = np.array([one.n_coefficients(survey.x.shape[1]) for one in models])
+    widths = np.array([true_width(one, survey) for one in models])
     model = models[int(np.argmax(widths))]
     if not 0 < widths.min() <= widths.max() <= 4 * survey.n_train:
         return None

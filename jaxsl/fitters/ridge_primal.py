@@ -21,10 +21,9 @@ import scipy.linalg
 from jaxtyping import Array, Float, Int
 
 from jaxsl.core.precision import condition_limit
-from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.gram import Grams, grams_of, worth_pooling
-from jaxsl.fitters.shared_frame import Reference, SharedColumns
+from jaxsl.fitters.shared_frame import Reference, SharedColumns, true_width
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_orthogonalising, solve_path
@@ -42,6 +41,8 @@ class _Primal(Fitter):
     """Each cell's place in the flattened table of penalties by widths."""
     max_condition: float
     standardize: bool
+    padding: Float[Array, " columns"] | None
+    """What to add to the Gram matrix's diagonal, so that a padded column of zeros gets the coefficient 0."""
 
     @property
     def readout(self) -> Array:
@@ -71,6 +72,10 @@ class _Primal(Fitter):
 
     def gram(self, x: Any, y: Any, weights: Array) -> Float[Array, "sets columns columns"]:
         """Of `[design | y]`."""
+        gram = self._gram_of_rows(x, y, weights)
+        return gram if self.padding is None else gram + jnp.diag(self.padding)[None]
+
+    def _gram_of_rows(self, x: Any, y: Any, weights: Array) -> Array:
         if self.pool_grams is not None:
             return self.pool_grams(weights)
         if len(self.design.mix) <= UNROLLED:  # with so few columns, it is faster to have the rows on the last axis
@@ -105,6 +110,9 @@ class RidgeGramSchmidt(RidgeCholesky):
 
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions:
         columns = self.weighted_columns(x.swapaxes(0, 1), y.T, weights.T)
+        if self.padding is not None:  # a row for each column gives the same Gram matrix
+            rows = jnp.diag(jnp.sqrt(self.padding))[:, :, None].repeat(len(weights), axis=2)
+            columns = jnp.concatenate([columns, rows], axis=1)
         return solve_by_orthogonalising(columns, self.penalty, self.l2, self.widths, self.typical_size)
 
 
@@ -140,13 +148,13 @@ def _centred(gram: Array) -> Array:
 
 
 def primal_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
-    widths, width_of_cell = np.unique([one.n_coefficients(survey.x.shape[1]) for one in models], return_inverse=True)
+    widths, width_of_cell = np.unique([true_width(one, survey) for one in models], return_inverse=True)
     l2, l2_of_cell = np.unique([float(one.l2) for one in models], return_inverse=True)
-    model, q, n, dtype = models[int(np.argmax(width_of_cell))], int(widths[-1]), survey.n_train, survey.dtype
-    # Wider than this, the design never has full rank, or `train` is much cheaper, as it works among the rows.
-    if not 0 < q <= (n if l2[0] == 0 else max(4 * n, 64)):
+    if not 0 < widths[-1] <= _most_columns(survey.n_train, l2[0]):
         return []
-    reference = Reference(model, survey)
+    model, n, dtype = models[int(np.argmax(width_of_cell))], survey.n_rows, survey.dtype
+    reference = Reference(model, survey, _most_columns(n, l2[0]))
+    q, padding = reference.columns.shape[1], reference.padding
     whitening, condition = reference.whitening(l2[0], model.standardize)
     if not condition < 1e9:
         return []
@@ -160,13 +168,14 @@ def primal_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter
     def design_fields(mix: np.ndarray, y_centre: float, pooled: bool) -> dict[str, Any]:
         grams = grams_of(np.column_stack([reference.columns @ mix, survey.y - y_centre]), dtype) if pooled else None
         return dict(
-            design=replace(reference.design, mix=mix),
+            design=reference.mixed(mix),
             test_columns=reference.test_columns @ mix,
             y_centre=y_centre,
             pool_grams=grams,
             l2=l2.astype(dtype),
             place_of_cell=(l2_of_cell * len(widths) + width_of_cell).astype(np.int32),
             standardize=model.standardize,
+            padding=None if padding is None else np.append(padding * reference.expected_weights.sum(), 0).astype(dtype),
         )
 
     offset = -y_mean * np.eye(q, 1) * model.penalize_intercept  # the penalty sees the intercept of the uncentred y
@@ -193,11 +202,18 @@ def primal_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter
     return fitters
 
 
+def _most_columns(n_rows: int, least_l2: float) -> int:
+    """With more, the design never has full rank, or `train` is much cheaper, as it works among the rows."""
+    return n_rows if least_l2 == 0 else max(4 * n_rows, 64)
+
+
 def _path_condition(reference: Reference, l2: float, model: LinearModel) -> float:
     """The condition number of the reference sample in the user's coordinates, which `RidgePath` cannot whiten."""
     weights = reference.expected_weights
     rows = np.sqrt(weights)[:, None] * reference.columns @ reference.from_user
     if model.standardize:
         rows = rows * np.sqrt(weights.sum()) / np.maximum(np.linalg.norm(rows, axis=0), 1e-300)
-    values = np.linalg.eigvalsh(rows.T @ rows)
+    values = np.linalg.eigvalsh(
+        rows.T @ rows + (0 if reference.padding is None else np.diag(reference.padding) * weights.sum())
+    )
     return values.sum() / max(values[0] + l2, 1e-16 * values.sum(), 1e-300)

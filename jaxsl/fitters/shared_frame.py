@@ -14,7 +14,7 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Array, Float
 
-from jaxsl.core.compiled import call_compiled, call_small
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Survey
 from jaxsl.models.linear.base import ROUNDING, Frame, LinearModel
@@ -54,17 +54,33 @@ class Reference(eqx.Module):
     """`columns @ from_user` are the user's columns, centred unless the intercept is penalised."""
     expected_weights: np.ndarray
     """The weight that each row is expected to have in a training set."""
+    padding: np.ndarray | None
+    """For a padded basis, 1 for each column of zeros. They come last, and a fitter must hold their coefficients at 0."""
+    selection: np.ndarray | None
+    """From the design's columns to these."""
 
-    def __init__(self, model: LinearModel, survey: Survey) -> None:
+    def __init__(self, model: LinearModel, survey: Survey, most_columns: int | None = None) -> None:
+        """Of a padded basis, only `most_columns` are kept, which must include all that are not padding."""
         model = replace(model, standardize=False, l2=0.0)
-        call = call_small if survey.x.size * model.n_coefficients(survey.x.shape[1]) < 2**17 else call_compiled
-        frame, *arrays = jax.device_get(call(_measure, model, survey.x, survey.weights, survey.x_test))
+        frame, *arrays = jax.device_get(call_compiled(_measure, model, survey.x, survey.weights, survey.x_test))
         self.design = SharedColumns(model, frame, None)
-        self.columns, self.test_columns, to_user, from_user = arrays
+        columns, test_columns, to_user, from_user = arrays
+        self.padding = self.selection = None
+        if (absent := as_basis(model.basis).padding_columns) is not None:
+            absent = np.pad(absent, (int(model.intercept), 0))
+            kept = np.argsort(absent, kind="stable")[:most_columns]
+            self.padding, self.selection = 1.0 * absent[kept], np.eye(len(absent))[:, kept]
+            columns, test_columns = columns[:, kept], test_columns[:, kept]
+            to_user, from_user = to_user[np.ix_(kept, kept)], from_user[np.ix_(kept, kept)]
+        self.columns, self.test_columns = columns, test_columns
         self.to_user, self.from_user = np.array(to_user), np.array(from_user)
         if model.has_free_intercept:
             self.to_user[0] = self.from_user[0, 1:] = 0
         self.expected_weights = survey.weights * survey.n_train / len(survey.weights)
+
+    def mixed(self, mix: np.ndarray) -> SharedColumns:
+        """What gives `columns @ mix` for any inputs."""
+        return replace(self.design, mix=mix if self.selection is None else self.selection @ mix)
 
     def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
         """The `mix` that makes the expected penalised Gram matrix a multiple of I, and the condition number before."""
@@ -73,6 +89,8 @@ class Reference(eqx.Module):
             np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.expected_weights.sum()) if standardize else 1.0
         )
         rows = np.vstack([rows, np.sqrt(l2) * (spread * self.to_user.T).T])
+        if self.padding is not None:
+            rows = np.vstack([rows, np.diag(self.padding) * np.sqrt(self.expected_weights.sum())])
         if not np.isfinite(rows).all() or not rows.any(axis=0).all():
             return self.from_user, np.inf
         triangle = np.linalg.qr(rows, mode="r")
@@ -82,6 +100,11 @@ class Reference(eqx.Module):
         with np.errstate(over="ignore"):
             condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
         return inverse * np.sqrt(self.expected_weights.sum()), float(condition)
+
+
+def true_width(model: LinearModel, survey: Survey) -> int:
+    """The model's number of coefficients, without those of padding."""
+    return model.n_coefficients(survey.x.shape[1]) - int(model.n_padding_columns or 0)
 
 
 def _measure(model: LinearModel, x: Array, weights: Array, x_test: Array) -> tuple[Any, ...]:

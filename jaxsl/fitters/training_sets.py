@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Splits, training_rows
@@ -28,7 +28,7 @@ class TrainingSets(abc.ABC):
 
     @abc.abstractmethod
     def arrays(self) -> TrainingSet:
-        """`x`, `y` and `weights`, with a first axis over the sets. Folds are padded with rows of weight 0."""
+        """`x`, `y` and `weights`, with a first axis over the sets. Padding has weight 0."""
 
     def pool_weights(self) -> Float[Array, "sets pool"]:
         """If the survey is `pooled`: the total weight that each row of the pool has in each set."""
@@ -52,9 +52,12 @@ class Resamples(TrainingSets):
     pool: TrainingSet
     rows: Int[Array, "sets n"]
     """The row numbers that were drawn."""
+    present: Bool[Array, "sets n"] | None = None
+    """False for a draw that only pads the set."""
 
     def arrays(self) -> TrainingSet:
-        return TrainingSet(*(jnp.asarray(column)[self.rows] for column in self.pool))
+        x, y, weights = (jnp.asarray(column)[self.rows] for column in self.pool)
+        return TrainingSet(x, y, weights if self.present is None else weights * self.present)
 
     def pool_weights(self) -> Float[Array, "sets pool"]:
         return self.counts * self.pool.weights[None]
@@ -66,7 +69,8 @@ class Resamples(TrainingSets):
         size = len(self.rows) * n_rows
         places = self.rows + jnp.arange(0, size, n_rows, dtype=jnp.int32 if size < 2**31 else jnp.int64)[:, None]
         counts = jnp.zeros(size, jnp.int32).at[jax.lax.optimization_barrier(places).reshape(-1)]
-        return counts.add(1, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(self.rows), -1)
+        ones = 1 if self.present is None else self.present.reshape(-1).astype(jnp.int32)
+        return counts.add(ones, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(self.rows), -1)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
@@ -114,3 +114,16 @@ class MLP(Model):
 
     def penalty(self, params: list[Layer]) -> Float[Array, ""] | float:
         return self.l2 * sum((layer.weights**2).sum() for layer in params)
+
+
+class PaddedMLP(MLP):
+    """On inputs that are padded with columns of zeros past `n_inputs`, it starts from the weights that it would alone."""
+
+    n_inputs: Int[Any, ""] = eqx.field(kw_only=True)
+
+    def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> list[Layer]:
+        (weights, biases), *rest = super().init(key, x)
+        padded, outputs = weights.shape
+        rescale = jnp.sqrt((padded + outputs) / (self.n_inputs + outputs).astype(x.dtype))
+        present = jnp.arange(padded)[:, None] < self.n_inputs
+        return [Layer(jnp.where(present, weights * rescale, 0), biases * rescale), *rest]

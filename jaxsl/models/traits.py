@@ -34,6 +34,12 @@ def n_coefficients(model: Any, n_inputs: int) -> int | None:
 
 
 @_unless_the_model_says
+def least_rows(model: Any) -> int:
+    """`train` raises an error for a shorter training set. Such a set is not padded, which would hide its length."""
+    return 1
+
+
+@_unless_the_model_says
 def complexity(model: Any) -> float | None:
     """Orders models that have as many coefficients, the simplest first. By default, minus the field `l2`."""
     l2 = np.asarray(getattr(model, "l2", None))

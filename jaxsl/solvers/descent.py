@@ -12,7 +12,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import check_shape
 from jaxsl.core.checks import check_real, check_whole, real, whole
-from jaxsl.core.draws import shuffle_by_sorting, shuffle_by_swaps
+from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
+from jaxsl.core.effort import LONG_LOOP
 from jaxsl.core.trees import cast, replace
 from jaxsl.solvers.pace import Pace, may_hold_back
 from jaxsl.solvers.status import Info, Status, all_finite
@@ -178,6 +179,7 @@ class Descent(eqx.Module):
             confirmed = pace.confirms(moved, slope, tol, optax.tree.norm(state.params))
             return state._replace(settled=short & confirmed, pace=pace)
 
+        @jax.named_scope(LONG_LOOP)
         def advance(state: _State, count: int | Array) -> _State:
             if self.tol is None:
                 return jax.lax.fori_loop(0, count, lambda _, state: step(state), state)
@@ -290,8 +292,8 @@ class SGD(Descent):
         if own is not None:
             n_used = (own[rows] > 0).sum(dtype=jnp.int32)
             rows = rows[_weighty_first(own[rows])[0]] if draws else rows
-        shuffle = shuffle_by_swaps if size == 1 else shuffle_by_sorting
-        order = jnp.pad(shuffle(key, rows, n_used), (0, -n % size), mode="edge").reshape(-1, size)
+        order = self._shuffled(key, rows, n_used) if size == 1 else shuffle_by_sorting(key, rows, n_used)
+        order = jnp.pad(order, (0, -n % size), mode="edge").reshape(-1, size)
         # One array, so that fetching a row is one gather and one cache miss.
         table = jnp.column_stack([part.astype(x.dtype) for part in (x, y, own) if part is not None])
         unit, d = (n_used / weights.sum()).astype(x.dtype), x.shape[1]
@@ -308,6 +310,23 @@ class SGD(Descent):
 
         new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]
         return *new, objective(params)
+
+    def _shuffled(self, key: PRNGKeyArray, rows: Array, n_used: Any) -> Array:
+        return shuffle_by_swaps(key, rows, n_used)
+
+
+class PaddedSGD(SGD):
+    """On a training set that is padded past its `n_rows`, it visits the rows in the order that it would without."""
+
+    n_rows: Int[Any, ""] = eqx.field(kw_only=True)
+
+    def _shuffled(self, key: PRNGKeyArray, rows: Array, n_used: Any) -> Array:
+        return shuffle_by_swaps(key, rows, n_used, self.n_rows)
+
+    @staticmethod
+    def keeps_order(solver: SGD, padded_rows: int) -> bool:
+        """`jax.random.permutation` sorts once up to 1,625 items, and then a shorter order is part of a longer one."""
+        return padded_rows <= (MOST_FOR_HALF_WORDS if solver.batch_size == 1 else 1625)
 
 
 def with_limit(solver: Any, limit: int) -> Any:

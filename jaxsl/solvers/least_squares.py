@@ -53,21 +53,23 @@ def least_squares(
     l2: Float[Array, "*p"],
     coordinates: Coordinates,
     rounding: Float[Array, " p"],
+    n_padding: Int[Array, ""] | None = None,
 ) -> tuple[Float[Array, " p"], Int[Array, ""]]:
     """Minimise `sum(weights * (y - design @ theta)^2) + sum(l2 * (to_user @ theta)^2)`; return theta and a status.
 
     Where that leaves theta undetermined, the answer is the limit as `l2` goes to 0. `rounding` is the rounding error
     that each column's entries already carry. A column is dependent when no more than rounding is left of it
-    after the others are projected out, a test that does not depend on units.
+    after the others are projected out, a test that does not depend on units. `n_padding` columns are zeros, which do
+    not count against the rank.
     """
     n, p = design.shape
     if p == 0:
         return jnp.zeros(0, design.dtype), Status.CONVERGED.where(True)
     data, overflow = _reduce(design, y, weights, coordinates, rounding)
-    deficient: Bool[Array, ""] = (data.weight > 0).sum() < p
+    deficient: Bool[Array, ""] = (data.weight > 0).sum() < (p if n_padding is None else p - n_padding)
     if l2.ndim:  # one penalty per column: all are positive, so the solution is unique
         theta = _ridge(data, _matrix(coordinates.to_user), l2)
-    elif n < p:
+    elif n < p and n_padding is None:
         theta = _ridge_in_row_space(data, coordinates.from_user, l2)
     else:
         theta = jax.lax.cond(
@@ -80,7 +82,11 @@ def least_squares(
 
 
 def orthonormaliser(
-    design: Float[Array, "n p"], weights: Float[Array, " n"], coordinates: Coordinates, rounding: Float[Array, " p"]
+    design: Float[Array, "n p"],
+    weights: Float[Array, " n"],
+    coordinates: Coordinates,
+    rounding: Float[Array, " p"],
+    n_padding: Int[Array, ""] | None = None,
 ) -> tuple[Float[Array, "p r"], Bool[Array, " r"]]:
     """`M` such that `design @ M` has orthonormal columns under `weights`, and which of them are not 0.
 
@@ -98,7 +104,11 @@ def orthonormaliser(
         return _ridge_in_row_space(data._replace(target=target), coordinates.from_user, jnp.zeros((), design.dtype))
 
     solve = jax.vmap(least_norm)
-    columns = solve(targets) if n < p else jax.lax.cond(live.all(), jax.vmap(data.solve), solve, targets)
+    if n < p and n_padding is None:
+        columns = solve(targets)
+    else:
+        full_rank = live.all() if n_padding is None else live.sum() == p - n_padding
+        columns = jax.lax.cond(full_rank, jax.vmap(data.solve), solve, targets)
     return jnp.where(overflow, jnp.nan, columns.T), live
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxsl.solvers.whitening import orthogonalise, whitener
 
@@ -87,12 +87,18 @@ def solve_dual(
     rows: Float[Array, "sets n p"],
     y: Float[Array, "sets n"],
     null: Float[Array, "sets n"],
+    weightless: Bool[Array, "sets n"],
     l2: Float[Array, " penalties"],
 ) -> tuple[Float[Array, "sets penalties p"], Float[Array, "sets penalties"], Float[Array, " sets"]]:
-    """The path when `p > n`, as a combination of the rows. `null` is a unit vector that centring removed, or 0."""
+    """The path when `p > n`, as a combination of the rows.
+
+    `null` is a unit vector that centring removed, or 0, and the `weightless` rows are 0. The kernel would be singular
+    in those directions, and `y` has no part in them, so they are given an eigenvalue of the usual size.
+    """
     kernel = rows @ rows.mT
     scale = jnp.trace(kernel, axis1=1, axis2=2)
-    kernel = kernel + (scale / y.shape[1])[:, None, None] * null[:, :, None] * null[:, None]
+    singular = null[:, :, None] * null[:, None] + jnp.eye(y.shape[1], dtype=y.dtype)[None] * weightless[:, None]
+    kernel = kernel + (scale / y.shape[1])[:, None, None] * singular
     gram = jnp.block([[kernel, y[:, :, None]], [y[:, None], jnp.zeros_like(y[:, :1, None])]])
     mix, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
     return mix @ rows, l2[None] ** 2 * (mix**2).sum(axis=-1), scale / jnp.maximum(lowest, 0)

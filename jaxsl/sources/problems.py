@@ -76,6 +76,35 @@ def _friedman1(x: Array) -> Array:
     return 10 * jnp.sin(jnp.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3] + 5 * x[:, 4]
 
 
+def has_nested_draws(source: Any) -> bool:
+    """Whether a training set is the first rows of any larger one with the same keys.
+
+    Threefry gives each entry of an array the same bits whatever the array's size, and these functions go row by row.
+    """
+    if type(source) is GaussianClasses:
+        return not source.stratify
+    inputs, truth = getattr(source, "inputs", None), getattr(source, "truth", getattr(source, "proba", None))
+    known_inputs = inputs is _unit_interval or type(inputs) in (_UniformInputs, _GaussianInputs)
+    known_truth = truth is _sine or truth is _friedman1 or type(truth) in (_EqualSlopes, _LogisticTruth)
+    plain_noise = getattr(source, "errors", None) is None and not callable(getattr(source, "noise_sd", None))
+    return type(source) in (Simulated, SimulatedClasses) and known_inputs and known_truth and plain_noise
+
+
+def truth_on_padded_inputs(source: Any, columns: int) -> Any:
+    """The source's truth as a function of inputs that are padded with zeros to this many columns.
+
+    `None` unless its inputs are independent, so that a draw of any width can be cut from a wider one.
+    """
+    if type(source) is not Simulated or not has_nested_draws(source) or source.x_test is not None:
+        return None
+    inputs, truth = source.inputs, source.truth
+    if not isinstance(inputs, _UniformInputs | _GaussianInputs) or getattr(inputs, "covariance", None) is not None:
+        return None
+    if isinstance(truth, _EqualSlopes):
+        return _EqualSlopes(truth.signal * (columns / inputs.n_features) ** 0.5)
+    return truth if inputs.n_features >= 5 and truth is _friedman1 else None
+
+
 def sine(n_train: int = 25, noise_sd: float = 0.3, n_test: int = 200) -> Simulated:
     """`y = sin(2 pi x) + noise` with `x` uniform on (0, 1), tested at the midpoints of `n_test` equal cells."""
     n_test = check_whole("n_test", n_test, low=1)

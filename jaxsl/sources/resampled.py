@@ -1,6 +1,6 @@
 """Training sets drawn from real data."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -15,6 +15,15 @@ from jaxsl.core.memory import check_room
 from jaxsl.core.row_order import check_split_order, warn_if_reordered
 from jaxsl.core.trees import replace
 from jaxsl.sources.base import Source, TestSet, TrainingSet
+
+
+class Slots(NamedTuple):
+    """For each row of a training set, the stratum that it is drawn from. The strata lie end to end."""
+
+    start: Int[Any, " n"]
+    size: Int[Any, " n"]
+    within: Int[Any, " n"]
+    """How many earlier rows are drawn from the same stratum."""
 
 
 class Resampled(Source):
@@ -146,14 +155,21 @@ class Resampled(Source):
         """The row numbers of one training set."""
         if self.scheme == "disjoint":
             return self.partition(key)[0]
+        return self.rows_for(key, self.row_slots())
+
+    def row_slots(self) -> Slots:
         sizes = np.array(self._strata, dtype=np.int32)
         quota = _quota(sizes, self.size)
         starts = np.repeat(np.cumsum(sizes) - sizes, quota).astype(np.int32)
+        within = np.concatenate([np.arange(count, dtype=np.int32) for count in quota])
+        return Slots(start=starts, size=np.repeat(sizes, quota), within=within)
+
+    def rows_for(self, key: PRNGKeyArray, slots: Slots, unpadded: Any = None) -> Int[Array, " n"]:
+        """A row number for each slot. If the slots are padded, `unpadded` is their true number."""
         if self.scheme == "bootstrap":
-            places = uniform_below(key, np.repeat(sizes, quota), int(sizes.max())) + starts
+            places = uniform_below(key, slots.size, max(self._strata), unpadded) + slots.start
         else:
-            within = np.concatenate([np.arange(count, dtype=np.int32) for count in quota])
-            places = _shuffle_within(key, sizes)[starts + within]
+            places = _shuffle_within(key, np.array(self._strata, dtype=np.int32))[slots.start + slots.within]
         return jnp.asarray(self._by_class)[places] if self.stratify else places
 
     def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:

@@ -1,5 +1,6 @@
 """Simulations with a known truth."""
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxsl.core.arrays import check_shape, per_row
 from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
 from jaxsl.core.data import read_features
-from jaxsl.core.draws import draw_labels
+from jaxsl.core.draws import labels_at
 from jaxsl.core.precision import floating
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 
@@ -51,6 +52,21 @@ class _Design(Source):
                     f"n_train is {self.n_train}, but the fixed design has {len(self.inputs)} rows. "
                     "Leave n_train out, or give inputs as a function (key, n)."
                 )
+
+    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
+        return self.sample_with_noise(input_key, lambda n, dtype: self.draw_label_noise(label_key, n, dtype))
+
+    def sample_with_noise(self, input_key: PRNGKeyArray, noise: Callable[[int, Any], Array]) -> TrainingSet:
+        """`noise(n, dtype)` takes the place of `draw_label_noise`."""
+        x = self._training_inputs(input_key)
+        return TrainingSet(x, self._labels_at(x, noise(len(x), x.dtype)), jnp.ones(len(x), x.dtype))
+
+    @abc.abstractmethod
+    def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
+        """All that is random in `n` labels, once their inputs are known."""
+
+    @abc.abstractmethod
+    def _labels_at(self, x: Array, noise: Array) -> Array: ...
 
     def _training_inputs(self, key: PRNGKeyArray) -> Float[Array, "n d"]:
         if callable(self.inputs) and self.n_train is None:
@@ -96,14 +112,13 @@ class Simulated(_Design):
         if not callable(self.noise_sd):
             check_real("noise_sd", self.noise_sd, low=0)
 
-    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
-        x = self._training_inputs(input_key)
-        n = len(x)
-        errors = jax.random.normal(label_key, (n,), x.dtype) if self.errors is None else self.errors(label_key, n)
+    def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
+        return jax.random.normal(key, (n,), dtype) if self.errors is None else self.errors(key, n)
+
+    def _labels_at(self, x: Array, noise: Array) -> Array:
         # A truth that calls the C library, as `sin` does, would keep the noise from being vectorised if they fused.
         truth = jax.lax.optimization_barrier(_per_row("truth", self.truth(x), x))
-        y = truth + self._spread(x) * _per_row("errors", errors, x)
-        return TrainingSet(x, y, jnp.ones(n, x.dtype))
+        return truth + self._spread(x) * _per_row("errors", noise, x)
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:
         x, random = self._test_inputs(key)
@@ -144,10 +159,11 @@ class SimulatedClasses(_Design):
             raise ValueError(f"{requirement}, got {proba.shape}.")
         return proba
 
-    def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
-        x = self._training_inputs(input_key)
-        y = draw_labels(label_key, self.posterior(x), len(x))
-        return TrainingSet(x, y, jnp.ones(len(x), x.dtype))
+    def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
+        return jax.random.uniform(key, (n,), dtype)
+
+    def _labels_at(self, x: Array, noise: Array) -> Array:
+        return labels_at(noise, self.posterior(x))
 
     def test_set(self, key: PRNGKeyArray) -> TestSet:
         x, random = self._test_inputs(key)

@@ -4,13 +4,13 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Key, PRNGKeyArray
+from jaxtyping import Array
 
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.fingerprints import Fingerprint
@@ -19,7 +19,7 @@ from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.stacks import Stack, alike
 from jaxsl.core.trees import cast, replace, signature
 from jaxsl.engine.chunks import measure
-from jaxsl.engine.job import Job, replicate_key, streams
+from jaxsl.engine.job import Job, Keys, replicate_key, streams
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
 from jaxsl.files.identity import Identity
@@ -31,7 +31,7 @@ from jaxsl.studies.shared.grid import Axis, Grid, fields_of
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.result import GridResult, beside
 from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing
+from jaxsl.studies.shared.sampling import check_source, explain_tracing, sample
 from jaxsl.studies.shared.uncertainty import total
 
 _LEAST_FOR_A_CONSTANT = 2**16
@@ -50,15 +50,15 @@ class _Statistics(Job):
     dtype: str
     keeps: bool
 
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[dict[str, Array], Array]:
-        return jax.vmap(self.replicate)(keys), jnp.ones(len(keys), dtype=bool)
+    def __call__(self, keys: Keys, numbers: Array) -> tuple[dict[str, Array], Array]:
+        return jax.vmap(self.replicate)(keys), jnp.ones(len(numbers), dtype=bool)
 
-    def replicate(self, key: PRNGKeyArray) -> dict[str, Array]:
-        data = cast(draw(self.source, key), self.dtype)
-        return self.cells.map(lambda cell: _named(self.statistic(streams(key)[2], *data, **cast(cell, self.dtype))))
+    def replicate(self, keys: Keys) -> dict[str, Array]:
+        data = cast(sample(self.source, keys.inputs, keys.labels), self.dtype)
+        return self.cells.map(lambda cell: _named(self.statistic(keys.learner, *data, **cast(cell, self.dtype))))
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(["statistic"], lambda number, job: job.replicate(replicate_key(0, number)), self)
+        return Fingerprint.of(["statistic"], lambda number, job: job.replicate(streams(replicate_key(0, number))), self)
 
     def tally(self, outputs: dict[str, Array], used: Array, numbers: Array) -> Tallies:
         return {
@@ -68,6 +68,9 @@ class _Statistics(Job):
             )
             for name, values in outputs.items()
         }
+
+    def for_tallying(self) -> Self:
+        return replace(super().for_tallying(), statistic=None, cells=None, source=None)
 
     def keep(self, outputs: dict[str, Array]) -> dict[str, Array] | None:
         return outputs if self.keeps else None
@@ -213,7 +216,7 @@ def simulate(
             for i in block:
                 index[places[i]], count = count, count + 1
     check_programs(len(set(map(signature, jobs))))
-    with full_precision(), explain_tracing():
+    with options.progress, full_precision(), explain_tracing():
         # The sources come first, so that a change in one is not laid to the statistic, which is traced with it.
         of_sources, of_jobs = probes.of_sources(expanded.sources), [job.fingerprint() for job in jobs]
         jobs = [replace(job, users_code=own.key) for job, own in zip(jobs, of_jobs, strict=True)]

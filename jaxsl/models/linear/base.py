@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_real, is_traced, real
@@ -81,6 +81,12 @@ class LinearModel(Model):
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept
 
     @property
+    def n_padding_columns(self) -> Int[Any, ""] | None:
+        """They are 0 in every training set, and do not make its rank deficient."""
+        padding = as_basis(self.basis).padding_columns
+        return None if padding is None else padding.sum()
+
+    @property
     def has_free_intercept(self) -> bool:
         """Whether an unpenalised intercept absorbs any shift of the columns, so that centring changes no prediction."""
         return self.intercept and not self.penalize_intercept
@@ -95,7 +101,10 @@ class LinearModel(Model):
         basis, (basis_key, start_key) = as_basis(self.basis), jax.random.split(key)
         start = 0.01 * jax.random.normal(start_key, (basis.n_columns(x.shape[1]) + 1, *self.score_shape), jnp.float32)
         start = start.astype(x.dtype)  # the same values in either precision
-        return LinearParams(start[1:], start[0] if self.intercept else None, Frame(basis.draw(basis_key, x)))
+        slope = start[1:]
+        if (padding := basis.padding_columns) is not None:  # the true columns start as they would alone
+            slope = (slope[jnp.cumsum(~padding) - 1].T * ~padding.reshape(*[1] * (slope.ndim - 1), -1)).T
+        return LinearParams(slope, start[0] if self.intercept else None, Frame(basis.draw(basis_key, x)))
 
     def scores(self, params: LinearParams, x: Array) -> Float[Array, "n *K"]:
         """The linear function of each row."""
@@ -211,7 +220,7 @@ class LinearModel(Model):
             columns = self.columns(frame, x) / spread[None]
         dtype = self.dtype or x.dtype
         y = y if self.is_classifier else y.astype(dtype)
-        bare = replace(self, basis=None, standardize=False)
+        bare = replace(self, basis=basis.on_own_columns(), standardize=False)
         params, info = self.solver.minimise(
             Objective(bare, columns.astype(dtype), y, weights.astype(dtype)), solver_key
         )

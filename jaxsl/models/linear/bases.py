@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.compat.released import ReleasedBasis
 from jaxsl.core.arrays import check_shape, input_matrix, weighted_mean
@@ -31,6 +31,11 @@ class Basis(FullPrecisionMethods, ReleasedBasis):
         """True if each fit has columns of its own."""
         return False
 
+    @property
+    def padding_columns(self) -> Bool[Any, " p"] | None:
+        """True for the columns that are always 0, and only bring the basis to the width of others in a grid."""
+        return None
+
     def draw(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> PyTree:
         """The state that gives the user's own columns."""
         return None
@@ -49,6 +54,10 @@ class Basis(FullPrecisionMethods, ReleasedBasis):
     def n_columns(self, n_inputs: int) -> int:
         """The number of columns."""
         return shape_of(_columns_of, self, np.ones((2, n_inputs))).shape[1]
+
+    def on_own_columns(self) -> "Basis | None":
+        """The basis for a model that is given these columns, ready made, as its inputs."""
+        return None
 
     def __call__(self, x: Any) -> Float[Array, "n p"]:
         return self.columns(None, input_matrix(x))
@@ -72,6 +81,10 @@ class Polynomial(Basis):
 
     def n_columns(self, n_inputs: int) -> int:
         return math.comb(n_inputs + self.degree, n_inputs) - 1
+
+    def exponents(self, n_inputs: int) -> Int[np.ndarray, "inputs p"]:
+        """The power of each input in each column."""
+        return _exponents(n_inputs, self.degree)[:, 1:]
 
     def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
         # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.

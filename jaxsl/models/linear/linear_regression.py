@@ -43,18 +43,20 @@ class LinearRegression(LinearModel):
         frame = self.frame(jax.random.split(key)[0], x, weights)
         columns = self.columns(frame, x)
         p, dtype = columns.shape[1], self.dtype or x.dtype
-        rounding = self.centring_error(frame, p, x.dtype)
+        rounding, n_padding = self.centring_error(frame, p, x.dtype), self.n_padding_columns
         l2 = jnp.asarray(self.l2, x.dtype)
         if self.intercept and self.penalize_intercept:
             problem = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1), y, weights, l2
             coordinates = self.coordinates_with_level(frame, p, x.dtype)
-            theta, status = least_squares(*cast((*problem, coordinates, jnp.pad(rounding, (1, 0))), dtype))
+            theta, status = least_squares(*cast((*problem, coordinates, jnp.pad(rounding, (1, 0))), dtype), n_padding)
             return LinearParams(theta[1:], theta[0], frame), Info(status)
 
         # On centred columns, the best unpenalised level is the mean of y whatever the slope.
         level = weighted_mean(y, weights) if self.intercept else None
         problem = columns, y if level is None else y - level, weights, l2
-        slope, status = least_squares(*cast((*problem, self.coordinates(frame, p, x.dtype), rounding), dtype))
+        slope, status = least_squares(
+            *cast((*problem, self.coordinates(frame, p, x.dtype), rounding), dtype), n_padding
+        )
         return LinearParams(slope, level, frame), Info(status)
 
     def apply(self, params: LinearParams, x: Float[Array, "n d"]) -> Float[Array, " n"]:

@@ -65,13 +65,14 @@ class _Training(NamedTuple):
         theta = (mix @ theta.T).astype(theta.dtype)
         theta = theta @ contrasts(len(self.labels)).astype(theta.dtype) if model.score_shape else theta[:, 0]
         params = LinearParams(theta[1:], theta[0], frame) if model.intercept else LinearParams(theta, None, frame)
-        status = Status.RANK_DEFICIENT.where(self.unpenalised & (live.sum() < len(mix)), info.status)
+        full_rank = len(mix) if (n_padding := model.n_padding_columns) is None else len(mix) - n_padding
+        status = Status.RANK_DEFICIENT.where(self.unpenalised & (live.sum() < full_rank), info.status)
         safe = self.safely_correct(params, problem.present)
         return _Fit(params, info._replace(status=status), rank=live.sum(), classes=problem.present, far=far, safe=safe)
 
     def whitened(self, frame: Frame, weights: Array) -> tuple[Likelihood, Array, Array]:
         """The problem on orthonormal columns, the matrix that gives them, and which of them are not 0."""
-        model, dtype = self.model, self.x.dtype
+        model, dtype, n_padding = self.model, self.x.dtype, self.model.n_padding_columns
         columns = jnp.where(weights[:, None] > 0, model.columns(frame, self.x), 0)
         p, first = columns.shape[1], 0 if model.intercept else 1
         design = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)[:, first:]
@@ -84,11 +85,11 @@ class _Training(NamedTuple):
             mix = whitener((design.T * weights[None]) @ design + (to_user.T * strength[None]) @ to_user)
             live = jnp.ones(len(mix), dtype=bool)
         elif model.has_free_intercept:  # centred columns are orthogonal to the constant
-            mix, live = orthonormaliser(columns, weights, model.coordinates(frame, p, dtype), rounding[1:])
+            mix, live = orthonormaliser(columns, weights, model.coordinates(frame, p, dtype), rounding[1:], n_padding)
             mix = jnp.pad(mix, ((1, 0), (1, 0))).at[0, 0].set(jax.lax.rsqrt(weights.sum()))
             live = jnp.pad(live, (1, 0), constant_values=True)
         else:
-            mix, live = orthonormaliser(design, weights, coordinates, rounding)
+            mix, live = orthonormaliser(design, weights, coordinates, rounding, n_padding)
         mix = mix * jnp.sqrt(weights.sum())
 
         # Directions past the rank are columns of zeros; a penalty of their own keeps them at 0.

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.arrays import mean_loss
 from jaxsl.core.checks import check_seed
-from jaxsl.core.compiled import call_compiled, call_small
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
@@ -153,7 +153,7 @@ def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
         return ClassifierFit
     own = getattr(chosen, "inner", chosen)
     has_own_loss = not is_builtin(type(own)) and getattr(type(own), "loss", Model.loss) is not Model.loss
-    is_gaussian = not has_own_loss or not callable(own.loss) or call_small(_is_squared_error, chosen, np.shape(y))
+    is_gaussian = not has_own_loss or not callable(own.loss) or call_compiled(_is_squared_error, chosen, np.shape(y))
     return RegressionFit if is_gaussian else Fit
 
 

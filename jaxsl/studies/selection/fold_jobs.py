@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Int
 
 from jaxsl.core.arrays import mean_loss
-from jaxsl.engine.job import streams
+from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Tallies
 from jaxsl.fitters.training_sets import Folds
 from jaxsl.models.adopt import with_overflow
@@ -27,9 +27,9 @@ class FoldJob(FittingJob):
     loss: Loss
     keeps_predictions: bool
 
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[dict[str, Array], Array]:
+    def __call__(self, keys: Keys, numbers: Array) -> tuple[dict[str, Array], Array]:
         folds = jnp.minimum(numbers, len(self.splits.layout) - 1).astype(jnp.int32)  # a chunk's padding is no fold
-        sets = Folds(jax.vmap(streams)(keys)[2], self.data, self.splits, folds, self.sizes)
+        sets = Folds(keys.learner, self.data, self.splits, folds, self.sizes)
         fits = self.fit(sets)
         error, status, kept = fits.extras.get("test_error"), fits.status, {}
         if fits.predictions is not None:

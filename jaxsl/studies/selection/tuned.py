@@ -98,6 +98,9 @@ class Tuned(Composite):
     def with_parts(self, parts: tuple[Model, ...]) -> Self:
         return replace(self, _models=parts, _groups=_groups_of(parts))
 
+    def least_rows(self) -> int:
+        return self.folds
+
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[TunedParams, Info]:
         data, (fold_key, key) = TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
         loss, dtype = choose_loss(self.scoring, self.is_classifier), self.dtype or data.x.dtype.name

@@ -98,7 +98,7 @@ class Validation:
         """Score bound models on every fold, and give each one's first fitter too. `index` maps the grid to them."""
         entries = len(models) * self.splits.held.size * (self.n_classes or 1)
         keeps_predictions = predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
-        with full_precision(), explain_tracing(), one_blas_thread():
+        with self.options.progress, full_precision(), explain_tracing(), one_blas_thread():
             run, fitters = self._plan(models, axes, index, keeps_predictions)
             return run.execute(), fitters
 
@@ -119,7 +119,9 @@ class Validation:
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, keeps_predictions: bool
     ) -> tuple[Run, list[Fitter]]:
         check_programs(count_programs(models))
-        groups = group_cells(models, self._survey()._replace(needs_predictions=keeps_predictions))
+        groups = group_cells(
+            models, self._survey()._replace(needs_predictions=keeps_predictions, replicates=self.options.size)
+        )
         job = functools.partial(
             FoldJob,
             data=self.data,

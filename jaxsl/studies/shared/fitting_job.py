@@ -1,25 +1,32 @@
 """What the jobs that fit models share."""
 
+from typing import Self
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Key
+from jaxtyping import Array
 
 from jaxsl.core.arrays import check_shape
+from jaxsl.core.trees import replace
 from jaxsl.engine.job import Job
 from jaxsl.fitters.base import Fits, Fitter
-from jaxsl.fitters.training_sets import DrawnSets, TrainingSets
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.adopt import with_overflow
 from jaxsl.sources.base import TrainingSet
+from jaxsl.studies.shared.draws import Drawn
 
 
 class FittingJob(Job):
     """Wraps one fitter. A replicate is done if the fitter accepts all of its training sets."""
 
     fitter: Fitter
+    pool: TrainingSet | None = eqx.field(default=None, kw_only=True)
+    """The rows that resamples are drawn from."""
+    sets_per_replicate: int = eqx.field(default=1, kw_only=True)
 
-    @property
-    def sets_per_replicate(self) -> int:
-        return 1
+    def for_tallying(self) -> Self:
+        return replace(super().for_tallying(), fitter=None, pool=None)
 
     def fitted_by(self, replicates: int) -> dict[str, int]:
         return {self.fitter.name: replicates * self.sets_per_replicate}
@@ -34,13 +41,13 @@ class FittingJob(Job):
             check_shape(fits.predictions, (*fits.status.shape, None, ...), f"{must} predictions (sets, cells, points)")
         return fits
 
-    def fit_several(self, keys: Key[Array, "..."], data: TrainingSet, classify: bool) -> Fits:
-        """Fit training sets with the axes `(replicates, sets)`. The fits have those too, and hold predictions."""
-        flat = self.fit(DrawnSets(*jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), (keys, data))))
+    def fit_several(self, drawn: Drawn, classify: bool) -> Fits:
+        """Fit each replicate's consecutive training sets. The fits have the axes `(replicates, sets)`."""
+        flat = self.fit(drawn.training_sets(self.pool))
         predictions = self.read_out(jnp.asarray(flat.predictions))
         status = with_overflow(flat.status, predictions, classify)
         flat = flat._replace(predictions=predictions.astype(float), status=status)
-        return jax.tree.map(lambda array: array.reshape(*keys.shape, *array.shape[1:]), flat)
+        return jax.tree.map(lambda array: array.reshape(-1, self.sets_per_replicate, *array.shape[1:]), flat)
 
     def read_out(self, predictions: Array) -> Array:
         """Predictions at the test points, also from a fitter that gives coefficients."""

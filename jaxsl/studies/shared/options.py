@@ -12,6 +12,7 @@ import jax
 
 from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.engine.job import NO_REPLICATE
+from jaxsl.engine.progress import Progress
 from jaxsl.engine.record import Share
 from jaxsl.files import storage
 
@@ -43,9 +44,10 @@ class RunOptions:
         for name, value in ("rtol", rtol), ("max_seconds", max_seconds):
             if value is not None:
                 check_real(name, value, low=0, strict=True)
-        self.progress, self.rtol, self.deadline = progress, rtol, time.monotonic() + (max_seconds or math.inf)
+        self.rtol, self.deadline = rtol, time.monotonic() + (max_seconds or math.inf)
         self.share = _share(shard, rtol)
         self.size = self.share._replace(stop=self.replicates).size
+        self.progress = Progress(self.size, progress if jax.process_index() == 0 else False)
         self.path = self.own_path = checkpoint
         if checkpoint is not None:
             if not isinstance(checkpoint, str | os.PathLike):

@@ -35,7 +35,7 @@ class GridResult(Tabular):
 
     def save(self, path: storage.FilePath) -> None:
         """Write one `.npz` file, with no pickle, that `jaxsl.load` opens and that a longer run can resume from."""
-        storage.write(path, self._record)
+        storage.write(path, self._record.with_streams())
 
     def _labels(self) -> dict[str, list[Any]]:
         return {axis.name: [label(value) for value in axis.values] for axis in self._axes}

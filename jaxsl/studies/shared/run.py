@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,11 +11,9 @@ import jax
 import numpy as np
 
 from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
-from jaxsl.engine.job import stream_probe
 from jaxsl.engine.processes import from_every_process
-from jaxsl.engine.progress import Progress
 from jaxsl.engine.record import Record, Share, combine, warn_if_partly_checked
-from jaxsl.engine.runner import Chain, Jobs
+from jaxsl.engine.runner import Chain, Jobs, start_chains
 from jaxsl.engine.schedule import Schedule
 from jaxsl.engine.tallies import Tallies
 from jaxsl.studies.shared.options import RunOptions
@@ -36,14 +33,14 @@ class Run:
     """From the chains' tallies to those of the record."""
 
     def __post_init__(self) -> None:
-        self.blank = replace(
-            self.blank, seed=self.options.seed, requested=self.options.replicates, streams=stream_probe()
-        )
+        self.blank = replace(self.blank, seed=self.options.seed, requested=self.options.replicates)
+        if self.options.path is not None or jax.process_count() > 1:
+            self.blank = self.blank.with_streams()
 
     def execute(self, relative_stderr: Callable[[Record], float] | None = None) -> Record:
         """`relative_stderr` is what `rtol` bounds."""
         options = self.options
-        with options.reserve_paths():
+        with options.progress, options.reserve_paths():
             own = None if options.own_path is None else Checkpoint(options.own_path, self.blank)
             shared = options.path if options.path != options.own_path else None
             whole = None if shared is None else Checkpoint(shared, self.blank)
@@ -75,15 +72,16 @@ class Run:
         def reason_to_stop(goal: int) -> str | None:
             while schedule.done.stop < goal:
                 schedule.advance(goal, options.deadline - time.monotonic())
-                bar.update(schedule.done._replace(start=0).size, schedule.rate)
+                options.progress.update(schedule.done._replace(start=0).size, schedule.rate)
                 if signals or (time.monotonic() >= options.deadline and schedule.done.stop < options.replicates):
                     return "interruption" if signals else "max_seconds"
                 if checkpoint is not None:
                     checkpoint.save(snapshot)
             return None
 
-        bar, reason = Progress(options.size, options.progress if jax.process_index() == 0 else False), None
-        with postponed_signals(checkpoint is not None) as signals, closing(bar):
+        options.progress.begin(schedule.done._replace(start=0).size)
+        reason = None
+        with postponed_signals(checkpoint is not None) as signals:
             for goal in goals:
                 reason = reason_to_stop(goal)
                 if options.rtol is not None and relative_stderr is not None and not signals:
@@ -128,7 +126,7 @@ class Run:
         return self._record_of(chains)
 
     def _start_chains(self, replicates: int) -> list[Chain]:
-        return [Chain(jobs, max(replicates, 1), self.options.chunk_size) for jobs in self.chains]
+        return start_chains(self.chains, max(replicates, 1), self.options.chunk_size)
 
     def _record_of(self, chains: list[Chain]) -> Record:
         """What the chains have computed, with `shares` left for the caller to fill in."""

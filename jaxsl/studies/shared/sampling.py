@@ -1,4 +1,4 @@
-"""A study's view of its source: checked, with its test points drawn, and sampled a chunk at a time."""
+"""A study's view of its source: checked, with its test points and a sample of its rows drawn."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,10 @@ import numpy as np
 from jaxtyping import Array, Key, PRNGKeyArray
 
 from jaxsl.core.arrays import check_shape, training_arrays
-from jaxsl.core.compiled import call_small, shape_of
+from jaxsl.core.compiled import call_compiled, shape_of
 from jaxsl.core.memory import check_room, explain_memory
 from jaxsl.core.trees import own_method
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
-from jaxsl.fitters.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.models.probabilities import check_probabilities
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 from jaxsl.sources.resampled import Resampled
@@ -71,21 +70,16 @@ def _first_draw(source: Source) -> TrainingSet:
     return draw(source, replicate_key(0, 0))
 
 
-def training_sets(source: Source, keys: Key[Array, " sets"]) -> TrainingSets:
-    """Those of the replicates with these keys. A subclass of `Resampled` is drawn from like any other source."""
-    input_keys, _, learner_keys = jax.vmap(streams)(keys)
-    if type(source) is Resampled:
-        return Resamples(learner_keys, source.pool, jax.vmap(source.rows)(input_keys))
-    return DrawnSets(learner_keys, jax.vmap(lambda key: draw(source, key))(keys))
-
-
 def first_draws(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
     """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
-    key, test_key, *training_keys = call_small(_survey_keys, np.int64(seed))
+    if type(source) is Resampled:
+        no_key: Any = None  # its test set is not drawn, and even a key would take a compilation
+        return _checked(source, source.test_set(no_key)), source.pool, source.size
+    key, test_key, *training_keys = call_compiled(_survey_keys, np.int64(seed))
     if isinstance(source, Resampled) and type(source).sample is Resampled.sample:
         return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
-    test, rows = jax.device_get(call_small(_survey, source, test_key, training_keys, n))
+    test, rows = jax.device_get(call_compiled(_survey, source, test_key, training_keys, n))
     if not all(np.isfinite(column).all() for column in rows):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
     if isinstance(source, Resampled):
@@ -102,7 +96,7 @@ def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> No
         raise ValueError(f"{problem}, as scheme='disjoint' needs. Use another scheme.")
     if not test.out_of_bag:
         return
-    own, inherited = jax.device_get(call_small(_both_samples, source, jax.random.split(key, 16)))
+    own, inherited = jax.device_get(call_compiled(_both_samples, source, jax.random.split(key, 16)))
     same_labels = np.array_equal(own.y, inherited.y) and np.ptp(own.y, axis=0).any()  # stratified labels never vary
     if not (np.array_equal(own.x, inherited.x) or same_labels):
         raise ValueError(f"{problem}, nor score it out of bag. Give X_test and y_test, or override rows(key) instead.")

@@ -18,9 +18,12 @@ from jaxsl.studies.shared.sampling import SURVEY_ROWS, training_shape
 _COPIES_OF_TALLIES = 24  # three arrays of tallies, and the standard errors' working copies
 
 
-def check_sizes(sources: Sequence[Source], models: Sequence[Model]) -> None:
-    """Raise unless there is room to survey each source, and to tally every model at every test point."""
-    targets = sum(_checked_targets(source, models) for source in sources) * len(models)
+def check_sizes(families: Sequence[tuple[Source, int]], models: Sequence[Model]) -> None:
+    """Raise unless there is room to survey each source, and to tally every model at every test point.
+
+    `families` holds the largest source of each, and how many there are like it.
+    """
+    targets = sum(_checked_targets(largest, models) * count for largest, count in families) * len(models)
     if targets > (most := host_memory() // (8 * GROUPS * _COPIES_OF_TALLIES)):
         raise ValueError(
             f"Cells times test points (times classes) come to {targets:,}, and the memory that this process can use "

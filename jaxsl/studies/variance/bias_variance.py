@@ -67,7 +67,7 @@ def bias_variance(
     """
     refuse_tracers(model, source, grid, seed)
     options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
-    with full_precision(), explain_tracing():
+    with options.progress, full_precision(), explain_tracing():
         plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
         for cells in plan.cells:
             _warn_of_moved_peak(cells[0].source, [cell.model for cell in cells], cells[0].survey.x.shape[1])

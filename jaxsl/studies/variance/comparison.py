@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Key
+from jaxtyping import Array
 
 from jaxsl.core.precision import full_precision
-from jaxsl.engine.job import Job
+from jaxsl.engine.job import Job, Keys
 from jaxsl.engine.record import Record
-from jaxsl.engine.runner import Chain
+from jaxsl.engine.runner import start_chains
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.report.table import Table, Tabular, estimates, show, strict_json
 from jaxsl.sources.base import TestSet
@@ -103,14 +103,17 @@ class _Both(Job):
 
     jobs: tuple[Predictions, ...]
 
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[tuple[Outputs, ...], Array]:
-        (first, first_done), (second, second_done) = (job(keys, numbers) for job in self.jobs)
+    def __call__(self, keys: Keys, numbers: Array) -> tuple[tuple[Outputs, ...], Array]:
+        (first, first_done), (second, second_done) = (job(job.draw(keys), numbers) for job in self.jobs)
         return (first, second), first_done & second_done
 
     def tally(self, outputs: tuple[Outputs, ...], used: Array, numbers: Array) -> Tallies:
         for job, fits in zip(self.jobs, outputs, strict=True):
             used = job.usable(fits, used)[:, 0]
         return {"cells": [job.tally(fits, used, numbers) for job, fits in zip(self.jobs, outputs, strict=True)]}
+
+    def for_tallying(self) -> "_Both":
+        return _Both(tuple(job.for_tallying() for job in self.jobs))
 
     def finish(self, tallies: Tallies) -> Tallies:
         return {"cells": [job.finish(part) for job, part in zip(self.jobs, tallies["cells"], strict=True)]}
@@ -127,13 +130,15 @@ def _on_common_replicates(a: Side, b: Side, record: Record, plan: Plan | None) -
     def jobs(side: Side) -> list[Predictions]:
         cell = plan.cells[side.source][side.model]
         cell.check_unchanged()
-        ((_, chain),) = chains_of([cell], functools.partial(study_job, loss=plan.loss, excluded=plan.excluded))
+        ((_, chain),) = chains_of(
+            [cell], functools.partial(study_job, loss=plan.loss, excluded=plan.excluded), record.replicates
+        )
         return list(chain)
 
     with full_precision():
         first, second = jobs(a), jobs(b)
         pairs = itertools.zip_longest(first, second, fillvalue=min(first, second, key=len)[-1])
-        chain = Chain([_Both(pair) for pair in pairs], record.replicates, None)
+        (chain,) = start_chains([[_Both(pair) for pair in pairs]], record.replicates, None)
         for share in record.shares:
             chain.advance(share.numbers(), record.seed)
         return chain.tallies()["cells"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Key
+from jaxtyping import Array, Float
 
 from jaxsl.core.checks import check_real
 from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, read_weights
@@ -29,7 +29,7 @@ _NOTE = "The predictions were made elsewhere. Each row of them is taken to come 
 class _Given(Predictions):
     outputs: Float[Any, "replicates cells points *K"]
 
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[Outputs, Array]:
+    def __call__(self, keys: Any, numbers: Array) -> tuple[Outputs, Array]:
         values = jnp.take(self.outputs, numbers, axis=0, mode="clip")
         unknown, status = jnp.full(values.shape[:2], jnp.nan), jnp.zeros(values.shape[:2], jnp.int32)
         return Outputs(values, unknown, status, None), jnp.ones(len(numbers), dtype=bool)
@@ -100,7 +100,7 @@ def decompose(
     facts = {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
     blank = Record("bias_variance", settings, facts, identity=Identity.of({"predictions": outputs}))
     absent: Any = None  # nothing is drawn or fitted
-    job = _Given(absent, absent, test=test, loss=rule, excluded=excluded_statuses(()), outputs=outputs)
+    job = _Given(fitter=absent, test=test, loss=rule, excluded=excluded_statuses(()), outputs=outputs)
     with full_precision():
         return Study(Run(options, [[job]], blank).execute())
 

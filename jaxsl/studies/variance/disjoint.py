@@ -4,21 +4,25 @@ Sets that share no row are independent samples, so the sample variance within a 
 different partitions overlap, so their variance is not.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxsl.engine.job import streams
+from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.fitters.base import Fitter
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TrainingSet
+from jaxsl.sources.padded import Rows
 from jaxsl.sources.resampled import sets_per_replicate
+from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.draws import Drawn, pool_of
 from jaxsl.studies.shared.losses import LOSSES, Loss, Squared, ZeroOne
-from jaxsl.studies.variance.plan import Cell
+from jaxsl.studies.variance.cell import Cell
 from jaxsl.studies.variance.predictions import Outputs, Predictions, prediction_job
 
 
@@ -28,6 +32,16 @@ def _several(key: PRNGKeyArray, count: int) -> PRNGKeyArray:
     return jnp.concatenate([key[None], others])
 
 
+class _DrawPartitions(eqx.Module):
+    source: Any
+    users_code: Hashable = eqx.field(static=True)
+
+    def __call__(self, keys: Keys) -> Drawn:
+        rows = jax.vmap(self.source.partition)(keys.inputs).reshape(-1, self.source.size)
+        learner = jax.vmap(_several, (0, None))(keys.learner, self.source.sets).reshape(-1)
+        return Drawn(Keys(learner, learner, learner), Rows(rows))  # only the learner has yet to use its key
+
+
 class Partitions(Predictions):
     """Tallies each partition's mean prediction and sample variance, on a last axis of two. Its training and test
     errors are stacked likewise.
@@ -35,16 +49,8 @@ class Partitions(Predictions):
     A partition is left out whole if any of its fits is.
     """
 
-    @property
-    def sets_per_replicate(self) -> int:
-        return sets_per_replicate(self.source)
-
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[Outputs, Array]:
-        source: Any = self.source
-        input_keys, _, learner_keys = jax.vmap(streams)(keys)
-        rows = jax.vmap(source.partition)(input_keys)
-        data = TrainingSet(*(jnp.asarray(column)[rows] for column in source.pool))
-        fits = self.fit_several(jax.vmap(_several, (0, None))(learner_keys, source.sets), data, self.loss.classifies)
+    def __call__(self, drawn: Drawn, numbers: Array) -> tuple[Outputs, Array]:
+        fits = self.fit_several(drawn, self.loss.classifies)
         predictions = jnp.asarray(fits.predictions)
         test_error = jax.vmap(self.test_error)(Outputs(predictions, fits.train_error, fits.status, None))
         errors = jnp.stack([fits.train_error, test_error], axis=-1).mean(axis=1)
@@ -101,8 +107,12 @@ class WithinPartitions:
 
 
 def study_job(fitter: Fitter, cell: Cell, loss: Loss, excluded: np.ndarray) -> Predictions:
-    build = Partitions if sets_per_replicate(cell.source) > 1 else prediction_job
-    return build(fitter, cell.source, cell.test, loss, excluded)
+    test, sets = cell.test._replace(x=None), sets_per_replicate(cell.source)
+    fields: dict[str, Any] = dict(loss=loss, excluded=excluded, pool=pool_of(cell.source))
+    if sets == 1:
+        return prediction_job(fitter, test, draws=cell.draws, **fields)
+    draws = (_DrawPartitions(cell.source, probes.keys_of(cell.functions[:1])),)
+    return Partitions(fitter, test, draws=draws, sets_per_replicate=sets, **fields)
 
 
 def splitters(settings: dict[str, Any], n_sources: int) -> list[Any]:

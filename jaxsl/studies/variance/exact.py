@@ -19,7 +19,8 @@ from jaxsl.sources.simulated import Simulated
 from jaxsl.studies.shared.grid import least
 from jaxsl.studies.shared.result import GridResult, pad_and_stack
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.variance.plan import Cell, Plan
+from jaxsl.studies.variance.cell import Cell
+from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.terms import HEADINGS, Terms
 
 _LINEAR_METHODS = [name for name, _ in inspect.getmembers(LinearRegression, inspect.isfunction) if name[0] != "_"]

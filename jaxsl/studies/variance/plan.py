@@ -2,57 +2,43 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxsl.core.code_space import check_programs
-from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.lazy import LazyList
-from jaxsl.core.precision import check_dtype, full_precision
+from jaxsl.core.precision import check_dtype
+from jaxsl.core.stacks import grouped
 from jaxsl.core.trees import own_method, replace, signature
 from jaxsl.engine.job import Job
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.files.identity import Identity
-from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.base import Fitter
 from jaxsl.fitters.groups import count_programs, group_cells
-from jaxsl.models import traits
+from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model
 from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source, TestSet
+from jaxsl.sources.base import Source
+from jaxsl.sources.padded import family_key, largest_of, size_of
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import choose_loss
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import check_source, first_draws
+from jaxsl.studies.shared.sampling import check_source
 from jaxsl.studies.shared.sizes import check_sizes
 from jaxsl.studies.shared.statuses import excluded_statuses
+from jaxsl.studies.variance.buckets import padded_cells
+from jaxsl.studies.variance.cell import Cell, cells_of
 
 AnyJob = TypeVar("AnyJob", bound=Job)
-
-
-class Cell(NamedTuple):
-    """One source and one model of the grid."""
-
-    source: Source
-    model: Model
-    test: TestSet
-    survey: Survey
-    functions: tuple[Fingerprint | None, Fingerprint | None]
-    """Of the user's code in the source, and in the model."""
-
-    def check_unchanged(self) -> None:
-        """Before fitting the cell again, long after the study."""
-        with full_precision():
-            now = *probes.of_sources([self.source]), *probes.of_models([self.model], self.survey)
-        probes.refuse_changes(self.functions, now, "the study was run", "run the study again")
 
 
 class Plan:
@@ -66,10 +52,12 @@ class Plan:
         self._models = [as_model(model) for model in self.grid.models]
         classify = classifies(self._models)
         self.loss = choose_loss(loss, classify)
-        check_programs(len(set(map(signature, self.grid.sources))) * count_programs(self._models))
         sources = [source.for_task(classify) for source in self.grid.sources]
-        check_sizes(sources, self._models)
-        self.cells = [self._cells_of(source) for source in sources]
+        self._families = grouped(map(family_key, sources), most=len(sources))
+        families = [[sources[s] for s in family] for family in self._families]
+        check_programs(_count_shapes(families, self._models) * count_programs(self._models))
+        check_sizes([(largest_of(family), len(family)) for family in families], self._models)
+        self.cells = self._cells(sources)
 
     @property
     def first_cells(self) -> list[Cell]:
@@ -81,30 +69,25 @@ class Plan:
             return self
         other = copy.copy(self)
         other.dtype = dtype
-        other.cells = [other._cells_of(cell.source) for cell in self.first_cells]
+        other.cells = other._cells([cell.source for cell in self.first_cells])
         return other
 
-    def _cells_of(self, source: Source) -> list[Cell]:
-        test, rows, n_train = first_draws(source, self.seed)
-        if test.x.shape[1] != rows.x.shape[1]:
-            raise ValueError(f"x_test has {test.x.shape[1]} column(s), but the training inputs have {rows.x.shape[1]}.")
-        schema, n_classes = source.schema(rows.x.shape[1]), len(source.classes or ())
-        models = [model.bind(schema, np.asarray(rows.x), n_classes or None, self.dtype) for model in self._models]
-        for model in models:
-            traits.check_labels(model, source.classes)
-            traits.check_categories(model, test.x, "The test set", schema)  # `bind` sees only the training rows
-        pooled = type(source) is Resampled and sets_per_replicate(source) == 1
-        survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=self.loss, dtype=self.dtype, classes=source.classes)
-        (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey)
-        return [
-            Cell(source, model, test, survey, (of_source, own)) for model, own in zip(models, of_models, strict=True)
-        ]
+    def _cells(self, sources: list[Source]) -> list[list[Cell]]:
+        return self._by_family(lambda family: cells_of(family, self._models, self.loss, self.dtype, self.seed), sources)
+
+    def _by_family(self, function: Callable[[list[Any]], list[Any]], by_source: list[Any]) -> list[Any]:
+        """`function` of each family's entries, in the order of the sources."""
+        found = {}
+        for family in self._families:
+            found |= zip(family, function([by_source[s] for s in family]), strict=True)
+        return [found[s] for s in range(len(by_source))]
 
     def run(
         self, options: RunOptions, kind: str, job: Callable[[Fitter, Cell], Job], pooled: bool = True, **settings: Any
     ) -> Run:
         """A run with a chain of jobs for each group of cells. Its record has tallies by source, and then by model."""
-        groups = [chains_of(cells, job, pooled) for cells in self.cells]
+        padded = self._by_family(lambda family: padded_cells(family, options.size), self.cells)
+        groups = [chains_of(cells, job, options.size, pooled) for cells in padded]
 
         def arrange(tallies_by_chain: list[Tallies]) -> list[Tallies]:
             supply = iter(tallies_by_chain)
@@ -137,19 +120,37 @@ class Plan:
 
 
 def chains_of(
-    cells: Sequence[Cell], job: Callable[[Fitter, Cell], AnyJob], pooled: bool = True
+    cells: Sequence[Cell], job: Callable[[Fitter, Cell], AnyJob], replicates: int, pooled: bool = True
 ) -> list[tuple[list[int], LazyList[AnyJob]]]:
     """For cells of one source: each group's cell indices, and a job for each of its fitters."""
-    source, survey = cells[0].source, cells[0].survey
-    is_subclass = isinstance(source, Resampled) and type(source) is not Resampled
-    survey = survey._replace(pooled=pooled and survey.pooled)
+    is_subclass = isinstance(source := cells[0].source, Resampled) and type(source) is not Resampled
 
     def wrap(indices: list[int], fitter: Fitter) -> AnyJob:
-        users_code = probes.keys_of([own for i in indices for own in cells[i].functions])
-        return replace(job(fitter, cells[0]), users_code=users_code)
+        users_code = probes.keys_of([cells[i].functions[1] for i in indices])
+        return replace(job(fitter, cells[indices[0]]), users_code=users_code)
 
-    groups = group_cells([cell.model for cell in cells], survey, fast_paths=not is_subclass)
-    return [(indices, LazyList(map(functools.partial(wrap, indices), fitters))) for indices, fitters in groups]
+    chains = []
+    for same in grouped((id(cell.draws) for cell in cells), most=len(cells)):  # models may be padded differently
+        survey = cells[same[0]].survey
+        survey = survey._replace(pooled=pooled and survey.pooled, replicates=replicates)
+        for places, fitters in group_cells([cells[i].model for i in same], survey, fast_paths=not is_subclass):
+            indices = [same[place] for place in places]
+            chains.append((indices, LazyList(map(functools.partial(wrap, indices), fitters))))
+    return chains
+
+
+def _count_shapes(families: list[list[Source]], models: list[Model]) -> int:
+    """The fewest shapes of training set that the models must be compiled for."""
+
+    def shapes(family: list[Source]) -> set[Hashable]:
+        if len(family) == 1:
+            return {signature(family[0])}
+        sizes, most = list(map(size_of, family)), size_of(largest := largest_of(family))
+        pads_rows = all(takes_padded_rows(model, min(sizes).rows, most.rows) for model in models)
+        pads_columns = all(map(takes_padded_columns, models))
+        return {(signature(largest), pads_rows or size.rows, pads_columns or size.columns) for size in sizes}
+
+    return len(set().union(*map(shapes, families)))
 
 
 def _in_cell_order(parts: list[tuple[list[int], Tallies]]) -> Tallies:

@@ -5,20 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Bool, Float
 
 from jaxsl.core.arrays import mean_loss
-from jaxsl.engine.job import streams
 from jaxsl.engine.tallies import CoMoments, Largest, Moments, Tallies, Total, aligned
 from jaxsl.fitters.base import Fitter
 from jaxsl.fitters.training_sets import Resamples, TrainingSets
 from jaxsl.models.adopt import with_overflow
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source, TestSet
-from jaxsl.sources.resampled import Resampled
+from jaxsl.sources.base import TestSet
+from jaxsl.studies.shared.draws import Drawn
 from jaxsl.studies.shared.fitting_job import FittingJob
 from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.sampling import training_sets
 
 
 class Outputs(NamedTuple):
@@ -38,24 +36,22 @@ class Predictions(FittingJob):
     `predictions` has the axes `(cells, points, *classes)`, and `worst` holds the fit of largest test error.
     """
 
-    source: Source
     test: TestSet
+    """Without its `x`, so that inputs of any width share a program."""
     loss: Loss
     excluded: Bool[Any, " statuses"]
 
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[Outputs, Array]:
-        sets = training_sets(self.source, keys)
+    def __call__(self, drawn: Drawn, numbers: Array) -> tuple[Outputs, Array]:
+        sets = drawn.training_sets(self.pool)
         fits = self.fit(sets)
         predictions = jnp.asarray(fits.predictions)
         status = with_overflow(fits.status, predictions, self.loss.classifies)
-        return Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, keys)), fits.accepted
+        return Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, drawn)), fits.accepted
 
-    def _out_of_bag(self, sets: TrainingSets, keys: Key[Array, " chunk"]) -> Array | None:
-        if not self.test.out_of_bag or not isinstance(self.source, Resampled):
-            return None
-        if not isinstance(sets, Resamples):  # a subclass's sets, which the plan has found to hold these rows
-            sets = Resamples(sets.keys, self.source.pool, jax.vmap(self.source.rows)(jax.vmap(streams)(keys)[0]))
-        return sets.counts == 0
+    def _out_of_bag(self, sets: TrainingSets, drawn: Drawn) -> Array | None:
+        if self.test.out_of_bag and self.pool is not None and drawn.rows is not None:
+            sets = Resamples(sets.keys, self.pool, *drawn.rows)
+        return sets.counts == 0 if self.test.out_of_bag and isinstance(sets, Resamples) else None
 
     def values(self, predictions: Array) -> Array:
         return self.read_out(predictions)
@@ -124,13 +120,15 @@ class Coefficients(Predictions):
         }
 
 
-def prediction_job(fitter: Fitter, source: Source, test: TestSet, loss: Loss, excluded: np.ndarray) -> Predictions:
-    common = fitter, source, test, loss, excluded
-    if fitter.readout is None or test.out_of_bag or np.ptp(test.weights) or not np.isfinite(fitter.readout).all():
-        return Predictions(*common)
-    points, k = fitter.readout.shape
+def prediction_job(fitter: Fitter, test: TestSet, **fields: Any) -> Predictions:
+    """`fields` are the others of `Predictions`."""
+    readout = fitter.readout
+    if readout is None or test.out_of_bag or np.ptp(test.weights) or not np.isfinite(readout).all():
+        return Predictions(fitter, test, **fields)
+    points, k = readout.shape
     if k > min(points // 3, 48):  # k^2 products would cost more than the predictions
-        return Predictions(*common)
-    span, to_span = np.linalg.qr(fitter.readout)
+        return Predictions(fitter, test, **fields)
+    span, to_span = np.linalg.qr(readout)
     target = span.T @ test.target
-    return Coefficients(*common, span, to_span, target, float(np.mean((test.target - span @ target) ** 2 + test.noise)))
+    floor = float(np.mean((test.target - span @ target) ** 2 + test.noise))
+    return Coefficients(fitter, test, **fields, span=span, to_span=to_span, target=target, floor=floor)

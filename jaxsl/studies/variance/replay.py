@@ -11,15 +11,17 @@ from jaxsl.core.checks import check_seed, check_whole
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.trees import runs_on_host
-from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
+from jaxsl.engine.job import NO_REPLICATE, chunk_keys, replicate_key, streams
 from jaxsl.fitters.base import Fitter
 from jaxsl.fitters.groups import group_cells
 from jaxsl.sources.base import Source
 from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_sets, training_shape
-from jaxsl.studies.variance.plan import Cell, Plan
+from jaxsl.studies.shared.draws import Unpadded, pool_of
+from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_shape
+from jaxsl.studies.variance.cell import Cell
+from jaxsl.studies.variance.plan import Plan
 
 
 def sample_fits(plan: Plan, cell: Cell, count: int) -> np.ndarray:
@@ -35,7 +37,7 @@ def sample_fits(plan: Plan, cell: Cell, count: int) -> np.ndarray:
 
 
 def _fit(fitter: Fitter, source: Source, seed: Any, numbers: Any) -> tuple[Array, Array]:
-    fits = fitter(training_sets(source, jax.vmap(replicate_key, (None, 0))(seed, numbers)))
+    fits = fitter(Unpadded(source)(chunk_keys(seed, numbers)).training_sets(pool_of(source)))
     return jnp.asarray(fits.predictions)[:, 0], fits.status[:, 0]
 
 

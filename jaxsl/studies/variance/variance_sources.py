@@ -2,33 +2,64 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Key, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.engine.job import Job, streams
+from jaxsl.engine.job import Job, Keys
 from jaxsl.engine.record import Record
-from jaxsl.engine.tallies import Largest, Moments, Tallies, Total, take
+from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.files.storage import FilePath
 from jaxsl.fitters.base import Fitter
 from jaxsl.models.adopt import as_model
 from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source, TrainingSet
-from jaxsl.sources.resampled import Resampled
+from jaxsl.sources.padded import Rows
+from jaxsl.sources.resampled import Resampled, sets_per_replicate
+from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.draws import Drawn, pool_of
 from jaxsl.studies.shared.fitting_job import FittingJob
 from jaxsl.studies.shared.losses import Loss
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import explain_tracing, sample
+from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import tried_run
-from jaxsl.studies.variance.plan import Cell, Plan
+from jaxsl.studies.variance.cell import Cell
+from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.variance_split import VarianceSplit
+
+
+def _combinations(keys: Keys, inputs: Any, labels: Any, learner: Any) -> Keys:
+    """Each replicate has two keys of each kind. The arguments say which of them each of its fits takes."""
+    pairs = (jax.vmap(jax.random.split)(stream) for stream in keys)
+    return Keys(*(pair[:, which].reshape(-1) for pair, which in zip(pairs, (inputs, labels, learner), strict=True)))
+
+
+def _three_factors(keys: Keys) -> Keys:
+    """The first factor varies slowest."""
+    return _combinations(keys, *np.indices((2, 2, 2)).reshape(3, -1))
+
+
+def _two_factors(keys: Keys) -> Keys:
+    rows, learner = np.indices((2, 2)).reshape(2, -1)
+    return _combinations(keys, rows, rows, learner)
+
+
+class _TwoOfAPartition(eqx.Module):
+    """For disjoint sets, the two draws of the rows are the first two sets of one partition."""
+
+    source: Any
+    users_code: Hashable = eqx.field(static=True)
+
+    def __call__(self, keys: Keys) -> Drawn:
+        rows = jax.vmap(self.source.partition)(keys.inputs[::4])[:, np.array([0, 0, 1, 1])]
+        return Drawn(keys, Rows(rows.reshape(-1, self.source.size)))
 
 
 class _Factorial(FittingJob):
@@ -38,30 +69,12 @@ class _Factorial(FittingJob):
     Inverting that sum gives the terms `V`.
     """
 
-    source: Source
     weights: Float[Any, " points"]
     loss: Loss
     excluded: Bool[Any, " statuses"]
 
-    def draws(self, key: PRNGKeyArray) -> tuple[PRNGKeyArray, Any]:
-        """The learner's key and the training set of each combination. The first factor varies slowest."""
-        inputs, labels, learner = (jax.random.split(stream) for stream in streams(key))
-        source = self.source
-        if not isinstance(source, Resampled):
-            i, j, k = np.indices((2, 2, 2)).reshape(3, -1)
-            return learner[k], jax.vmap(lambda *keys: sample(source, *keys))(inputs[i], labels[j])
-        i, k = np.indices((2, 2)).reshape(2, -1)
-        if source.sets == 1:
-            return learner[k], take(jax.vmap(lambda *keys: sample(source, *keys))(inputs, labels), i)
-        rows = source.partition(inputs[0])[i]
-        return learner[k], TrainingSet(*(jnp.asarray(column)[rows] for column in source.pool))
-
-    @property
-    def sets_per_replicate(self) -> int:
-        return 4 if isinstance(self.source, Resampled) else 8
-
-    def __call__(self, keys: Key[Array, " chunk"], numbers: Array) -> tuple[tuple[Array, Array], Array]:
-        fits = self.fit_several(*jax.vmap(self.draws)(keys), self.loss.classifies)
+    def __call__(self, drawn: Drawn, numbers: Array) -> tuple[tuple[Array, Array], Array]:
+        fits = self.fit_several(drawn, self.loss.classifies)
         terms = jax.vmap(self.terms)(self.loss.encode(jnp.asarray(fits.predictions)))
         return (terms, fits.status), fits.accepted.all(axis=1)
 
@@ -116,7 +129,7 @@ def variance_sources(
     """
     refuse_tracers(model, source, grid, seed)
     options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
-    with full_precision(), explain_tracing():
+    with options.progress, full_precision(), explain_tracing():
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
         plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
@@ -126,7 +139,12 @@ def variance_sources(
 
 def _run(plan: Plan, options: RunOptions) -> Run:
     def job(fitter: Fitter, cell: Cell) -> Job:
-        return _Factorial(fitter, cell.source, cell.test.weights, plan.loss, plan.excluded)
+        draws, pool = cell.draws, pool_of(cell.source)
+        if sets_per_replicate(cell.source) > 1:
+            draws = (_TwoOfAPartition(cell.source, probes.keys_of(cell.functions[:1])),)
+        draws, fits = ((_three_factors, *draws), 8) if pool is None else ((_two_factors, *draws), 4)
+        weights = cell.test.weights
+        return _Factorial(fitter, weights, plan.loss, plan.excluded, draws=draws, pool=pool, sets_per_replicate=fits)
 
     factors = _factors(plan)
     names = [":".join(factors[i] for i in subset) for subset in subsets(len(factors))]

@@ -1,0 +1,68 @@
+"""How hard to compile a program: optimising it must not take longer than it saves.
+
+The choice is read from the program's shapes, never from a clock, so the same call always gives the same bits.
+"""
+
+import math
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax.extend.core
+
+from jaxsl.compat.compiler import compiler_options
+
+LONG_LOOP = "long_loop"
+"""A name for `jax.named_scope`. It marks a `while_loop` that may take thousands of turns, as descent does."""
+
+_ENTRY_COSTS = {"random_bits": 25, "erf_inv": 25} | dict.fromkeys(
+    ("reshape", "scatter", "optimization_barrier", "jit"), 0
+)
+"""Of one entry of an operation's output, where that is far from the cost of an addition."""
+
+
+class Computed(NamedTuple):
+    """One array that a program computes."""
+
+    entries: int
+    bytes: int
+    work: int
+    """Its entries, times their cost, times the turns of the loops around it. Optimised, a unit takes about 0.3 ns."""
+
+
+def computed_arrays(jaxpr: Any, turns: int = 1) -> Iterator[Computed]:
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        for variable in equation.outvars:
+            if hasattr(variable.aval, "dtype"):
+                entries = math.prod(variable.aval.shape)
+                yield Computed(
+                    entries, entries * variable.aval.dtype.itemsize, entries * turns * _ENTRY_COSTS.get(name, 1)
+                )
+        repeats = equation.params["length"] if name == "scan" else 1
+        if name == "while":  # its length is unknown. Newton's method takes about 20 turns at most
+            repeats = 1000 if LONG_LOOP in str(equation.source_info.name_stack) else 20
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from computed_arrays(inner, turns * repeats)
+
+
+class Effort(IntEnum):
+    LEAST = 0
+    """No optimisation. It compiles in about a fifth of the full time, and runs about four times slower."""
+    MODERATE = 1
+    """Vectorised loops, without the passes that cost most. It takes twice as long to compile as the least."""
+    FULL = 2
+
+    @staticmethod
+    def for_work(work: float) -> "Effort":
+        """For a program that will do this much work in all its calls together."""
+        return Effort.LEAST if work < 2e8 else Effort.MODERATE if work < 1e10 else Effort.FULL
+
+    def options(self, platform: str | None = None) -> dict[str, Any]:
+        if self is Effort.FULL:
+            return compiler_options(platform)
+        return compiler_options(platform) | {
+            "xla_backend_optimization_level": self.value,
+            "xla_llvm_disable_expensive_passes": True,
+            "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small program costs more than it saves
+        }

@@ -1,0 +1,149 @@
+"""A job as several small programs, for a short run on a CPU: the keys, each draw, the outputs and the tallies.
+
+Here the wait is for the compiler. Small programs compile side by side, each with the effort that its own work
+deserves, and most are the same for every model and fallback of a study, so they compile once.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.compat.lapack import without_deadlock
+from jaxsl.core import code_space
+from jaxsl.core.effort import Effort, computed_arrays
+from jaxsl.core.trees import join, replace, signature, split
+from jaxsl.engine.chunks import Chunk
+from jaxsl.engine.compiling import Executable, compile_later
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
+from jaxsl.engine.tallies import Tallies, merge
+
+_MOST_SHARED_BYTES = 2**27
+
+Step = tuple[Any, ...]
+"""A function, and then the pytrees that are its first arguments."""
+
+
+class _Trace(NamedTuple):
+    traced: Any
+    outputs: Any
+    """Their shapes."""
+    work: int
+    largest: int
+    """Bytes in the largest array."""
+
+
+class SharedDraws:
+    """What the jobs of a study have drawn in one segment, for those that draw the same. It stops growing when full."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[Hashable, Any] = {}
+        self._bytes = 0
+
+    def get(self, key: Hashable, step: Executable, *inputs: Any) -> Any:
+        if (drawn := self._drawn.get(key)) is None:
+            drawn = step(*inputs)
+            if self._bytes < _MOST_SHARED_BYTES:
+                self._drawn[key] = drawn
+                self._bytes += sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(drawn))
+        return drawn
+
+
+class Stepwise:
+    """Making one only traces the job, which reveals its `work` and `largest` array for a chunk. Then call `compile`."""
+
+    most_chunks = 1
+
+    def __init__(self, job: Job, chunk: Chunk, device: Any) -> None:
+        self.job, self.chunk, self._steps = job, chunk, [(chunk_keys,), *_steps(job)]
+        numbers = jax.ShapeDtypeStruct(tuple(chunk), np.uint32)
+        inputs = jax.ShapeDtypeStruct((), np.int64), numbers
+        self._keys: list[tuple[Hashable, ...]] = []
+        for step in self._steps:
+            self._keys.append((signature(step), _flattened(inputs), device))
+            inputs = _trace(*self._keys[-1]).outputs, numbers
+        traces = [_trace(*key) for key in self._keys]
+        self.work, self.largest = sum(trace.work for trace in traces), max(trace.largest for trace in traces)
+        self.empty = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), traces[-1].outputs)
+
+    def compile(self, replicates: float, uses: Counter[Hashable]) -> None:
+        """`uses` is from `count_uses`, for all the jobs of the study."""
+        self._programs = []
+        for step, key in zip(self._steps, self._keys, strict=True):
+            work = _trace(*key).work * max(replicates / self.chunk.size, 1) * max(uses[key[0]], 1)
+            self._programs.append(Executable(_compile(key, Effort.for_work(work)), split(step)[0]))
+
+    def memory_needed(self) -> int:
+        return max(program.memory_needed() for program in self._programs) + self.largest
+
+    def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, _n_chunks: int, shared: SharedDraws) -> Any:
+        """As for `program.Fused`, with one chunk."""
+        (keys, *draws, compute, tally), numbers = self._programs, numbers[:, 0]
+        key: Hashable = numbers.tobytes()
+        drawn = shared.get(key, keys, np.int64(seed), numbers)
+        for source, draw in zip(self.job.draws, draws, strict=True):
+            drawn = shared.get(key := (key, id(source)), draw, drawn, numbers)
+        outputs, done = results = compute(drawn, numbers)
+        # Waiting raises an error if memory ran out. Fetching at once would abort the process.
+        new, done, kept = jax.device_get(jax.block_until_ready((tally(results, numbers), done, self.job.keep(outputs))))
+        with np.errstate(all="ignore"):
+            tallies = merge([tallies, new])
+        return tallies, *jax.tree.map(lambda array: array[:, None], ((numbers != NO_REPLICATE) & ~done, kept))
+
+
+def count_uses(jobs: Iterable[Job]) -> Counter[Hashable]:
+    """How often each step's program is run on a replicate. A draw that several jobs share runs once."""
+    steps = {id(step[1]): step for job in jobs for step in _steps(job)}
+    return Counter(map(signature, steps.values()))
+
+
+def _steps(job: Job) -> list[Step]:
+    return [*((_draw, draw) for draw in job.draws), (_compute, replace(job, draws=())), (_tally, job.for_tallying())]
+
+
+def _draw(draw: Any, drawn: Any, numbers: Array) -> Any:
+    return draw(drawn)
+
+
+def _compute(job: Job, drawn: Any, numbers: Array) -> Any:
+    return jax.tree.map(lambda array: array.reshape(*numbers.shape, *array.shape[1:]), job(drawn, numbers.reshape(-1)))
+
+
+def _tally(job: Job, results: Any, numbers: Array) -> Tallies:
+    outputs, done = results
+    return jax.vmap(job.tally)(outputs, (numbers != NO_REPLICATE) & done, numbers)
+
+
+def _flattened(shapes: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(shapes)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace(step_signature: Any, inputs: Any, device: Any) -> _Trace:
+    (skeleton, own_shapes), (structure, input_shapes) = step_signature, inputs
+
+    def step(arrays: list[Array], *inputs: Any) -> Any:
+        function, *first = join(arrays, skeleton)
+        return function(*first, *inputs)
+
+    arrays, leaves = ([jax.ShapeDtypeStruct(*shape) for shape in shapes] for shapes in (own_shapes, input_shapes))
+    here = jax.sharding.SingleDeviceSharding(device)
+    jitted = jax.jit(without_deadlock(step, device.platform), in_shardings=here, out_shardings=here)
+    traced = jitted.trace(arrays, *jax.tree.unflatten(structure, leaves))
+    computed = list(computed_arrays(traced.jaxpr.jaxpr))
+    largest = max((array.bytes for array in computed), default=0)
+    return _Trace(traced, traced.out_info, sum(array.work for array in computed), largest)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile(key: tuple[Any, ...], effort: Effort) -> Future:
+    return compile_later(_trace(*key).traced, effort, "cpu")
+
+
+code_space.caches += [_trace.cache_clear, _compile.cache_clear]

@@ -1,0 +1,79 @@
+"""A built-in basis with zero columns added, so that every `degree` or `count` of a grid has one shape and one program.
+
+The true size is traced. The columns that remain keep their order, and their values to rounding.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+
+from jaxsl.core.trees import replace
+from jaxsl.models.linear.bases import Basis, GaussianBumps, Polynomial, as_basis
+from jaxsl.models.linear.random_features import RandomFeatures
+
+SIZE_FIELDS = {Polynomial: "degree", GaussianBumps: "count", RandomFeatures: "count"}
+
+
+class PaddedBasis(Basis):
+    widest: Basis
+    absent: Bool[Any, " p"]
+
+    @property
+    def padding_columns(self) -> Bool[Any, " p"]:
+        return self.absent
+
+    @property
+    def is_random(self) -> bool:
+        return self.widest.is_random
+
+    def n_columns(self, n_inputs: int) -> int:
+        return len(self.absent)
+
+    def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> PyTree:
+        return self.widest.condition(state, x, weights, shift)
+
+    def conversion(self, state: PyTree) -> tuple[Array, Array] | None:
+        """An absent column must convert to itself. Otherwise its coefficient could lower the others' penalty."""
+        if (matrices := self.widest.conversion(state)) is None:
+            return None
+        absent, identity = jnp.pad(self.absent, (1, 0)), jnp.eye(len(matrices[0]), dtype=matrices[0].dtype)
+        to_user, from_user = (jnp.where(absent[:, None] | absent[None], identity, matrix) for matrix in matrices)
+        return to_user, from_user
+
+    def columns(self, state: PyTree, x: Array) -> Array:
+        return jnp.where(self.absent[None], 0, self.widest.columns(state, x))
+
+    def on_own_columns(self) -> Basis:
+        return PaddedBasis(as_basis(None), self.absent)
+
+
+class _PaddedRandomFeatures(PaddedBasis):
+    n_inputs: Int[Any, ""]
+
+    def draw(self, key: PRNGKeyArray, x: Array) -> Array:
+        """A draw for fewer inputs holds the same random numbers as one for more, in the same flat order."""
+        wide = self.widest.draw(key, x)
+        count, width = wide.shape
+        return wide.reshape(-1)[jnp.arange(count)[:, None] * (self.n_inputs + 1) + jnp.arange(width)[None]]
+
+    def columns(self, state: PyTree, x: Array) -> Array:
+        return super().columns(state, x) * jnp.sqrt(len(self.absent) / (~self.absent).sum()).astype(x.dtype)
+
+
+def padded_basis(basis: Any, size: int | None, n_inputs: int, padded_inputs: int) -> PaddedBasis:
+    """`basis`, or `None`, with the shape that it would have at a larger `degree` or `count`, and with more inputs."""
+    absent_inputs = np.arange(padded_inputs) >= n_inputs
+    if basis is None or size is None:
+        return PaddedBasis(as_basis(None), absent_inputs)
+    if isinstance(basis, Polynomial):
+        exponents = (widest := Polynomial(size)).exponents(padded_inputs)
+        return PaddedBasis(widest, (exponents.sum(axis=0) > basis.degree) | exponents[absent_inputs].any(axis=0))
+    absent = np.arange(size) >= basis.count
+    if isinstance(basis, GaussianBumps):  # the added bumps go on past `high`, at the same spacing
+        spacing = (basis.high - basis.low) / max(basis.count - 1, 1)
+        widest = replace(basis, count=size, high=basis.high + spacing * (size - max(basis.count, 2)))
+        return PaddedBasis(widest, (absent_inputs[:, None] | absent[None]).ravel())
+    widest = replace(basis, count=size, scale=basis.scale * (padded_inputs / n_inputs) ** 0.5)
+    return _PaddedRandomFeatures(widest, absent, np.int32(n_inputs))

@@ -1,0 +1,87 @@
+"""A cell of a study, and how a family of sources that differ only in size gets its cells."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsl.core.compiled import call_compiled
+from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.core.precision import full_precision
+from jaxsl.fitters.base import Survey
+from jaxsl.models import traits
+from jaxsl.models.base import Model
+from jaxsl.sources import padded
+from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.problems import has_nested_draws
+from jaxsl.sources.resampled import Resampled, sets_per_replicate
+from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.draws import Unpadded
+from jaxsl.studies.shared.losses import Loss
+from jaxsl.studies.shared.sampling import first_draws, training_shape
+
+
+class Cell(NamedTuple):
+    """One source and one model of the grid."""
+
+    source: Source
+    model: Model
+    test: TestSet
+    survey: Survey
+    functions: tuple[Fingerprint | None, Fingerprint | None]
+    """Of the user's code in the source, and in the model."""
+    draws: tuple[Any, ...]
+    """For the job that fits it."""
+
+    def check_unchanged(self) -> None:
+        """Before fitting the cell again, long after the study."""
+        with full_precision():
+            now = *probes.of_sources([self.source]), *probes.of_models([self.model], self.survey)
+        probes.refuse_changes(self.functions, now, "the study was run", "run the study again")
+
+
+def cells_of(family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int) -> list[list[Cell]]:
+    """By source, and then by model. Drawing a survey takes a compilation, so the largest source's serves all."""
+    largest = padded.largest_of(family)
+    drawn = first_draws(largest, seed)
+    cells = [_cells(source, models, loss, dtype, *_as_for(source, largest, *drawn)) for source in family]
+    if len(family) > 1 and any(traits.levels_by_column(cell.model) for cell in cells[0]):
+        # A model's categories are those that its survey holds, so each source must have its own.
+        return [_cells(source, models, loss, dtype, *first_draws(source, seed)) for source in family]
+    return cells
+
+
+def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: int) -> tuple[TestSet, TrainingSet, int]:
+    """The first draws of the largest source, cut down to those of this one."""
+    if source is largest:
+        return test, rows, n
+    if d := padded.size_of(source).columns:
+        narrower = padded.narrower(source, largest)
+        x, target = jax.device_get(call_compiled(padded.Narrower.inputs_and_truth, narrower, test.x))
+        test, rows = test._replace(x=x[:, :d].copy(), target=target), rows._replace(x=rows.x[:, :d])
+    elif not has_nested_draws(source) and type(source) is not Resampled:
+        _check_widths(test, training_shape(source)[1])
+    return test, rows, source.n_train
+
+
+def _cells(
+    source: Source, models: Sequence[Model], loss: Loss, dtype: str, test: TestSet, rows: TrainingSet, n_train: int
+) -> list[Cell]:
+    _check_widths(test, rows.x.shape[1])
+    schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
+    models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
+    for model in models:
+        traits.check_labels(model, classes or None)
+        traits.check_categories(model, test.x, "The test set", schema)  # `bind` sees only the training rows
+    pooled = type(source) is Resampled and sets_per_replicate(source) == 1
+    survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, classes=classes or None)
+    (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey)
+    draws = (Unpadded(source, probes.keys_of([of_source])),)
+    pairs = zip(models, of_models, strict=True)
+    return [Cell(source, model, test, survey, (of_source, of_model), draws) for model, of_model in pairs]
+
+
+def _check_widths(test: TestSet, n_inputs: int) -> None:
+    if test.x.shape[1] != n_inputs:
+        raise ValueError(f"x_test has {test.x.shape[1]} column(s), but the training inputs have {n_inputs}.")
