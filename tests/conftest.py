@@ -7,7 +7,7 @@ import jax
 import pytest
 import threadpoolctl
 
-from jaxsl.engine import runner
+from jaxsl.fitters.table import FAST_PATHS
 from tests import shape_checks
 
 # The tests spend their time tracing and compiling, not running, and already use every core.
@@ -58,10 +58,15 @@ def compilations():
 
 
 @pytest.fixture
-def jobs_run(monkeypatch):
-    """The jobs that the engine sets to work, in order."""
-    seen, start = [], runner._Stage.__init__
-    monkeypatch.setattr(
-        runner._Stage, "__init__", lambda self, job, *rest: (seen.append(job), start(self, job, *rest))[1]
-    )
-    return seen
+def keep_only(monkeypatch):
+    """A function that leaves a model's fast path with one named fitter. What that declines goes to the plain fitter."""
+
+    def keep(model_type, name):
+        entry = FAST_PATHS[model_type]
+
+        def fitters(models, survey):
+            return [fitter for fitter in entry.fitters(models, survey) if fitter.name == name]
+
+        monkeypatch.setitem(FAST_PATHS, model_type, entry._replace(fitters=fitters))
+
+    return keep

@@ -17,6 +17,7 @@ from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.selection import validation
 from jaxsl.studies.selection.result import CrossValidation
+from tests.regression_oracles import ridge_predictions
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(62, 4)) * [1, 2, 0.5, 1] + [0, 5, -3, 0]
@@ -56,21 +57,12 @@ class Fragile(sl.Model):
 
 
 def by_refitting(x, y, pairs, penalties=L2, weights=None, standardize=False):
-    """Validation and training errors, as (2, penalties, folds), from least squares on augmented rows."""
+    """Validation and training errors, as (2, penalties, folds), from a fit by scikit-learn to each training fold."""
     weights, found = np.ones(len(y)) if weights is None else weights, []
     for train, test in pairs:
-        w = weights[train]
-        centre, level = np.average(x[train], 0, w), np.average(y[train], 0, w)
-        spread = np.sqrt(np.average((x[train] - centre) ** 2, 0, w))
-        z = (x - centre) / np.where(spread > 0, spread, 1)
         for l2 in penalties:
-            penalty = np.sqrt(l2) * np.diag(
-                np.ones_like(spread) if standardize else 1 / np.where(spread > 0, spread, 1)
-            )
-            rows = np.vstack([np.sqrt(w)[:, None] * z[train], penalty])
-            theta = np.linalg.lstsq(rows, np.r_[np.sqrt(w) * (y[train] - level), 0 * spread], rcond=1e-14)[0]
-            squares = (z @ theta + level - y) ** 2
-            found.append([np.average(squares[part], 0, weights[part]) for part in (test, train)])
+            predicted = ridge_predictions(x[train], y[train], x, weights[train], l2=l2, standardize=standardize)
+            found.append([np.average((predicted - y)[part] ** 2, 0, weights[part]) for part in (test, train)])
     return np.reshape(found, (-1, len(penalties), 2)).T
 
 
@@ -86,10 +78,6 @@ def pairs_of(splits):
 @pytest.fixture(scope="module")
 def ridge():
     return sl.cross_validate(RIDGE, X, Y, folds=FOLDS, grid={"l2": L2})
-
-
-def scorers(jobs):
-    return [type(job.scorer).__name__ for job in jobs]
 
 
 def test_auto_tables(reference, published):
@@ -111,6 +99,7 @@ def test_ridge_equals_grid_search(ridge):
     search = model_selection.GridSearchCV(
         linear_model.Ridge(), {"alpha": L2}, cv=SPLITTER, scoring="neg_mean_squared_error", return_train_score=True
     ).fit(X, Y)
+    assert ridge.fitted_by == {"ridge_fold_grams": 4}
     assert_allclose(ridge.error, -search.cv_results_["mean_test_score"], rtol=1e-10)
     assert_allclose(ridge.train_error, -search.cv_results_["mean_train_score"], rtol=1e-10)
     assert_allclose(ridge.stderr, search.cv_results_["std_test_score"] / np.sqrt(3), rtol=1e-9)
@@ -150,26 +139,26 @@ def test_a_wild_held_out_row_does_not_move_its_folds_fit(standardize):
 
 
 @pytest.mark.parametrize(("standardize", "units"), [(False, 1), (True, 1), (False, [1e5, 1, 1e-4, 1])])
-def test_gram_blocks_equal_weighted_refits(standardize, units, jobs_run):
+def test_gram_blocks_equal_weighted_refits(standardize, units):
     model = sl.LinearRegression(standardize=standardize)
     cv = sl.cross_validate(model, X * units, Y, folds=FOLDS, grid={"l2": L2}, weights=WEIGHTS)
     errors, train_errors = by_refitting(X * units, Y, SPLITTER.split(), L2, WEIGHTS, standardize)
     assert_allclose(cv.fold_errors, errors, rtol=1e-9)
     assert_allclose(cv.train_error, train_errors.mean(axis=1), rtol=1e-9)
-    assert scorers(jobs_run) == ["_FromBlocks"]
+    assert cv.fitted_by == {"ridge_fold_grams": 4}
 
 
-def test_a_fold_of_deficient_rank_falls_back(jobs_run):
+def test_a_fold_of_deficient_rank_falls_back():
     x = X.copy()
     x[FOLDS != 1, 3] = 0
     cv = sl.cross_validate(RIDGE, x, Y, folds=FOLDS, grid={"l2": L2})
     assert_allclose(cv.fold_errors, by_refitting(x, Y, SPLITTER.split())[0], rtol=1e-9)
     assert cv.counts["rank_deficient"].tolist() == [1, 0, 0, 0, 0]
-    assert (scorers(jobs_run)[0], scorers(jobs_run)[-1]) == ("_FromBlocks", "_ByTraining")
+    assert cv.fitted_by == {"ridge_fold_grams": 3, "plain": 1}
 
 
 @pytest.mark.parametrize("lonely", [False, True])
-def test_leave_one_out_equals_refits(lonely, jobs_run):
+def test_leave_one_out_equals_refits(lonely):
     x, penalties = X.copy(), [*L2, 1e14]
     if lonely:  # row 5 alone determines a coefficient, so its leverage is 1
         x[:, 3] = np.arange(62) == 5
@@ -179,17 +168,17 @@ def test_leave_one_out_equals_refits(lonely, jobs_run):
     assert_allclose(cv.train_error, train_errors.mean(axis=1), rtol=1e-9)
     assert_allclose((cv.out_of_fold({"l2": 3.0}) - Y) ** 2, errors[2], rtol=1e-8)
     assert_allclose(cv.error[0], cv.error[1], rtol=1e-12)
-    assert (scorers(jobs_run) == ["_ByLeverage"]) != lonely
+    assert cv.fitted_by == ({"ridge_leverage": 61, "plain": 1} if lonely else {"ridge_leverage": 62})
 
 
-def test_leave_one_out_on_100_000_rows(jobs_run):
+def test_leave_one_out_on_100_000_rows():
     rng = np.random.default_rng(1)
     x = rng.normal(size=(100_000, 3))
     y = x.sum(axis=1) + rng.normal(size=len(x))
     cv = sl.cross_validate(RIDGE, x, y, folds="loo", grid={"l2": [1.0, 1e4]})
     peer = linear_model.RidgeCV([1.0, 1e4], store_cv_results=True).fit(x, y)
     assert_allclose(cv.fold_errors, peer.cv_results_.T, rtol=1e-6, atol=1e-12)
-    assert scorers(jobs_run) == ["_ByLeverage"]
+    assert cv.fitted_by == {"ridge_leverage": 100_000}
 
 
 def test_a_model_that_ignores_weights_gets_exactly_the_training_rows():
@@ -300,11 +289,19 @@ def test_a_refit_from_the_gram_matrices_equals_one_from_the_rows(noise, monkeypa
     monkeypatch.setattr(validation, "_MOST_REFITTED", 0)
     y = X.sum(axis=1) + noise * Y**2
     cv = sl.cross_validate(RIDGE, X, y, folds=FOLDS, grid={"l2": L2}, weights=WEIGHTS)
-    assert (cv._live.scorers[0].stand_in() is None) == (noise < 1)
+    assert cv.fitted_by.get("ridge_fold_grams", 0) == (0 if noise < 1 else 4)
+    rows_refitted, fit_checked = [], validation.fit_checked
+
+    def watched(model, key, data, schema, labels, dtype, equivalent_rows):
+        rows_refitted.append(len((equivalent_rows or data)[0]))
+        return fit_checked(model, key, data, schema, labels, dtype, equivalent_rows)
+
+    monkeypatch.setattr(validation, "fit_checked", watched)
     for l2 in 0.0, 30.0:
         ours, plain = cv.refit({"l2": l2}), sl.fit(sl.LinearRegression(l2=l2), X, y, WEIGHTS)
         for name in "coef", "intercept", "train_error", "total_weight", *["coef_stderr"] * (l2 == 0):
             assert_allclose(getattr(ours, name), getattr(plain, name), rtol=1e-10)
+    assert [rows == len(X) for rows in rows_refitted] == [noise < 1] * 2
 
 
 def test_new_values_compile_nothing(ridge, compilations):

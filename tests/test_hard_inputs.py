@@ -143,10 +143,13 @@ class Mean(sl.Model):
         return jnp.full(len(x), params)
 
 
-@pytest.mark.parametrize("model", [Mean(), sl.LinearRegression(sl.Polynomial(0))], ids=["plain", "shortcut"])
-def test_a_small_variance_about_a_large_mean_in_float32(model):
+@pytest.mark.parametrize(
+    ("model", "fitter"), [(Mean(), "plain"), (sl.LinearRegression(sl.Polynomial(0)), "ridge_gram_schmidt")]
+)
+def test_a_small_variance_about_a_large_mean_in_float32(model, fitter):
     source = sl.Simulated(lambda x: 1e4 + x[:, 0], np.zeros(4), 0.2)
     study = sl.bias_variance(model, source, replicates=20_000, dtype="float32")
+    assert study.fitted_by == {fitter: 20_000}
     assert abs(study.variance - 0.01) < 4 * 0.01 * np.sqrt(2 / 20_000)
 
 

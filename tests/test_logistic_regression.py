@@ -207,34 +207,37 @@ def test_a_classifier_refuses_continuous_labels():
 
 
 class PlainLogistic(sl.LogisticRegression):
-    def shortcuts(self, cells, setting):
-        return []
+    """A subclass has no fast path."""
 
 
 @pytest.mark.parametrize(
-    ("n_classes", "options", "scheme"),
-    [(2, {}, {}), (3, {"standardize": True}, {}), (2, {"penalize_intercept": True}, {"n_train": 14})],
+    ("n_classes", "options", "scheme", "fitter"),
+    [
+        (2, {}, {}, "logistic_warm_start"),
+        (3, {"standardize": True}, {}, "logistic_warm_start"),
+        (2, {"penalize_intercept": True}, {"n_train": 14}, "logistic_newton"),
+    ],
 )
-def test_shortcuts_agree_with_the_plain_path(n_classes, options, scheme):
+def test_fast_paths_agree_with_the_plain_path(n_classes, options, scheme, fitter):
     source = sl.Resampled(*overlapping(n_classes), weights=1 + np.arange(120) % 2, **scheme)
     fast, plain = (
         sl.bias_variance(model(**options), source, grid={"l2": [3.0, 0.0]}, loss="brier", replicates=64)
         for model in (sl.LogisticRegression, PlainLogistic)
     )
+    assert (fast.fitted_by, plain.fitted_by) == ({fitter: 64}, {"plain": 64})
     assert {s: c.tolist() for s, c in fast.counts.items()} == {s: c.tolist() for s, c in plain.counts.items()}
     np.testing.assert_allclose(fast.pointwise.error, plain.pointwise.error, atol=1e-7)
     np.testing.assert_allclose(fast.train_error, plain.train_error, atol=1e-8)
 
 
 @pytest.mark.parametrize("rare", [False, True], ids=["near the whole fit", "a column that a fold lacks"])
-def test_folds_of_many_rows_equal_refits(rare, jobs_run):
+def test_folds_of_many_rows_equal_refits(rare):
     rng, folds = np.random.default_rng(0), np.arange(900) % 3
     X = np.column_stack([rng.normal(size=900), np.isin(np.arange(900), [0, 3, 6]) if rare else rng.normal(size=900)])
     y = (X[:, 0] + rng.logistic(size=900) > 0).astype(int)
     y[[0, 3, 6]] = 0, 1, 1
     cv = sl.cross_validate(sl.LogisticRegression(), X, y, folds=folds, grid={"l2": [1e-6, 30.0]}, loss="log")
-    assert type(jobs_run[0].scorer.way).__name__ == "_VeryNearTheWholeFit"
-    assert (len(jobs_run) > 1) == rare
+    assert cv.fitted_by["logistic_fixed_hessian"] == (2 if rare else 3)
     for (i, l2), fold in itertools.product(enumerate(cv.axes["l2"]), range(3)):
         peer = linear_model.LogisticRegression(C=1 / (2 * l2), solver="newton-cholesky", tol=1e-13)
         proba = peer.fit(X[folds != fold], y[folds != fold]).predict_proba(X[folds == fold])

@@ -77,8 +77,10 @@ class Level(eqx.Module):
 def test_a_grid_over_training_time_equals_separate_runs(model, source, grid):
     (key, limits), *rest = grid.items()
     study = sl.bias_variance(model, source, grid=grid, replicates=64)
+    assert study.fitted_by == {"descent_snapshots": 64}
     for i, limit in enumerate(limits):
         alone = sl.bias_variance(model, source, grid={key: [limit]} | dict(rest), replicates=64)
+        assert alone.fitted_by == {"plain": 64}
         for term in "bias2", "variance", "train_error":
             np.testing.assert_allclose(getattr(study, term)[i], getattr(alone, term)[0], rtol=1e-9, atol=1e-14)
         assert all(np.array_equal(study.counts[status][i], alone.counts[status][0]) for status in sl.Status)

@@ -118,10 +118,11 @@ def test_the_gradient_in_the_weights_equals_finite_differences(columns, x64):
 
 
 def test_folds_and_bootstraps_equal_those_without_the_redundant_columns():
-    for run in (
-        lambda x: sl.cross_validate(sl.LDA(), x, Y, loss="log"),
-        lambda x: sl.bias_variance(sl.QDA(), sl.Resampled(x, Y, x[:9], Y[:9]), replicates=16, loss="brier"),
+    for fitter, run in (
+        ("lda", lambda x: sl.cross_validate(sl.LDA(), x, Y, loss="log")),
+        ("qda", lambda x: sl.bias_variance(sl.QDA(), sl.Resampled(x, Y, x[:9], Y[:9]), replicates=16, loss="brier")),
     ):
         full, reduced = run(X), run(X[:, KEPT])
+        assert (list(full.fitted_by), list(reduced.fitted_by)) == (["plain"], [fitter])
         assert full.counts["rank_deficient"] == reduced.counts["converged"] > 0
         assert_allclose([full.error, full.train_error], [reduced.error, reduced.train_error], rtol=1e-8)

@@ -115,6 +115,7 @@ def test_the_default_classifier_is_scikit_learns_logistic_regression():
 def test_an_estimator_sees_the_training_sets_of_a_jaxsl_model(source):
     models = {"theirs": make_pipeline(Ridge(fit_intercept=False)), "ours": SmallRidge()}
     study = sl.bias_variance(models, source, grid={"ridge__alpha": [9, 1]}, replicates=70)
+    assert set(study.fitted_by) == {"scikit-learn", "plain"}
     for term in study.variance, study.error, study.train_error, study.stderr.variance:
         assert term[0, 1] == pytest.approx(term[1, 1], rel=1e-9)
         assert term[0, 0] != pytest.approx(term[1, 0], rel=1e-3)

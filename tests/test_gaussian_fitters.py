@@ -1,33 +1,52 @@
+"""The fitters for LDA, QDA and the nearest mean give the answers of `train` and `apply`."""
+
 import jax
 import numpy as np
 import pytest
 import scipy.special
-from jaxsl.studies.shared.blocks import Plain
 from sklearn.datasets import load_breast_cancer
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.model_selection import PredefinedSplit, cross_val_score
 
 import jaxsl as sl
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema
-from jaxsl.core.stacks import Stack
 from jaxsl.fitters.base import Survey
+from jaxsl.fitters.plain import Plain
+from jaxsl.fitters.table import FAST_PATHS
+from jaxsl.fitters.training_sets import DrawnSets
+from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.losses import LOSSES
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-def _run(way, *arguments):
-    return way(*arguments)
+FITTERS = {sl.LDA: "lda", sl.QDA: "qda", sl.NearestMean: "nearest_mean"}
 
 
-def both_ways(cells, x, y, weights, loss, dtype="float64"):
-    """The shortcut's outcome and the plain path's, for the same weightings of the rows."""
+class Reweighted(DrawnSets):
+    """Training sets that each hold every row of the pool, with weights of their own."""
+
+    def pool_weights(self):
+        return self.data.weights
+
+
+def fit_reweighted(fitter, keys, data):
+    return fitter(Reweighted(keys, data))
+
+
+def fast_and_plain(cells, x, y, weights, loss, dtype="float64"):
+    """The fits of the fast path and those of the plain fitter, for the same weightings of the rows."""
     x_test, n_classes = x[::7] + 0.1 * x.std(axis=0), int(y.max()) + 1
     cells = [cell.bind(Schema(None, (None,) * x.shape[1]), x, n_classes, dtype) for cell in cells]
-    (way,) = cells[0].shortcuts(cells, Survey(x, y, np.ones(len(x)), True, len(x), x_test, LOSSES[loss]))
-    keys, stacked = jax.random.split(jax.random.key(0), len(weights)), [np.stack([a] * len(weights)) for a in (x, y)]
-    plain = Plain(Stack(cells), x_test, LOSSES[loss], dtype)
-    outcomes = call_compiled(_run, way, keys, None, None, weights), call_compiled(_run, plain, keys, *stacked, weights)
-    return jax.device_get(outcomes)
+    survey = Survey(x, y, np.ones(len(x)), pooled=True, n_train=len(x), x_test=x_test, loss=LOSSES[loss], dtype=dtype)
+    (fast,) = FAST_PATHS[type(cells[0])].fitters(cells, survey)
+    assert fast.name == FITTERS[type(cells[0])]
+    keys = jax.random.split(jax.random.key(0), len(weights))
+    data = TrainingSet(np.stack([x] * len(weights)), np.stack([y] * len(weights)), weights)
+    return [
+        jax.device_get(call_compiled(fit_reweighted, fitter, keys, data)) for fitter in (fast, Plain(cells, survey))
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +70,9 @@ def three_classes():
     ],
     ids=["lda", "qda", "nearest"],
 )
-def test_shortcut_agrees_with_train_and_declines_what_is_singular(cells, three_classes):
-    fast, plain = both_ways(cells, *three_classes, "log")
-    assert fast.done.tolist() == [True] * 5 + [False]
+def test_the_fast_path_agrees_with_train_and_declines_what_is_singular(cells, three_classes):
+    fast, plain = fast_and_plain(cells, *three_classes, "log")
+    assert fast.accepted.tolist() == [True] * 5 + [False]
     assert [sl.Status.from_code(code) for code in fast.status[2:5, 0]] == ["converged", *["missing_class"] * 2]
     np.testing.assert_array_equal(fast.status[:5], plain.status[:5])
     np.testing.assert_allclose(fast.predictions[:5], plain.predictions[:5], rtol=1e-8, atol=1e-8)
@@ -61,24 +80,25 @@ def test_shortcut_agrees_with_train_and_declines_what_is_singular(cells, three_c
 
 
 @pytest.mark.parametrize(("model", "dtype"), [(sl.LDA(), "float64"), (sl.QDA(), "float64"), (sl.LDA(), "float32")])
-def test_shortcut_votes_as_train_does_on_unscaled_data(model, dtype):
+def test_the_fast_path_votes_as_train_does_on_unscaled_data(model, dtype):
     x, y = load_breast_cancer(return_X_y=True)
     weights = np.random.default_rng(1).poisson(1.0, (4, len(x))).astype(float)
     weights[2, y == 0] = weights[3, y == 1] = 0
-    fast, plain = both_ways([model], x, y, weights, "zero_one", dtype)
-    assert fast.done[:2].all()
-    np.testing.assert_array_equal(fast.predictions.argmax(-1)[fast.done], plain.predictions.argmax(-1)[fast.done])
-    proba = scipy.special.softmax(fast.predictions[fast.done], axis=-1), np.exp(plain.predictions[fast.done])
+    fast, plain = fast_and_plain([model], x, y, weights, "zero_one", dtype)
+    assert fast.accepted[:2].all()
+    np.testing.assert_array_equal(
+        fast.predictions.argmax(-1)[fast.accepted], plain.predictions.argmax(-1)[fast.accepted]
+    )
+    proba = scipy.special.softmax(fast.predictions[fast.accepted], axis=-1), np.exp(plain.predictions[fast.accepted])
     np.testing.assert_allclose(*proba, rtol=0, atol=1e5 * np.finfo(dtype).eps)  # the condition number is about 1e5
-    np.testing.assert_allclose(fast.train_error[fast.done], plain.train_error[fast.done], atol=1e-12)
+    np.testing.assert_allclose(fast.train_error[fast.accepted], plain.train_error[fast.accepted], atol=1e-12)
 
 
 class PlainQDA(sl.QDA):
-    def shortcuts(self, cells, setting):
-        return []
+    """A subclass has no fast path."""
 
 
-def test_two_positives_in_twenty_rows_give_the_same_study_both_ways():
+def test_two_positives_in_twenty_rows_give_the_same_study_on_both_paths():
     x, y = np.random.default_rng(2).normal(size=(20, 1)), np.arange(20) < 2
     study = sl.bias_variance({"fast": sl.QDA(), "plain": PlainQDA()}, sl.Resampled(x, y), replicates=400, loss="log")
     for counts in study.counts.values():
@@ -86,14 +106,18 @@ def test_two_positives_in_twenty_rows_give_the_same_study_both_ways():
     lacks_both, lacks_one = 0.9**20, 2 * (0.95**20 - 0.9**20)
     for status, chance in ("missing_class", lacks_both), ("singular", lacks_one):
         assert abs(study.counts[status][0] - 400 * chance) < 4 * np.sqrt(400 * chance * (1 - chance))
+    declined = study.counts["singular"][0]
+    assert study.fitted_by == {"qda": 400 - declined, "plain": 400 + declined}
     np.testing.assert_allclose(*study.train_error, rtol=1e-9)
     np.testing.assert_allclose(*study.pointwise.error, rtol=1e-7, atol=1e-12)
     assert np.isposinf(study.error).all()
     assert "stratify=True" in str(study)
 
 
-def test_a_shortcut_compiles_for_a_chunk_of_a_few_folds():
+def test_a_fast_path_compiles_for_a_chunk_of_a_few_folds():
     y = np.arange(60) % 3
     X, folds = np.random.default_rng(0).normal(size=(60, 2)) + y[:, None], np.arange(60) % 4
-    expected = [np.mean(sl.fit(sl.LDA(), X, y, folds != f).predict(X[folds == f]) != y[folds == f]) for f in range(4)]
-    np.testing.assert_allclose(sl.cross_validate(sl.LDA(), X, y, folds=folds).fold_errors, expected)
+    accuracy = cross_val_score(LinearDiscriminantAnalysis(solver="lsqr"), X, y, cv=PredefinedSplit(folds))
+    cv = sl.cross_validate(sl.LDA(), X, y, folds=folds)
+    assert cv.fitted_by == {"lda": 4}
+    np.testing.assert_allclose(cv.fold_errors, 1 - accuracy)

@@ -31,21 +31,25 @@ def sgd(**options):
             {"weights": WEIGHTS},
             {"max_epochs": [1, 9]},
         ),
-        (sl.LogisticRegression, {"solver": sgd(batch_size=4), "l2": 0.5}, Y > 0, {"scheme": "subsample"}, None),
+        (sl.LogisticRegression, {"solver": sgd(batch_size=4)}, Y > 0, {"scheme": "subsample"}, {"l2": [0.5]}),
     ],
     ids=["penalties", "weights and epochs", "batches"],
 )
-def test_shared_rows_agree_with_the_plain_path(kind, options, y, sampling, grid, jobs_run):
-    class Plain(kind):
-        def shortcuts(self, cells, setting):
-            return []
+def test_shared_rows_agree_with_the_plain_path(kind, options, y, sampling, grid):
+    class Subclass(kind):
+        """Its `train` is never given the shared rows."""
 
     source, loss = sl.Resampled(X, y, X[1:3], y[1:3], **sampling), "log" if y.dtype == bool else None
-    fast, plain = (sl.bias_variance(m(**options), source, grid=grid, loss=loss, replicates=40) for m in (kind, Plain))
-    assert [job.way.pooled for job in jobs_run[:2]] == [True, False]
-    assert_allclose(fast.pointwise.variance, plain.pointwise.variance, rtol=1e-9)
-    assert_allclose([fast.error, fast.train_error], [plain.error, plain.train_error], rtol=1e-9)
-    assert fast.to_dict()["counts"] == plain.to_dict()["counts"]
+    fast = sl.bias_variance(kind(**options), source, grid=grid, loss=loss, replicates=40)
+    assert fast.fitted_by == {"descent_snapshots": 40}
+    # One run serves a grid over epochs even for a subclass, so each cell gets a study of its own.
+    ((key, values),) = grid.items()
+    for i, value in enumerate(values):
+        plain = sl.bias_variance(Subclass(**options), source, grid={key: [value]}, loss=loss, replicates=40)
+        assert plain.fitted_by == {"plain": 40}
+        assert_allclose(fast.pointwise.variance[i], plain.pointwise.variance[0], rtol=1e-9)
+        assert_allclose([fast.error[i], fast.train_error[i]], [plain.error[0], plain.train_error[0]], rtol=1e-9)
+        assert [fast.counts[status][i] for status in sl.Status] == [plain.counts[status][0] for status in sl.Status]
 
 
 def test_a_shuffle_is_uniform_and_the_same_in_a_batch():

@@ -1,4 +1,6 @@
-"""Each fast way of fitting a grid of least-squares models gives the answers of `train` and `apply`."""
+"""Each fitter for a grid of least-squares models gives the answers of `train` and `apply`."""
+
+import contextlib
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsl as sl
+from jaxsl.fitters.training_sets import Resamples
 from tests.regression_oracles import OPTIONS, decompose, name_of, powers, ridge_predictions, training_sets
 
 RNG = np.random.default_rng(0)
@@ -21,23 +24,8 @@ NESTED = {"degree": [3, 0, 1], "l2": [0.5, 0.0, 20.0]}
 SHARED_FRAME = [OPTIONS[i] for i in (1, 2, 3, 7)]
 
 
-class Plain(sl.LinearRegression):
-    def shortcuts(self, cells, setting):
-        return []
-
-
-class Only(sl.LinearRegression):
-    """Uses one named shortcut, and fails the comparison if any training set is declined."""
-
-    way: str = eqx.field(static=True, default="")
-
-    def shortcuts(self, cells, setting):
-        (chosen,) = [way for way in super().shortcuts(cells, setting) if type(way).__name__ == self.way]
-        assert chosen.pooled == (setting.pooled and self.way != "_Orthogonalised")
-        return [chosen]
-
-    def train(self, key, x, y, weights=None):
-        raise AssertionError("The shortcut declined a training set.")
+class PlainRidge(sl.LinearRegression):
+    """A subclass has no fast path."""
 
 
 def assert_same(fast, plain, rtol=1e-8):
@@ -50,8 +38,8 @@ def assert_same(fast, plain, rtol=1e-8):
         assert_array_equal(fast.counts[status], plain.counts[status])
 
 
-def assert_matches_numpy(study, index, source, basis, **options):
-    """`train` itself is held to the same formula, which needs no compiling for each option."""
+def assert_matches_scikit_learn(study, index, source, basis, **options):
+    """`train` itself is held to the same peer, which needs no compiling for each option."""
     predictions, errors = [], []
     for x, y, weights in zip(*training_sets(source, REPLICATES), strict=True):
         both = ridge_predictions(basis(x), y, basis(np.vstack([x, study.x_test])), weights, **options)
@@ -64,16 +52,33 @@ def assert_matches_numpy(study, index, source, basis, **options):
 
 @pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
 @pytest.mark.parametrize(
-    ("way", "source"),
-    [("_Cholesky", POOLED), ("_Cholesky", FRESH), ("_Orthogonalised", POOLED)],
-    ids=["pooled cholesky", "cholesky", "orthogonalised"],
+    ("fitter", "source"),
+    [("ridge_cholesky", POOLED), ("ridge_cholesky", FRESH), ("ridge_gram_schmidt", POOLED)],
+    ids=["pooled cholesky", "cholesky", "gram-schmidt"],
 )
-def test_nested_degrees_and_penalties(way, source, options):
-    grid = NESTED | {"l2": [0.0]} if way == "_Orthogonalised" and options["standardize"] else NESTED
-    study = sl.bias_variance(Only(sl.Polynomial(1), way=way, **options), source, grid=grid, replicates=REPLICATES)
+def test_nested_degrees_and_penalties(fitter, source, options, keep_only):
+    grid = NESTED | {"l2": [0.0]} if fitter == "ridge_gram_schmidt" and options["standardize"] else NESTED
+    keep_only(sl.LinearRegression, fitter)
+    study = sl.bias_variance(sl.LinearRegression(sl.Polynomial(1), **options), source, grid=grid, replicates=REPLICATES)
+    assert study.fitted_by == {fitter: REPLICATES}
     for i, j in np.ndindex(study.shape):
         degree, l2 = grid["degree"][i], grid["l2"][j]
-        assert_matches_numpy(study, (i, j), source, lambda x, degree=degree: powers(x, degree), l2=l2, **options)
+        assert_matches_scikit_learn(study, (i, j), source, lambda x, degree=degree: powers(x, degree), l2=l2, **options)
+
+
+@pytest.mark.parametrize(
+    ("fitter", "source", "reads_pool"),
+    [("ridge_cholesky", POOLED, True), ("ridge_cholesky", FRESH, False), ("ridge_gram_schmidt", POOLED, False)],
+)
+def test_only_cholesky_on_resamples_reads_the_pool(fitter, source, reads_pool, keep_only, monkeypatch):
+    def unavailable(self):
+        raise LookupError
+
+    keep_only(sl.LinearRegression, fitter)
+    monkeypatch.setattr(Resamples, "pool_weights", unavailable)
+    # No other test has this degree, so the program is traced here.
+    with pytest.raises(LookupError) if reads_pool else contextlib.nullcontext():
+        assert sl.bias_variance(sl.LinearRegression(sl.Polynomial(4)), source, replicates=8).fitted_by == {fitter: 8}
 
 
 def bumps(x, width=0.15):
@@ -82,38 +87,46 @@ def bumps(x, width=0.15):
 
 @pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
 def test_a_path_of_penalties(options):
-    model = Only(sl.GaussianBumps(14, 0.15, 1, 3), way="_Path", **options)
+    model = sl.LinearRegression(sl.GaussianBumps(14, 0.15, 1, 3), **options)
     study = sl.bias_variance(model, POOLED, grid={"l2": PENALTIES}, replicates=REPLICATES)
+    assert study.fitted_by == {"ridge_path": REPLICATES}
     for i, l2 in enumerate(PENALTIES):
-        assert_matches_numpy(study, i, POOLED, bumps, l2=l2, **options)
+        assert_matches_scikit_learn(study, i, POOLED, bumps, l2=l2, **options)
 
 
 @pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[6]], ids=name_of)
 def test_options_that_share_no_frame(options):
     study = sl.bias_variance(sl.LinearRegression(l2=2.0, **options), POOLED, replicates=REPLICATES)
-    assert_matches_numpy(study, (), POOLED, lambda x: x, l2=2.0, **options)
+    assert study.fitted_by == {"plain": REPLICATES}
+    assert_matches_scikit_learn(study, (), POOLED, lambda x: x, l2=2.0, **options)
 
 
 @pytest.mark.parametrize(
-    ("basis", "source", "grid"),
+    ("basis", "source", "grid", "fitter"),
     [
-        (sl.GaussianBumps(14, 0.08), FRESH, {"l2": PENALTIES}),
-        (sl.Polynomial(1), sl.problems.sine(n_train=14, n_test=48), {"degree": [2, 9]}),
-        (sl.Polynomial(2), sl.Resampled(X, Y), {"l2": [0.0, 1.0]}),
+        (sl.GaussianBumps(14, 0.08), FRESH, {"l2": PENALTIES}, "ridge_path"),
+        (sl.Polynomial(1), sl.problems.sine(n_train=14, n_test=48), {"degree": [2, 9]}, "ridge_gram_schmidt"),
+        (sl.Polynomial(2), sl.Resampled(X, Y), {"l2": [0.0, 1.0]}, "ridge_cholesky"),
     ],
     ids=["path", "ill-conditioned", "out of bag"],
 )
-def test_every_result_agrees_with_the_plain_path(basis, source, grid):
-    fast, plain = (sl.bias_variance(m(basis), source, grid=grid, replicates=200) for m in (sl.LinearRegression, Plain))
+def test_every_result_agrees_with_the_plain_path(basis, source, grid, fitter):
+    fast, plain = (
+        sl.bias_variance(m(basis), source, grid=grid, replicates=200) for m in (sl.LinearRegression, PlainRidge)
+    )
+    assert (fast.fitted_by, list(plain.fitted_by)) == ({fitter: 200}, ["plain"])
     assert_same(fast, plain, rtol=1e-6)
 
 
 def test_rank_deficient_resamples_fall_through_to_the_plain_path():
     rare = np.column_stack([X, np.arange(60) == 0])
     source = sl.Resampled(rare, Y, rare[:12], Y[:12])
-    fast, plain = (sl.bias_variance(model(), source, replicates=200) for model in (sl.LinearRegression, Plain))
+    fast, plain = (sl.bias_variance(model(), source, replicates=200) for model in (sl.LinearRegression, PlainRidge))
     assert_same(fast, plain)
-    assert fast.counts["rank_deficient"] == (training_sets(source, 200)[0][:, :, 1] == 0).all(axis=1).sum() > 40
+    deficient = (training_sets(source, 200)[0][:, :, 1] == 0).all(axis=1).sum()
+    assert fast.counts["rank_deficient"] == deficient > 40
+    assert fast.fitted_by == {"ridge_cholesky": 200 - deficient, "plain": deficient}
+    assert plain.fitted_by == {"plain": 200}
 
 
 def test_float32_agrees_with_float64():
@@ -144,15 +157,16 @@ def test_cells_whose_bases_differ_in_value_keep_their_own_columns(basis, key, va
     grid = {key: values, "l2": PENALTIES}
     study = sl.bias_variance(sl.LinearRegression(basis), POOLED, grid=grid, replicates=REPLICATES)
     for i, value in enumerate(values):
-        assert_matches_numpy(study, (i, 1), POOLED, lambda x, value=value: columns(x, value), l2=PENALTIES[1])
+        assert_matches_scikit_learn(study, (i, 1), POOLED, lambda x, value=value: columns(x, value), l2=PENALTIES[1])
 
 
 @pytest.mark.parametrize("options", [{}, {"standardize": True}, {"intercept": False}], ids=str)
 def test_the_dual_form_when_columns_outnumber_rows(options):
     source, penalties = sl.problems.linear(n_train=8, n_features=20, n_test=10), [2.0, 0.0]
-    study = sl.bias_variance(Only(way="_Dual", **options), source, grid={"l2": penalties}, replicates=REPLICATES)
+    study = sl.bias_variance(sl.LinearRegression(**options), source, grid={"l2": penalties}, replicates=REPLICATES)
+    assert study.fitted_by == {"ridge_dual": REPLICATES}
     assert study.counts["rank_deficient"].tolist() == [0, REPLICATES]
-    assert_matches_numpy(study, 0, source, lambda x: x, l2=2.0, **options)
+    assert_matches_scikit_learn(study, 0, source, lambda x: x, l2=2.0, **options)
     predictions = [
         ridge_predictions(x, y, study.x_test, w, **options)
         for x, y, w in zip(*training_sets(source, REPLICATES), strict=True)
