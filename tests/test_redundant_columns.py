@@ -6,6 +6,7 @@ import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets
+from sklearn.covariance import shrunk_covariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxsl as sl
@@ -103,7 +104,7 @@ def test_shrinkage_keeps_every_column():
     fit = sl.fit(sl.LDA(shrinkage=0.2), X, Y)
     covariance = gaussians(sl.LDA, X)[1][0]
     assert fit.status == "converged"
-    assert_allclose(fit.covariances[0], 0.8 * covariance + 0.2 * np.trace(covariance) / 7 * np.eye(7), atol=1e-12)
+    assert_allclose(fit.covariances[0], shrunk_covariance(covariance, 0.2), atol=1e-12)
 
 
 @pytest.mark.parametrize("columns", [KEPT, range(7)], ids=["full rank", "redundant"])

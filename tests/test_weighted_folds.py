@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model, model_selection
 
@@ -49,7 +50,7 @@ def test_error_and_stderr_follow_the_formula(repeats):
     cv, count = sl.cross_validate(RIDGE, X, Y, folds=splitter, grid=GRID, weights=WEIGHTS), 5 * repeats
     errors, shares = peer_errors(splitter.split(X))
     assert_allclose(cv.error[0], shares @ errors, rtol=1e-9)
-    variance = count / (count - 1) * shares**2 @ (errors - shares @ errors) ** 2
+    variance = sm.WLS(errors, np.ones(count), shares).fit(cov_type="HC1").bse[0] ** 2
     assert_allclose(cv.stderr[0] ** 2, repeats * variance, rtol=1e-9)
     peers = [(linear_model.LinearRegression().fit(X[t], Y[t], WEIGHTS[t]), t) for t, _ in splitter.split(X)]
     train_errors = [np.average((peer.predict(X[t]) - Y[t]) ** 2, weights=WEIGHTS[t]) for peer, t in peers]
