@@ -92,6 +92,11 @@ class Fragile(sl.Model):
         return jnp.full(len(x), params)
 
 
+def test_the_first_of_equally_bad_replicates_is_the_worst():
+    constant = sl.Simulated(lambda x: x[:, 0], [1.0, 3.0], 0.0)
+    assert sl.bias_variance(Fragile(), constant, replicates=150).worst_replicate == 0
+
+
 def test_excluded_fits_are_left_out_counted_and_flagged():
     source, limits = sl.problems.sine(40, n_test=20), [0.0, 0.3, 2.0]
     xs, ys, _ = training_sets(source, 150)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model, model_selection
 from sklearn.neighbors import KNeighborsRegressor
@@ -109,6 +110,13 @@ def test_ridge_equals_grid_search(ridge):
     assert_allclose(ridge.predictions, predicted, rtol=1e-9)
     near = ridge.error <= ridge.error.min() + ridge.stderr[ridge.error.argmin()]
     assert ridge.simplest == {"l2": max(np.array(L2)[near])} != ridge.best
+
+
+def test_the_band_about_the_training_error_reaches_two_standard_errors(ridge):
+    train_errors = by_refitting(X, Y, SPLITTER.split())[1]
+    heights = ridge.plot().axes[0].collections[1].get_paths()[0].vertices[:, 1]
+    top = train_errors.mean(axis=1) + 2 * scipy.stats.sem(train_errors, axis=1)
+    assert_allclose(heights.max(), top.max(), rtol=1e-9)
 
 
 @pytest.mark.parametrize("wild", [1, 1e9])

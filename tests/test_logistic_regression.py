@@ -49,6 +49,13 @@ def test_unpenalised_fits_and_standard_errors_match_statsmodels():
     assert abs(fit.intercept.sum()) < 1e-12
 
 
+def test_weighted_standard_errors_match_statsmodels_on_repeated_rows():
+    (X, y), weights = overlapping(2), 1 + np.arange(120) % 3
+    fit = sl.fit(sl.LogisticRegression(), X, y, weights)
+    expected = sm.Logit(np.repeat(y, weights), sm.add_constant(np.repeat(X, weights, axis=0))).fit(disp=0, tol=1e-12)
+    np.testing.assert_allclose(np.r_[fit.intercept_stderr, fit.coef_stderr], expected.bse, rtol=1e-8)
+
+
 def test_linear_standard_errors_match_statsmodels():
     X, labels = overlapping(2)
     y, weights = X[:, 0] ** 2 + labels, 1 + np.arange(len(X)) % 3

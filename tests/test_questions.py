@@ -121,6 +121,7 @@ def test_a_paired_difference_has_the_standard_error_of_the_paired_t_test(paired)
     assert found.variance == pytest.approx(0.19 * means.var(ddof=1))
     assert found.stderr.variance == pytest.approx(0.19 * study.stderr.variance[0])
     assert found.train_error == pytest.approx(-0.01 * np.mean(means**2))
+    assert found.stderr.train_error == pytest.approx(0.01 * scipy.stats.sem(means**2))
     assert found.stderr.error < np.hypot(*study.stderr.error[:2]) / 2
     assert study.compare("shrunk", "plain").error == -found.error
 

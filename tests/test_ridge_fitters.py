@@ -172,3 +172,30 @@ def test_the_dual_form_when_columns_outnumber_rows(options):
         for x, y, w in zip(*training_sets(source, REPLICATES), strict=True)
     ]
     assert_allclose(study.pointwise.variance[1], np.var(predictions, axis=0, ddof=1), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("fitter", "n_rows", "penalties"), [("ridge_path", 60, PENALTIES), ("ridge_dual", 10, PENALTIES[:1])]
+)
+def test_a_weighted_resample_is_declined_if_a_column_to_standardise_is_constant(fitter, n_rows, penalties, keep_only):
+    rng = np.random.default_rng(1)
+    x = np.column_stack([rng.normal(size=(n_rows, 14)), np.arange(n_rows) == 0])
+    source = sl.Resampled(x, Y[:n_rows], x[:5] + 0.1, Y[:5], weights=rng.uniform(0.5, 2, n_rows))
+    keep_only(sl.LinearRegression, fitter)
+    model = sl.LinearRegression(standardize=True)
+    study = sl.bias_variance(model, source, grid={"l2": penalties}, replicates=REPLICATES)
+    assert_matches_scikit_learn(study, 0, source, lambda x: x, l2=penalties[0], standardize=True)
+    constant = (training_sets(source, REPLICATES)[0][:, :, -1] == 0).all(axis=1).sum()
+    assert study.fitted_by == {fitter: REPLICATES - constant, "plain": constant}
+
+
+def test_the_worst_replicate_is_found_among_the_fits_of_two_fitters():
+    rare = np.column_stack([X, np.arange(60) == 0])
+    source = sl.Resampled(rare, Y, rare[1:13], Y[1:13])
+    study = sl.bias_variance(sl.LinearRegression(), source, replicates=200)
+    assert set(study.fitted_by) == {"ridge_cholesky", "plain"}
+    xs, ys, _ = training_sets(source, 200)
+    errors = [np.mean((ridge_predictions(x, y, rare[1:13]) - Y[1:13]) ** 2) for x, y in zip(xs, ys, strict=True)]
+    assert study.worst_replicate == np.argmax(errors)
+    extremes = study.extremes()
+    assert_allclose(list(extremes.values()), np.take(errors, list(extremes)), rtol=1e-8)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsl as sl
@@ -71,6 +72,7 @@ def test_nan_leaves_a_replicate_out_and_infinity_does_not():
     large = result.values["y"][result.values["y"] > 3]
     assert_array_equal([result.used["gaps"], result.used["wild"]], [len(large), 200])
     assert_allclose(result.mean["gaps"], large.mean())
+    assert_allclose(result.stderr["gaps"], scipy.stats.sem(large))
     assert result.mean["wild"] == np.inf
     assert "left out" in str(result)
 

@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
@@ -65,3 +66,19 @@ def test_test_stderr_is_the_error_of_a_mean_over_random_points():
     assert_allclose(study.test_stderr.error, study.pointwise.error.std(ddof=1) / np.sqrt(1000))
     expected = np.sqrt(2 * 8) / 21 / np.sqrt(1000)
     assert abs(study.test_stderr.variance / expected - 1) < 3 * np.sqrt((2 + 12 / 8) / (4 * 1000))
+
+
+def test_groups_of_unequal_size_get_the_delete_m_jackknife():
+    # Busing, Meijer and van der Leeden (1999). The pseudo-values of a mean are the groups' own means.
+    predictions = np.random.default_rng(0).normal(size=(100, 1))
+    errors = predictions[:, 0] ** 2
+    groups = [errors[first::64] for first in range(64)]
+    variance = np.mean([len(group) / (100 - len(group)) * (group.mean() - errors.mean()) ** 2 for group in groups])
+    assert_allclose(sl.decompose(predictions, truth=[0.0]).stderr.error, np.sqrt(variance), rtol=1e-10)
+
+
+def test_weighted_test_points_get_the_sandwich_standard_error():
+    rng = np.random.default_rng(0)
+    predictions, y, weights = rng.normal(size=(10, 30)), rng.normal(size=30), rng.uniform(0.1, 3, 30)
+    mean = sm.WLS(((predictions - y) ** 2).mean(axis=0), np.ones(30), weights).fit(cov_type="HC1")
+    assert_allclose(sl.decompose(predictions, y, weights=weights).test_stderr.error, mean.bse[0], rtol=1e-10)

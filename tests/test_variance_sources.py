@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import jaxsl as sl
 from jaxsl.files import storage
@@ -74,6 +75,14 @@ def test_standard_errors_match_the_scatter_between_seeds():
     runs = [sl.variance_sources(Products(), OneRow(), grid=grid, replicates=16_000, seed=s) for s in range(1, 7)]
     scores = [(r.terms[n][0] - size) / r.stderr[n][0] for r in runs for n, size in zip(NAMES, SIZES, strict=True)]
     assert abs(np.std(scores) - 1) < 4 / np.sqrt(2 * len(scores))
+
+
+def test_the_standard_error_is_that_of_a_mean_over_replicates():
+    two, three = (sl.variance_sources(Products(), OneRow(), replicates=count) for count in (2, 3))
+    # Two values lie one standard error either side of their mean. The next mean then gives the third.
+    reach = two.stderr["variance"]
+    values = [two.variance - reach, two.variance + reach, 3 * three.variance - 2 * two.variance]
+    np.testing.assert_allclose(three.stderr["variance"], scipy.stats.sem(values), rtol=1e-9)
 
 
 def test_the_result_is_saved_tabulated_and_drawn(products, tmp_path):
