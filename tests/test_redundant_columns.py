@@ -6,6 +6,7 @@ import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import datasets
+from sklearn.covariance import shrunk_covariance
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxsl as sl
@@ -103,7 +104,7 @@ def test_shrinkage_keeps_every_column():
     fit = sl.fit(sl.LDA(shrinkage=0.2), X, Y)
     covariance = gaussians(sl.LDA, X)[1][0]
     assert fit.status == "converged"
-    assert_allclose(fit.covariances[0], 0.8 * covariance + 0.2 * np.trace(covariance) / 7 * np.eye(7), atol=1e-12)
+    assert_allclose(fit.covariances[0], shrunk_covariance(covariance, 0.2), atol=1e-12)
 
 
 @pytest.mark.parametrize("columns", [KEPT, range(7)], ids=["full rank", "redundant"])
@@ -118,10 +119,11 @@ def test_the_gradient_in_the_weights_equals_finite_differences(columns, x64):
 
 
 def test_folds_and_bootstraps_equal_those_without_the_redundant_columns():
-    for run in (
-        lambda x: sl.cross_validate(sl.LDA(), x, Y, loss="log"),
-        lambda x: sl.bias_variance(sl.QDA(), sl.Resampled(x, Y, x[:9], Y[:9]), replicates=16, loss="brier"),
+    for fitter, run in (
+        ("lda", lambda x: sl.cross_validate(sl.LDA(), x, Y, loss="log")),
+        ("qda", lambda x: sl.bias_variance(sl.QDA(), sl.Resampled(x, Y, x[:9], Y[:9]), replicates=16, loss="brier")),
     ):
         full, reduced = run(X), run(X[:, KEPT])
+        assert (list(full.fitted_by), list(reduced.fitted_by)) == (["plain"], [fitter])
         assert full.counts["rank_deficient"] == reduced.counts["converged"] > 0
         assert_allclose([full.error, full.train_error], [reduced.error, reduced.train_error], rtol=1e-8)
