@@ -51,7 +51,6 @@ def agrees(value, annotation):
 def checked(function):
     signature = inspect.signature(function)
 
-    @functools.wraps(function)
     def call(*args, **kwargs):
         result = function(*args, **kwargs)  # first, so that jaxsl's own error for a bad shape is the one that is seen
         values = signature.bind(*args, **kwargs).arguments | {"return": result}
@@ -64,7 +63,11 @@ def checked(function):
                     raise TypeError(f"{function.__qualname__}: {name} is not {annotation}; the arrays are {found}")
         return result
 
-    return call
+    # jaxsl tells its own functions from a user's by the name in their globals.
+    as_its_own = types.FunctionType(
+        call.__code__, globals() | {"__name__": function.__module__}, closure=call.__closure__
+    )
+    return functools.wraps(function)(as_its_own)
 
 
 def install():

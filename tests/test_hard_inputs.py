@@ -42,7 +42,7 @@ def test_lists_and_frames_are_taken_by_position():
     index = RNG.permutation(20)
     for x, y in [
         (X.tolist(), Y.tolist()),
-        (pd.DataFrame(X, index=index), pd.Series(Y, index=index[::-1])),
+        (pd.DataFrame(X, index=index), pd.Series(Y, index=index[::-1] + 20)),
         (pl.DataFrame(X), pl.Series(Y)),
         (jnp.asarray(X), jnp.asarray(Y)),
     ]:

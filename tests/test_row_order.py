@@ -76,3 +76,8 @@ def test_a_split_passed_on_as_it_comes_is_refused_with_the_right_order(x, y, tes
 def test_a_split_that_only_its_dtypes_betray_gives_a_warning():
     with pytest.warns(UserWarning, match=r"Write Resampled\(X_train, y_train"):
         sl.Resampled(*sl.train_test_split(X.a.to_numpy(), LABELS.to_numpy(), test_size=0.5))
+
+
+def test_equally_long_frames_with_plain_arrays_of_labels_are_in_the_right_order():
+    frame, y = pd.DataFrame({"a": np.arange(6.0), "b": np.arange(6.0) ** 2}), np.arange(6.0)
+    assert sl.Resampled(frame, y, frame + 1, y + 1).size == 6

@@ -37,10 +37,11 @@ def check_split_order(X: Any, y: Any, X_test: Any, y_test: Any) -> None:
     if not all(rows) or rows[:2] != rows[2:]:
         return
     kinds = [np.asarray(array).dtype.kind for array in arrays]
+    labels = [_labels(data) for data in (X, X_test, y, y_test)]
     if (
         rows[0] != rows[1]
         or _in_pairs(*map(_columns, arrays))
-        or _in_pairs(*map(_labels, (X, X_test, y, y_test)))
+        or (None not in labels and _in_pairs(*labels))
         or _in_pairs(*(kind in "biuf" for kind in kinds))  # numbers, and then text
     ):
         raise ValueError(_RIGHT_ORDER)

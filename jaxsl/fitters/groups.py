@@ -54,7 +54,7 @@ def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True
 
 def count_programs(models: Sequence[Model]) -> int:
     """The fewest compiled programs that these models need for one source."""
-    return len({_sweep_key(model)[0] for model in models})
+    return len({None if runs_on_host(model) else _sweep_key(model)[0] for model in models})
 
 
 def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:

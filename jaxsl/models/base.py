@@ -4,7 +4,7 @@ import abc
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Num, PRNGKeyArray, PyTree
 
 from jaxsl.compat.released import ReleasedModel, unless_a_field
 from jaxsl.core.arrays import training_arrays
@@ -30,13 +30,13 @@ class Model(FullPrecisionMethods, ReleasedModel):
     """True for a model with a `dtype` field, which wants float64 data so as to centre them before rounding."""
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[PyTree, Info]:
         """Fit to one training set. Weights are frequencies, and a classifier's `y` is in `0..K-1`."""
         return traits.solver(self).minimise(Objective(self, *training_arrays(x, y, weights)), key)
 
     @abc.abstractmethod
-    def apply(self, params: PyTree, x: Float[Array, "n d"]) -> Float[Array, "n *K"]:
+    def apply(self, params: PyTree, x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
         """`(n,)` predictions, or `(n, K)` log-probabilities."""
 
     def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> PyTree:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
@@ -93,7 +93,7 @@ class MLP(Model):
         return [layer(key, *shape) for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)]
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[list[Layer], Info]:
         x, y, weights = training_arrays(x, y, weights)
         layers, info = super().train(key, x, y, weights)
@@ -103,7 +103,7 @@ class MLP(Model):
         last = layers[-1]._replace(biases=jnp.where(present, layers[-1].biases, -jnp.inf))
         return [*layers[:-1], last], info._replace(status=Status.MISSING_CLASS.where(~present.all(), info.status))
 
-    def apply(self, params: list[Layer], x: Float[Array, "n d"]) -> Float[Array, "n *K"]:
+    def apply(self, params: list[Layer], x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
         x = input_matrix(x)
         for layer in params[:-1]:
             x = as_activation(self.activation)(layer(x))

@@ -196,7 +196,7 @@ class BeliefNetwork(Classifier, Queries):
         return positions, jnp.stack([known for _, known in found.values()]).all(axis=0)
 
     def train(
-        self, key: PRNGKeyArray, x: Num[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[tuple[Array, ...], Info]:
         """The parameters are the tables' logarithms. Unless the model is bound, `x` holds state numbers."""
         x, y, weights = training_arrays(x, y, weights)
@@ -217,7 +217,7 @@ class BeliefNetwork(Classifier, Queries):
                 )
         return tuple(tables), Info(status)
 
-    def apply(self, params: tuple[Array, ...], x: Num[Array, "n d"]) -> Float[Array, "n K"]:
+    def apply(self, params: tuple[Array, ...], x: Num[Array, "n *d"]) -> Float[Array, "n K"]:
         """With every other variable observed, only the tables that hold the target matter."""
         positions, known = self._locate(input_matrix(x))
         target = self._target_node.family[-1]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.core.precision import never_tf32
 from jaxsl.models.generative.gaussian import nearness_to_singular, rounding_variance
 from jaxsl.solvers.whitening import whitener
 
@@ -105,6 +106,7 @@ def _with_derivative(covariances: Array, v: Array) -> Array:
 
 
 @_with_derivative.defjvp
+@never_tf32
 def _whitener_derivative(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     v = _with_derivative(*primals)
     upper = jnp.triu(v)

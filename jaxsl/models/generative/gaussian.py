@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
 from jaxsl.models.classifier import Classifier, membership
@@ -113,7 +113,7 @@ class GaussianClassifier(Classifier):
         """The priors, or `None` to take the classes' shares of the weight."""
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[GaussianParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         model = self.counting_classes(y)
@@ -127,7 +127,7 @@ class GaussianClassifier(Classifier):
         status = Status.DIVERGED.where(~jnp.isfinite(moments.squares()[1]).all(), status)
         return GaussianParams(moments.means, whitener, log_or_never(moments.counts), moments.centre), Info(status)
 
-    def apply(self, params: GaussianParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
+    def apply(self, params: GaussianParams, x: Num[Array, "n *d"]) -> Float[Array, "n K"]:
         return jax.nn.log_softmax(self.discriminants(params, x))
 
     def discriminants(self, params: GaussianParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_real, is_traced, real
@@ -91,7 +91,7 @@ class NaiveBayes(GaussianClassifier):
         return jnp.where(variances > 0, jax.lax.rsqrt(nonzero(variances)), 0), singular
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[GaussianParams, Info]:
         levels = self._known_levels(x)
         x, y, weights = training_arrays(x, y, weights)
@@ -123,7 +123,7 @@ class NaiveBayes(GaussianClassifier):
     def log_densities(self, params: GaussianParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
         return self._log_normal(params, x) + sum(self._log_tables(params, x))
 
-    def apply(self, params: GaussianParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
+    def apply(self, params: GaussianParams, x: Num[Array, "n *d"]) -> Float[Array, "n K"]:
         return log_posterior(self._log_normal(params, x) + self.log_priors(params)[None], self._log_tables(params, x))
 
     def draw(self, params: GaussianParams, key: PRNGKeyArray, y: Int[Array, " n"]) -> Float[Array, "n d"]:

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import mean_loss, training_arrays, weighted_mean
 from jaxsl.core.trees import cast
@@ -33,7 +33,7 @@ class LinearRegression(LinearModel):
     """
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[LinearParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         y = y.astype(x.dtype)
@@ -57,10 +57,10 @@ class LinearRegression(LinearModel):
         slope, status = least_squares(*cast((*problem, self.coordinates(frame, p, x.dtype), rounding), dtype))
         return LinearParams(slope, level, frame), Info(status)
 
-    def apply(self, params: LinearParams, x: Float[Array, "n d"]) -> Float[Array, " n"]:
+    def apply(self, params: LinearParams, x: Num[Array, "n *d"]) -> Float[Array, " n"]:
         return self.scores(params, x)
 
-    def loss(self, output: Float[Array, " n"], y: Float[Array, " n"]) -> Float[Array, " n"]:
+    def loss(self, output: Float[Array, " n"], y: Array) -> Float[Array, " n"]:
         return (output - y.reshape(output.shape)) ** 2
 
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:

@@ -3,7 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
@@ -34,7 +34,7 @@ class LogisticRegression(LinearModel, Classifier):
         return () if self.n_classes in (None, 2) else (class_count(self),)
 
     def train(
-        self, key: PRNGKeyArray, x: Float[Array, "n d"], y: Array, weights: Float[Array, " n"] | None = None
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[LinearParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         model = self.counting_classes(y)
@@ -58,7 +58,7 @@ class LogisticRegression(LinearModel, Classifier):
         scores = scores if scores.ndim == 2 else jnp.stack([jnp.zeros_like(scores), scores], axis=1)
         return scores if params.mask is None else scores + params.mask[None]
 
-    def apply(self, params: LinearParams, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
+    def apply(self, params: LinearParams, x: Num[Array, "n *d"]) -> Float[Array, "n K"]:
         return log_probabilities(self.discriminants(params, x))
 
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:

@@ -22,7 +22,7 @@ from jaxsl.studies.variance.plan import Cell
 from jaxsl.studies.variance.predictions import Outputs, Predictions, prediction_job
 
 
-def _several(key: PRNGKeyArray, count: int) -> PRNGKeyArray:
+def _several(key: PRNGKeyArray, count: int) -> Key[Array, " count"]:
     """The key itself, which `replay` gives to the first set, and then others that no `split` of it yields."""
     others = jax.vmap(jax.random.fold_in, (None, 0))(key, np.arange(2**31 + 1, 2**31 + count, dtype=np.uint32))
     return jnp.concatenate([key[None], others])

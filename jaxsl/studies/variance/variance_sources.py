@@ -43,7 +43,7 @@ class _Factorial(FittingJob):
     loss: Loss
     excluded: Bool[Any, " statuses"]
 
-    def draws(self, key: PRNGKeyArray) -> tuple[PRNGKeyArray, Any]:
+    def draws(self, key: PRNGKeyArray) -> tuple[Key[Array, " fits"], Any]:
         """The learner's key and the training set of each combination. The first factor varies slowest."""
         inputs, labels, learner = (jax.random.split(stream) for stream in streams(key))
         source = self.source
