@@ -37,7 +37,7 @@ class HostStage:
         with full_precision(), np.errstate(all="ignore"):
             drawn = call_compiled(_draw, self.job.draws, np.int64(seed), np.resize(numbers, GROUPS))
             drawn = drawn if len(numbers) == GROUPS else call_compiled(take, drawn, np.arange(len(numbers)))
-            outputs, done = jax.device_get(self.job(drawn, numbers))
+            outputs, done = jax.device_get(self.job(drawn, jax.device_put(numbers)))
             new = call_compiled(
                 _tally, self.job.for_tallying(), take(outputs, place), wanted & done[place], numbers[place]
             )

@@ -56,7 +56,11 @@ def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True
 
 def count_programs(models: Sequence[Model]) -> int:
     """The fewest compiled programs that these models need for one source."""
-    return len({_sweep_key(model)[0] if basis_size(model) is None else without_basis_size(model) for model in models})
+
+    def program(model: Model) -> Hashable:
+        return _sweep_key(model)[0] if basis_size(model) is None else without_basis_size(model)
+
+    return len({None if runs_on_host(model) else program(model) for model in models})
 
 
 def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:

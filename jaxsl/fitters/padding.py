@@ -41,7 +41,7 @@ def buckets(largest_first: Sequence[Member], may_join: Callable[[Member, Member]
 
 
 def seconds_per_row(model: Any, n_inputs: int) -> float:
-    """A rough cost of one row in one fit on a CPU, drawing included. It decides only how much padding is worth while."""
+    """A rough cost of one row in one fit on a CPU, drawing included. It decides only how much to pad."""
     if isinstance(model, Composite):
         return traits.least_rows(model) * sum(seconds_per_row(part, n_inputs) for part in model.parts)
     width = traits.n_coefficients(model, n_inputs) or (n_inputs + 1) * (

@@ -55,7 +55,7 @@ class Reference(eqx.Module):
     expected_weights: np.ndarray
     """The weight that each row is expected to have in a training set."""
     padding: np.ndarray | None
-    """For a padded basis, 1 for each column of zeros. They come last, and a fitter must hold their coefficients at 0."""
+    """For a padded basis, 1 for each column of zeros. They come last. A fitter must hold their coefficients at 0."""
     selection: np.ndarray | None
     """From the design's columns to these."""
 

@@ -62,7 +62,7 @@ def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: i
         test, rows = test._replace(x=x[:, :d].copy(), target=target), rows._replace(x=rows.x[:, :d])
     elif not has_nested_draws(source) and type(source) is not Resampled:
         _check_widths(test, training_shape(source)[1])
-    return test, rows, source.n_train
+    return test, rows, padded.size_of(source).rows
 
 
 def _cells(
