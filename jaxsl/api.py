@@ -1,6 +1,7 @@
-"""Every public name, as `jaxsl.<name>`."""
+"""Every public name, as `jaxsl.<name>`. `__init__.py` reads these imports to load each name when it is first used."""
 
-import jaxsl.decision as decision
+from jaxsl import decision
+from jaxsl.core.disk_cache import cache_compilations
 from jaxsl.decision import bayes_error, decide, posterior
 from jaxsl.models.base import Model
 from jaxsl.models.generative.belief_network import BeliefNetwork
@@ -62,6 +63,7 @@ __all__ = [
     "Tuned",
     "bayes_error",
     "bias_variance",
+    "cache_compilations",
     "cross_validate",
     "decide",
     "decision",

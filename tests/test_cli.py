@@ -13,7 +13,6 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxsl as sl
-from jaxsl.cli.cache import keep_compilations
 from jaxsl.cli.dataset import Dataset
 from jaxsl.cli.grid import parse_grid
 from jaxsl.cli.main import app
@@ -21,6 +20,7 @@ from jaxsl.cli.model_table import model_options
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import DataOptions, ModelOptions, OutputOptions
 from jaxsl.cli.output import report
+from jaxsl.core.disk_cache import keep_compilations
 
 SINE = "--problem sine --n-train 30 --n-test 20 --noise-sd 0.2 --grid degree=0..3 --replicates 64 --seed 3"
 ODD_NAME = "$x^$ [red]"

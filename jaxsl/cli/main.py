@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from jaxsl.cli.bias_variance import bias_variance
-from jaxsl.cli.cache import keep_compilations
 from jaxsl.cli.command import INTERRUPTED, register
 from jaxsl.cli.cv import cv
 from jaxsl.cli.info import info
 from jaxsl.cli.saved import merge, show
+from jaxsl.core.disk_cache import keep_compilations
 from jaxsl.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
-import scipy.linalg
-import scipy.special
+import scipy
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.core.checks import check_seed, check_whole

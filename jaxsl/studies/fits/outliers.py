@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxsl.core.checks import check_choice, check_real
 from jaxsl.core.data import read_features, read_numbers

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxsl.engine.tallies import AnyTally, Moments, aligned, merge, take
 

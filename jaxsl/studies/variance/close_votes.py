@@ -8,7 +8,7 @@ The functions here bound that bias, for the standard errors to allow for. docs/d
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from jaxsl.engine.tallies import Moments
 
@@ -79,7 +79,7 @@ def _from_one_sided_votes(contests: Contests, stakes: np.ndarray) -> tuple[np.nd
     full one reveals it. That overshoots where few votes were in fact overturned, so a cap is returned with it: what
     is at stake in the votes that could have been overturned in that direction.
     """
-    drift = _summed(stakes * ndtr(-contests.lead / _QUARTER))
+    drift = _summed(stakes * scipy.special.ndtr(-contests.lead / _QUARTER))
     suspect = (contests.lead < _SUSPECT) & (stakes * drift[:, None, None] < 0)
     # The drift is doubled because it comes out lowest just when the most votes were overturned.
     return 2 * np.abs(drift), _summed(np.abs(stakes) * suspect)
@@ -98,7 +98,7 @@ def _from_tied_votes(contests: Contests, stakes: np.ndarray) -> np.ndarray:
     # points vote independently the sides are equal. If they vote together, all can fall one way.
     sides = _summed(np.maximum(close, 0)), _summed(np.maximum(-close, 0))
     correlation = np.minimum((_summed(close * contests.noise) ** 2).sum(axis=0) / at_stake**2, 0.9)
-    lopsided = ndtr(_CLOSE * np.sqrt(correlation / (1 - correlation)))
+    lopsided = scipy.special.ndtr(_CLOSE * np.sqrt(correlation / (1 - correlation)))
     one_more_vote = np.abs(close).max(axis=(-2, -1))
     limit = (np.minimum(*sides) + one_more_vote) * lopsided / (1 - lopsided)
     return np.where(at_stake > 0, piled * np.minimum(np.maximum(*sides), limit), 0)
@@ -110,6 +110,6 @@ def _from_lucky_leaders(contests: Contests, shares: np.ndarray) -> np.ndarray:
     This too is the expected change from keeping a quarter of the replicates: the mean of `max(noise - lead, 0)`.
     """
     z = np.minimum(contests.lead / _QUARTER, 10)
-    overshoot = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - z * ndtr(-z)
+    overshoot = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - z * scipy.special.ndtr(-z)
     drift = _summed(shares * _QUARTER * contests.stderr * np.where(z < 10, overshoot, 0))
     return 1.25 * drift  # at a tie, the luckier the leaders were, the smaller the drift comes out

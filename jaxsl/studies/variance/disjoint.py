@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Key, PRNGKeyArray
 
 from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total

@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, which lets a repeated command skip compiling."""
+"""JAX's persistent compilation cache, which lets a repeated command or script skip compiling."""
 
 import os
 import re
@@ -8,8 +8,29 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def cache_compilations(folder: str | os.PathLike[str] | None = None) -> None:
+    """Keep every compiled program on disk, so that later processes which call this too need not compile it again.
+
+    It turns on JAX's own cache for the whole process. A cache holds code, so choose a folder that only you can write.
+
+    Args:
+        folder: By default `JAX_COMPILATION_CACHE_DIR`, or else the one that the command line uses.
+    """
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    folder = Path(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or _user_cache() / "jaxsl").expanduser()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from error
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has a cache
+
+
 def keep_compilations() -> None:
-    """JAX reads these variables when it is imported. The user's own values win."""
+    """The same for the command line, which has yet to import JAX. The user's own variables win."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
