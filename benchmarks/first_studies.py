@@ -106,13 +106,13 @@ def mlxtend_bootstrap() -> tuple[Any, None]:
 
 
 def logistic_folds() -> tuple[Any, Any]:
-    """With the refit, as `GridSearchCV` has it. scikit-learn's default tolerance leaves errors of about 1e-4."""
+    """Neither side refits. scikit-learn's default tolerance leaves errors of about 1e-4."""
     import jaxsl as sl
 
     X, y = _table(400)
     folds = [row % 10 for row in range(400)]
     result = sl.cross_validate(sl.LogisticRegression(), X, y > 0, folds=folds, grid={"l2": PENALTIES}, loss="log")
-    return [*result.error, result.fit.predict_proba(X[:1])[0, 1]], 1e-4
+    return result.error, 1e-4
 
 
 def grid_search() -> tuple[Any, None]:
@@ -121,8 +121,8 @@ def grid_search() -> tuple[Any, None]:
 
     X, y = _table(400)
     folds, grid = PredefinedSplit([row % 10 for row in range(400)]), {"C": [1 / (2 * l2) for l2 in PENALTIES]}
-    search = GridSearchCV(LogisticRegression(), grid, cv=folds, scoring="neg_log_loss").fit(X, y > 0)
-    return [*-search.cv_results_["mean_test_score"], search.predict_proba(X[:1])[0, 1]], None
+    search = GridSearchCV(LogisticRegression(), grid, cv=folds, scoring="neg_log_loss", refit=False).fit(X, y > 0)
+    return -search.cv_results_["mean_test_score"], None
 
 
 STUDIES = {

@@ -1,8 +1,9 @@
-"""A list whose entries are computed when they are first reached."""
+"""Things that wait until they are first used."""
 
+import importlib
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 Entry = TypeVar("Entry")
 
@@ -21,3 +22,19 @@ class LazyList(Generic[Entry]):
 
     def __bool__(self) -> bool:
         return any(True for _ in self)
+
+
+class LazyModule:
+    """Stands for a library that most calls do not need, and imports it when an attribute is read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    import optax as optax
+else:
+    optax = LazyModule("optax")

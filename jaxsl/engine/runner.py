@@ -164,7 +164,9 @@ class Chain:
         if not _is_one_cpu(self._devices) or replicates > _LONGEST_STEPWISE:
             return None
         (device,) = self._devices
-        program = Stepwise(job, chunks.for_short_run(at_once, device, limit), device)
+        first = getattr(self._stages[0], "program", None) if self._stages else None
+        chunk = chunks.for_short_run(at_once, device, limit)
+        program = Stepwise(job, chunk, device, first if isinstance(first, Stepwise) and job is not first.job else None)
         work = program.work * max(replicates / program.chunk.size, 1) * max(self._uses[signature(job)], 1)
         if Effort.for_work(work) is Effort.FULL or not chunks.has_room(program.largest, device):
             return None

@@ -55,42 +55,56 @@ class SharedDraws:
 
 
 class Stepwise:
-    """Making one only traces the job, which reveals its `work` and `largest` array for a chunk. Then call `compile`."""
+    """Making one only traces the job, which reveals its `work` and `largest` array for a chunk. Then call `compile`.
+
+    A fallback has a smaller chunk than the `first` job of its chain. It fills that one's chunk up and calls its draws,
+    which wastes a little time on the few replicates that get so far, and saves compiling them again.
+    """
 
     most_chunks = 1
 
-    def __init__(self, job: Job, chunk: Chunk, device: Any) -> None:
-        self.job, self.chunk, self._steps = job, chunk, [(chunk_keys,), *_steps(job)]
+    def __init__(self, job: Job, chunk: Chunk, device: Any, first: "Stepwise | None" = None) -> None:
+        self.job, self.chunk, self._steps = job, chunk, [(_keys,), *_steps(job)]
+        self._first = first if first and first.chunk.size >= chunk.size else None
+        self._drawn_at_once = (self._first or self).chunk.size
         numbers = jax.ShapeDtypeStruct(tuple(chunk), np.uint32)
-        inputs = jax.ShapeDtypeStruct((), np.int64), numbers
-        self._keys: list[tuple[Hashable, ...]] = []
+        value: Any = jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((self._drawn_at_once,), np.uint32)
+        self._trace_keys: list[tuple[Hashable, ...]] = []
         for step in self._steps:
-            self._keys.append((signature(step), _flattened(inputs), device))
-            inputs = _trace(*self._keys[-1]).outputs, numbers
-        traces = [_trace(*key) for key in self._keys]
+            if step[0] is _compute:
+                step = (*step, self._drawn_at_once)
+            inputs = (value, numbers) if step[0] in (_compute, _tally) else (value,)
+            self._trace_keys.append((signature(step), _flattened(inputs), device))
+            value = _trace(*self._trace_keys[-1]).outputs
+        traces = [_trace(*key) for key in self._trace_keys]
         self.work, self.largest = sum(trace.work for trace in traces), max(trace.largest for trace in traces)
-        self.empty = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), traces[-1].outputs)
+        self.empty = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), value)
 
     def compile(self, replicates: float, uses: Counter[Hashable]) -> None:
         """`uses` is from `count_uses`, for all the jobs of the study."""
-        self._programs = []
-        for step, key in zip(self._steps, self._keys, strict=True):
-            work = _trace(*key).work * max(replicates / self.chunk.size, 1) * max(uses[key[0]], 1)
-            self._programs.append(Executable(_compile(key, Effort.for_work(work)), split(step)[0]))
+
+        def program(step: Step, key: tuple[Hashable, ...]) -> Executable:
+            work = _trace(*key).work * max(replicates / self.chunk.size, 1) * max(uses[signature(step)], 1)
+            return Executable(_compile(key, Effort.for_work(work)), split(step)[0])
+
+        *draws, compute, tally = zip(self._steps, self._trace_keys, strict=True)
+        self._compute = program(*compute)  # it takes longest, so it starts first
+        self._draws = self._first._draws if self._first else [program(*draw) for draw in draws]
+        self._tally = program(*tally)
 
     def memory_needed(self) -> int:
-        return max(program.memory_needed() for program in self._programs) + self.largest
+        return max(program.memory_needed() for program in (*self._draws, self._compute, self._tally)) + self.largest
 
     def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, _n_chunks: int, shared: SharedDraws) -> Any:
         """As for `program.Fused`, with one chunk."""
-        (keys, *draws, compute, tally), numbers = self._programs, numbers[:, 0]
-        key: Hashable = numbers.tobytes()
-        drawn = shared.get(key, keys, np.int64(seed), numbers)
-        for source, draw in zip(self.job.draws, draws, strict=True):
-            drawn = shared.get(key := (key, id(source)), draw, drawn, numbers)
-        outputs, done = results = compute(drawn, numbers)
+        numbers = numbers[:, 0]
+        drawn, key = (np.int64(seed), np.resize(numbers, self._drawn_at_once)), (self._drawn_at_once, numbers.tobytes())
+        for draw, program in zip((None, *self.job.draws), self._draws, strict=True):
+            drawn = shared.get(key := (key, id(draw)), program, drawn)
+        outputs, done = results = self._compute(drawn, numbers)
+        found = self._tally(results, numbers), done, self.job.keep(outputs)
         # Waiting raises an error if memory ran out. Fetching at once would abort the process.
-        new, done, kept = jax.device_get(jax.block_until_ready((tally(results, numbers), done, self.job.keep(outputs))))
+        new, done, kept = jax.device_get(jax.block_until_ready(found))
         with np.errstate(all="ignore"):
             tallies = merge([tallies, new])
         return tallies, *jax.tree.map(lambda array: array[:, None], ((numbers != NO_REPLICATE) & ~done, kept))
@@ -106,11 +120,16 @@ def _steps(job: Job) -> list[Step]:
     return [*((_draw, draw) for draw in job.draws), (_compute, replace(job, draws=())), (_tally, job.for_tallying())]
 
 
-def _draw(draw: Any, drawn: Any, numbers: Array) -> Any:
+def _keys(seed_and_numbers: tuple[Array, Array]) -> Any:
+    return chunk_keys(*seed_and_numbers)
+
+
+def _draw(draw: Any, drawn: Any) -> Any:
     return draw(drawn)
 
 
-def _compute(job: Job, drawn: Any, numbers: Array) -> Any:
+def _compute(job: Job, drawn_at_once: int, drawn: Any, numbers: Array) -> Any:
+    drawn = jax.tree.map(lambda array: array[: len(array) // drawn_at_once * numbers.size], drawn)
     return jax.tree.map(lambda array: array.reshape(*numbers.shape, *array.shape[1:]), job(drawn, numbers.reshape(-1)))
 
 

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float, Int
 
 from jaxsl.core.arrays import mean_loss
@@ -226,10 +225,11 @@ class _Pool:
         covariance = (weights[:, None] * self.residuals).T @ self.residuals / max(weights.sum(), 1e-300)
         size = np.trace(covariance) / d
         shrunk = (1 - least) * covariance + least * size * np.eye(d)
-        root, failed = scipy.linalg.lapack.dpotrf(shrunk)  # pyright: ignore[reportAttributeAccessIssue]
-        if failed:
+        try:
+            root = np.linalg.cholesky(shrunk, upper=True)
+        except np.linalg.LinAlgError:
             return None
-        mix = scipy.linalg.solve_triangular(root, np.eye(d))
+        mix = np.linalg.solve(root, np.eye(d))
         # Whatever is accepted here, `train` would not have called singular in float64.
         max_condition = min(self.max_condition, 1 / (d * nearness_to_singular(np.diagonal(shrunk), mix, self.centre)))
         if not max_condition > 2 * d:

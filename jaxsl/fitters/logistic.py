@@ -6,7 +6,7 @@ From fastest to most careful:
 - `logistic_fixed_hessian` takes `H` from the fit to the whole pool, and starts there. For resamples and folds with
   100 rows per coefficient, none of them of high leverage.
 - `logistic_warm_start` starts there too, and finds each step by conjugate gradients, with that `H` as the
-  preconditioner. For resamples and folds with 5 rows per coefficient.
+  preconditioner. For resamples and folds with 5 rows per coefficient, unless the run is short.
 - `logistic_newton` starts from 0 and factorises `H` at each step, as `train` does.
 
 Each declines a training set that is ill-conditioned, has a row far from all others, or does not converge in its
@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float
 
 from jaxsl.core.arrays import mean_loss
@@ -38,6 +37,9 @@ from jaxsl.models.traits import class_count
 from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, chord, newton
 from jaxsl.solvers.status import Status
 from jaxsl.solvers.whitening import solve_positive, whitener
+
+LEAST_WORK_FOR_A_WARM_START = 5e8
+"""Products in one Hessian for every fit of the run. With fewer, compiling the pool's fit costs more than it saves."""
 
 _SMALL_CHANGE = 0.5
 """Of a score. It leaves the Hessian much as it was, and under separation every Newton step makes a larger one."""
@@ -222,7 +224,7 @@ def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitt
         pool_grams=GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), width) else None,
         test_columns=None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
         to_user=to_user.astype(dtype),
-        from_user=scipy.linalg.solve_triangular(mix, reference.from_user).astype(dtype),
+        from_user=np.linalg.solve(mix, reference.from_user).astype(dtype),
         l2=l2.astype(dtype),
         padding=None if padding is None else (padding * reference.expected_weights.sum()).astype(dtype),
         max_condition=max_condition,
@@ -235,7 +237,8 @@ def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitt
         checks_far_rows=_has_far_row(survey.x) or _has_far_row(reference.columns),
     )
     full_newton = FullNewton(**fields)
-    if not pooled or survey.n_rows < 5 * width:
+    work = survey.replicates * len(l2) * len(columns) * (width * (class_count(model) - 1)) ** 2
+    if not pooled or survey.n_rows < 5 * width or work < LEAST_WORK_FOR_A_WARM_START:
         return [full_newton]
     weights = reference.expected_weights.astype(dtype)
     start, inverse_hessian, found = jax.device_get(call_compiled(_pool_fits, full_newton, columns, survey.y, weights))

@@ -20,7 +20,7 @@ from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.bases import Basis, as_basis
-from jaxsl.models.linear.padded_bases import SIZE_FIELDS, padded_basis
+from jaxsl.models.linear.padded_bases import SIZE_FIELDS, padded_basis, padded_inputs
 from jaxsl.models.mlp import MLP, PaddedMLP
 from jaxsl.solvers.descent import SGD, Descent, GradientDescent, PaddedSGD
 
@@ -110,16 +110,24 @@ def padded(model: Any, survey: Survey, size: int | None = None) -> Model:
     """The model for the survey's padded training sets, and with its basis padded to this `degree` or `count`."""
     if isinstance(model, Composite) and is_builtin(type(model)) and (survey.padded_rows or survey.unpadded_inputs):
         return model.with_parts(tuple(padded(part, survey) for part in model.parts))
-    padded_inputs = survey.x.shape[1]
     if isinstance(model, LinearModel) and (size is not None or survey.unpadded_inputs):
-        size = basis_size(model) if size is None else size
-        basis = padded_basis(model.basis, size, survey.unpadded_inputs or padded_inputs, padded_inputs)
-        model = replace(model, basis=basis)
+        model = replace(model, basis=_padded_basis(model, survey, basis_size(model) if size is None else size))
     if isinstance(model, MLP) and survey.unpadded_inputs:
         model = PaddedMLP(**_fields(model), n_inputs=np.int32(survey.unpadded_inputs))
     if survey.padded_rows and type(solver := getattr(model, "solver", None)) is SGD:
         model = traits.with_solver(model, PaddedSGD(**_fields(solver), n_rows=np.int32(survey.n_train)))
     return model
+
+
+def _padded_basis(model: LinearModel, survey: Survey, size: int | None) -> Basis:
+    width = survey.x.shape[1]
+    n_inputs = survey.unpadded_inputs or width
+    if size is not None:
+        return padded_basis(model.basis, size, n_inputs, width)
+    # With more inputs than rows, other solvers are used. So those with fewer gain nothing from being padded past that.
+    return padded_inputs(
+        n_inputs, kept=min(width, survey.n_rows) if n_inputs + model.intercept <= survey.n_rows else width
+    )
 
 
 def padded_by_bucket(models: Sequence[Model], survey: Survey) -> list[Model]:

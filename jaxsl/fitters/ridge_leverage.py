@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float, Int
 
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -125,7 +124,7 @@ def _spectrum(triangle: np.ndarray, penalty_root: np.ndarray, l2: np.ndarray) ->
     if not np.diagonal(factor).all():
         return None
     with np.errstate(all="ignore"):
-        mix = scipy.linalg.solve_triangular(factor, np.eye(width))
+        mix = np.linalg.solve(factor, np.eye(width))
         condition = np.linalg.norm(np.linalg.norm(factor, axis=0)[:, None] * mix)
     if not condition <= _MAX_CONDITION / 10:
         return None

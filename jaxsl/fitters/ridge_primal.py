@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float, Int
 
 from jaxsl.core.precision import condition_limit
@@ -102,7 +101,9 @@ class RidgeCholesky(_Primal):
         if self.standardize and penalty is not None:  # scaling a column is the same as scaling its penalty
             squares = (self.from_user[None] * (_centred(gram[:, :-1, :-1]) @ self.from_user)).sum(axis=1)
             penalty = penalty * jnp.sqrt(jnp.maximum(squares, 0) / weights.sum(axis=1, keepdims=True))[..., None]
-        return solve_by_cholesky(gram, penalty, self.l2, self.widths, self.typical_size)
+        may_interpolate = self.pool_grams is None and self.widths.shape[1] >= weights.shape[1]
+        n_rows = (weights > 0).sum(axis=1) if may_interpolate else None
+        return solve_by_cholesky(gram, penalty, self.l2, self.widths, self.typical_size, n_rows)
 
 
 class RidgeGramSchmidt(RidgeCholesky):
@@ -182,7 +183,7 @@ def primal_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter
     whitened_fields: dict[str, Any] = dict(
         widths=(np.arange(q) < widths[:, None]).astype(dtype),
         penalty=np.column_stack([reference.to_user @ whitening, offset])[None].astype(dtype) if l2[-1] > 0 else None,
-        from_user=scipy.linalg.solve_triangular(whitening, reference.from_user).astype(dtype),
+        from_user=np.linalg.solve(whitening, reference.from_user).astype(dtype),
         typical_size=np.asarray(reference.expected_weights.sum(), dtype),
     )
 

@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Float
 
 from jaxsl.core.compiled import call_compiled
@@ -96,7 +95,7 @@ class Reference(eqx.Module):
         triangle = np.linalg.qr(rows, mode="r")
         if not np.diagonal(triangle).all():
             return self.from_user, np.inf
-        inverse = scipy.linalg.solve_triangular(triangle, np.eye(len(triangle)))
+        inverse = np.linalg.solve(triangle, np.eye(len(triangle)))
         with np.errstate(over="ignore"):
             condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
         return inverse * np.sqrt(self.expected_weights.sum()), float(condition)

@@ -7,19 +7,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_real, check_whole, real, whole
+from jaxsl.core.lazy import optax
 from jaxsl.models.activations import Activation, as_activation
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import membership, of_class
 from jaxsl.models.traits import class_count
 from jaxsl.solvers.descent import GradientDescent, check_solver
 from jaxsl.solvers.status import Info, Status
-
-_ADAM = GradientDescent(0.01, tol=None, max_steps=1000, optimizer=optax.adam)
 
 
 class Layer(NamedTuple):
@@ -37,7 +35,7 @@ def _widths(hidden: Any) -> Any:
 
 
 def _or_adam(solver: Any) -> Any:
-    return _ADAM if solver is None else solver
+    return GradientDescent(0.01, tol=None, max_steps=1000, optimizer=optax.adam) if solver is None else solver
 
 
 class MLP(Model):

@@ -9,14 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optax
 from jaxtyping import PyTree
 
 from jaxsl.core.data import Schema, encode
+from jaxsl.core.lazy import optax
 from jaxsl.core.trees import own_method, replace
 from jaxsl.solvers.descent import GradientDescent
-
-_DEFAULT_SOLVER = GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
 
 
 def _unless_the_model_says(default: Callable[..., Any]) -> Any:
@@ -76,6 +74,15 @@ def check_width(model: Any, n_inputs: int) -> None:
 
 
 @_unless_the_model_says
+def describers(model: Any) -> list[Callable[..., dict[str, Any]]]:
+    """Functions like `describe` whose results, merged in order, are its result. A driver compiles each by itself.
+
+    The model is concrete, so one that would give nothing new for it can be left out, and is then not compiled.
+    """
+    return [type(model).describe]
+
+
+@_unless_the_model_says
 def settled(model: Any, params: PyTree) -> tuple[Any, PyTree, dict[str, Any]] | None:
     """For a model that chooses among others: the one chosen, its parameters, and more attributes of the `Fit`."""
     return None
@@ -99,7 +106,13 @@ def solver(model: Any) -> Any:
 
 
 def field_solver(model: Any) -> Any:
-    return getattr(model, "solver", None) or _DEFAULT_SOLVER
+    return getattr(model, "solver", None) or _default_solver()
+
+
+@functools.cache
+def _default_solver() -> GradientDescent:
+    """Always the same object, because a new optimiser would compile again."""
+    return GradientDescent(optimizer=optax.lbfgs(), max_steps=500)
 
 
 def class_count(model: Any) -> int:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import check_shape
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
 from jaxsl.core.effort import LONG_LOOP
+from jaxsl.core.lazy import optax
 from jaxsl.core.trees import cast, replace
 from jaxsl.solvers.pace import Pace, may_hold_back
 from jaxsl.solvers.status import Info, Status, all_finite
@@ -79,7 +79,7 @@ def check_solver(solver: Any) -> None:
         raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {solver!r}.")
 
 
-def _cast_memory(memory: optax.OptState, dtype: Any) -> optax.OptState:
+def _cast_memory(memory: "optax.OptState", dtype: Any) -> "optax.OptState":
     """An optimiser's state in `dtype`, but for the sums of `optax.MultiSteps`, which insists on its own dtype."""
 
     def is_multi_steps(part: Any) -> bool:
@@ -95,7 +95,7 @@ def _cast_memory(memory: optax.OptState, dtype: Any) -> optax.OptState:
 
 class _State(NamedTuple):
     params: PyTree
-    memory: optax.OptState
+    memory: "optax.OptState"
     steps: Array
     settled: Array
     diverged: Array
@@ -203,7 +203,7 @@ class Descent(eqx.Module):
     def _repeat(self, step: Callable, running: Callable, state: _State) -> _State:
         return jax.lax.while_loop(running, step, state)
 
-    def _transformation(self) -> optax.GradientTransformationExtraArgs:
+    def _transformation(self) -> "optax.GradientTransformationExtraArgs":
         given, rate = self.optimizer or optax.sgd, 0.01 if self.learning_rate is None else self.learning_rate
         optimizer: Any = given(rate) if callable(given) else given
         init, update = optimizer.init, optimizer.update
@@ -231,7 +231,7 @@ class GradientDescent(Descent):
         history: Record the objective at every step.
     """
 
-    learning_rate: float | optax.Schedule | None = eqx.field(default=None, converter=real)
+    learning_rate: "float | optax.Schedule | None" = eqx.field(default=None, converter=real)
     tol: float | None = eqx.field(default=1e-8, converter=real)
     max_steps: int = eqx.field(default=10_000, converter=whole)
     optimizer: Any = None
@@ -270,7 +270,7 @@ class SGD(Descent):
         history: Record the objective at every epoch.
     """
 
-    learning_rate: float | optax.Schedule | None = eqx.field(default=None, converter=real)
+    learning_rate: "float | optax.Schedule | None" = eqx.field(default=None, converter=real)
     batch_size: int = eqx.field(default=1, converter=whole)
     tol: float | None = eqx.field(default=1e-4, converter=real)
     max_epochs: int = eqx.field(default=1000, converter=whole)

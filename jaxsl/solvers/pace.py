@@ -8,22 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float
 
-# These count steps, but not in order to change their rate.
-_STEADY = (
-    optax.FactoredState,
-    optax.ScaleByAdamState,
-    optax.ScaleByAdanState,
-    optax.ScaleByAmsgradState,
-    optax.ScaleByBacktrackingLinesearchState,
-    optax.ScaleByBeliefState,
-    optax.ScaleByLBFGSState,
-    optax.ScaleByLionState,
-    optax.ScaleByNovogradState,
-    optax.ScaleByZoomLinesearchState,
-)
+from jaxsl.core.lazy import optax
+
 _SLOWING = 100
 """A decaying rate is meant to shorten the steps. It may account for this factor, and the gradient for the rest."""
 _FLATTENING = 100
@@ -33,11 +21,23 @@ _STEEPEST_AT_REST = 1000
 way along the steep directions alone, so its fall does not suffice."""
 
 
-def may_hold_back(memory: optax.OptState) -> bool:
+def may_hold_back(memory: "optax.OptState") -> bool:
     """Whether an optimiser with this state can vary its rate over time. To do so, it has to count its steps."""
-    parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, _STEADY))
+    steady = (  # these count steps, but not in order to change their rate
+        optax.FactoredState,
+        optax.ScaleByAdamState,
+        optax.ScaleByAdanState,
+        optax.ScaleByAmsgradState,
+        optax.ScaleByBacktrackingLinesearchState,
+        optax.ScaleByBeliefState,
+        optax.ScaleByLBFGSState,
+        optax.ScaleByLionState,
+        optax.ScaleByNovogradState,
+        optax.ScaleByZoomLinesearchState,
+    )
+    parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, steady))
     return any(
-        not isinstance(part, _STEADY) and not jnp.issubdtype(jnp.result_type(part), jnp.inexact) for part in parts
+        not isinstance(part, steady) and not jnp.issubdtype(jnp.result_type(part), jnp.inexact) for part in parts
     )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.solvers.whitening import orthogonalise, whitener
 
@@ -28,10 +28,12 @@ def solve_by_cholesky(
     l2: Float[Array, " penalties"],
     widths: Float[Array, "widths q"],
     typical: Array,
+    n_rows: Int[Array, " sets"] | None = None,
 ) -> Solutions:
     """One factorisation per penalty serves every width. `widths` marks each one's leading columns with 1.
 
     `typical` is the usual size of a diagonal entry: a column that has cancelled to rounding is far below it.
+    `n_rows` counts those of positive weight. As many unpenalised columns interpolate them, and leave no residual.
     """
     total = gram[:, None]
     if penalty is not None:
@@ -41,9 +43,12 @@ def solve_by_cholesky(
     sizes = jnp.diagonal(total, axis1=-2, axis2=-1)
     objective = sizes[..., -1:] - along**2 @ widths.T
     theta, rss = _nested(v, along, objective, penalty, l2, widths)
-    return Solutions(
-        theta, rss, jnp.maximum(_inflation(v, sizes[..., :-1], typical), _cancellation(sizes[..., -1:], rss))
-    )
+    interpolates = False
+    if n_rows is not None:
+        interpolates = (n_rows[:, None, None] == widths.sum(axis=1)[None, None]) & (l2 == 0)[None, :, None]
+    lost = _cancellation(sizes[..., -1:], jnp.where(interpolates, jnp.inf, rss))
+    condition = jnp.maximum(_inflation(v, sizes[..., :-1], typical), lost)
+    return Solutions(theta, jnp.where(interpolates, 0, rss), condition)
 
 
 def solve_by_orthogonalising(

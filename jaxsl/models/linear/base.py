@@ -123,8 +123,26 @@ class LinearModel(Model):
         return theta[1:].T, theta[0]
 
     def describe(self, params: LinearParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
-        values = *self.coefficients(params), *self.coefficient_stderr(params, x, y, weights)
-        return dict(zip(("coef", "intercept", "coef_stderr", "intercept_stderr"), values, strict=True))
+        return self._describe_coefficients(params, x, y, weights) | self._describe_stderr(params, x, y, weights)
+
+    def describers(self) -> list[Callable[..., dict[str, Any]]]:
+        """The standard errors take as long to compile as the fit, and a penalised fit has none."""
+        own = type(self)
+        if own.describe is not LinearModel.describe or own.coefficient_stderr is not LinearModel.coefficient_stderr:
+            return [own.describe]
+        return [own._describe_coefficients] if np.any(self.l2) else [own._describe_coefficients, own._describe_stderr]
+
+    def _describe_coefficients(self, params: LinearParams, *_data: Array) -> dict[str, Any]:
+        coef, intercept = self.coefficients(params)
+        return {
+            "coef": coef,
+            "intercept": intercept,
+            "coef_stderr": coef * jnp.nan,
+            "intercept_stderr": intercept * jnp.nan,
+        }
+
+    def _describe_stderr(self, params: LinearParams, *data: Array) -> dict[str, Any]:
+        return dict(zip(("coef_stderr", "intercept_stderr"), self.coefficient_stderr(params, *data), strict=True))
 
     def coefficient_stderr(
         self, params: LinearParams, x: Array, y: Array, weights: Array | None = None

@@ -62,18 +62,28 @@ class _PaddedRandomFeatures(PaddedBasis):
         return super().columns(state, x) * jnp.sqrt(len(self.absent) / (~self.absent).sum()).astype(x.dtype)
 
 
-def padded_basis(basis: Any, size: int | None, n_inputs: int, padded_inputs: int) -> PaddedBasis:
-    """`basis`, or `None`, with the shape that it would have at a larger `degree` or `count`, and with more inputs."""
-    absent_inputs = np.arange(padded_inputs) >= n_inputs
-    if basis is None or size is None:
-        return PaddedBasis(as_basis(None), absent_inputs)
+class _FirstInputs(Basis):
+    count: int
+
+    def columns(self, state: None, x: Array) -> Array:
+        return x[:, : self.count]
+
+
+def padded_inputs(n_inputs: int, kept: int) -> PaddedBasis:
+    """For a model with no basis: the first `kept` of some padded inputs, of which `n_inputs` are true."""
+    return PaddedBasis(_FirstInputs(kept), np.arange(kept) >= n_inputs)
+
+
+def padded_basis(basis: Any, size: int, n_inputs: int, width: int) -> PaddedBasis:
+    """`basis` with the shape that it would have at a larger `degree` or `count`, on inputs padded to `width`."""
+    absent_inputs = np.arange(width) >= n_inputs
     if isinstance(basis, Polynomial):
-        exponents = (widest := Polynomial(size)).exponents(padded_inputs)
+        exponents = (widest := Polynomial(size)).exponents(width)
         return PaddedBasis(widest, (exponents.sum(axis=0) > basis.degree) | exponents[absent_inputs].any(axis=0))
     absent = np.arange(size) >= basis.count
     if isinstance(basis, GaussianBumps):  # the added bumps go on past `high`, at the same spacing
         spacing = (basis.high - basis.low) / max(basis.count - 1, 1)
         widest = replace(basis, count=size, high=basis.high + spacing * (size - max(basis.count, 2)))
         return PaddedBasis(widest, (absent_inputs[:, None] | absent[None]).ravel())
-    widest = replace(basis, count=size, scale=basis.scale * (padded_inputs / n_inputs) ** 0.5)
+    widest = replace(basis, count=size, scale=basis.scale * (width / n_inputs) ** 0.5)
     return _PaddedRandomFeatures(widest, absent, np.int32(n_inputs))

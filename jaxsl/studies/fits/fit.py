@@ -113,14 +113,12 @@ def fit_checked(
 ) -> Fit:
     """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
     traits.check_labels(model, labels)
-    params, info, error, described = jax.device_get(
-        call_compiled(_train, model, dtype, key, *(equivalent_rows or data))
-    )
-    described, inner = {name: _plain(value) for name, value in described.items()}, (model, params)
+    rows, (describe, *others) = equivalent_rows or data, traits.describers(model)
+    params, info, error, described = jax.device_get(call_compiled(_train, model, describe, dtype, key, *rows))
+    described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
-        found = jax.device_get(call_compiled(type(inner[0]).describe, *inner, *data))
-        described = {name: _plain(value) for name, value in found.items()} | settled[2] | described
+        described = _described(traits.describers(inner[0]), *inner, data) | settled[2] | described
     steps = int(info.steps)
     return _fit_class(model, inner[0], data.y)(
         model,
@@ -137,6 +135,11 @@ def fit_checked(
         _extent(np.asarray(data.x), np.asarray(data.weights) > 0),
         traits.levels_by_column(model),
     )._identified()
+
+
+def _described(describers: list[Any], model: Model, params: Any, rows: tuple[Any, ...]) -> dict[str, Any]:
+    parts = (_plain(jax.device_get(call_compiled(describe, model, params, *rows))) for describe in describers)
+    return {name: value for part in parts for name, value in part.items()}
 
 
 def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
@@ -165,17 +168,23 @@ def _is_squared_error(model: Model, shape: tuple[int, ...]) -> Array:
     return (b > 0) & jnp.allclose(losses, a + b * (outputs - ys) ** 2)
 
 
-def _train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[Any, ...]:
+def _train(
+    model: Model, describe: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array
+) -> tuple[Any, ...]:
     params, info = adopt.train(model, dtype, key, x, y, weights)
     output = adopt.apply(model, dtype, params, x)
     broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
     error = mean_loss(choose_loss(None, model.is_classifier)(output, y), weights)
-    return params, info, error, model.describe(params, x, y, weights)
+    return params, info, error, describe(model, params, x, y, weights)
 
 
-def _plain(value: np.ndarray) -> Any:
+def _plain(described: dict[str, np.ndarray]) -> dict[str, Any]:
     """A model marks what it cannot give with NaN throughout."""
-    if value.size and np.isnan(value).all():
-        return None
-    return value.item() if value.ndim == 0 else np.array(value)
+
+    def plain(value: np.ndarray) -> Any:
+        if value.size and np.isnan(value).all():
+            return None
+        return value.item() if value.ndim == 0 else np.array(value)
+
+    return {name: plain(value) for name, value in described.items()}

@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsl.engine.record import Record
-from jaxsl.studies.shared.run import Run
+if TYPE_CHECKING:  # a single fit needs none of the engine
+    from jaxsl.engine.record import Record
+    from jaxsl.studies.shared.run import Run
 
 _TRIAL_REPLICATES = 64
 TRIAL_ROWS = 2000
 
 
 def tried_run(
-    dtype: str, build: Callable[[str], Run], figures: Callable[[Record], tuple[np.ndarray, np.ndarray]]
-) -> Run:
+    dtype: str, build: Callable[[str], "Run"], figures: Callable[["Record"], tuple[np.ndarray, np.ndarray]]
+) -> "Run":
     """A study's run, after a trial if it is in float32. `figures` gives its results, and how far each may be off."""
     run = build(dtype)
     if dtype == "float32":

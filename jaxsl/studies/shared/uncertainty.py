@@ -57,7 +57,10 @@ def widened_for_skew(stderr: np.ndarray, groups: Moments, whole: Moments, weight
     half_variance = 2 * (np.triu(parts @ parts.mT, 1) ** 2).sum(axis=(1, 2))
     freedom = np.fmax(np.fmin(mean**2 / half_variance, 1e6), 1)  # Satterthwaite's
     unit = mean / freedom
-    seen = np.maximum((stderr / (2 * unit)) ** 2, scipy.special.chdtri(freedom, 0.9499))
+    seen = (stderr / (2 * unit)) ** 2
+    if not (seen < 100).any():  # as on most real data, which then need not wait for SciPy's import
+        return stderr
+    seen = np.maximum(seen, scipy.special.chdtri(freedom, 0.9499))
     skewed = seen < 100  # past that, the jackknife's own interval reaches further
     limit = scipy.special.chndtrinc(np.where(skewed, seen, 1), np.where(skewed, freedom, 1), 0.05)
     return np.where(skewed, np.maximum(stderr, unit * (limit - seen + freedom) / 1.96), stderr)
