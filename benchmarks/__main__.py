@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks import first_answers, integer_grids
+from benchmarks.first_studies import STUDIES
+
 STRETCHES = {
     "stated size": (0.1, [1, 1, None]),
     "10 x replicates": (1, [1, 1, None]),
@@ -35,6 +38,16 @@ def verdict(gap: float) -> str:
     return "agrees" if gap <= 1 else f"DISAGREES ({gap:.1f} times what is allowed)"
 
 
+def break_even(name: str, report: dict[str, Any], peer: dict[str, Any]) -> int:
+    """The count at which a first call takes as long as the peer. A shorter run compiles less, so that is measured."""
+    gain = peer["seconds"] - report["seconds"]
+    count = int(report["compile"] / gain) + 1
+    for _ in range(2 if report["count"] > 1 and count < 100_000 else 0):
+        count = max(count, 2)
+        count = int((measure("first", name, count)["seconds"] - count * report["seconds"]) / gain) + 1
+    return count
+
+
 def race(name: str, rates: dict[str, float]) -> bool:
     report = measure("race", name)
     seconds, unit = report["seconds"], "training set" if report["count"] > 1 else "call"
@@ -43,8 +56,8 @@ def race(name: str, rates: dict[str, float]) -> bool:
         f"{report['compile']:.1f} s more on the first call"
     )
     for peer in report["peers"]:
-        ratio, gain = peer["seconds"] / seconds, peer["seconds"] - seconds
-        overtakes = f"overtaken after {report['compile'] / gain + 1:,.0f} {unit}s" if gain > 0 else "never overtaken"
+        ratio = peer["seconds"] / seconds
+        overtakes = f"overtaken after {break_even(name, report, peer):,} {unit}s" if ratio > 1 else "never overtaken"
         target = f"target {peer['target']:,}{'' if ratio >= peer['target'] else ', MISSED'}"
         speed = f"{duration(peer['seconds'])}, {ratio:,.1f} x ({target})"
         print(f"  {peer['name']}: {speed}; {overtakes}; {verdict(peer['gap'])}")
@@ -79,14 +92,22 @@ def main() -> None:
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     machine = measure("describe")
-    if unknown := set(options.workloads) - set(machine["workloads"]):
-        parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(machine['workloads'])}")
+    known = [*machine["workloads"], *([] if options.scaling else [*STUDIES, "integer-grids"])]
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(known)}")
     rates = machine["rates"]
     print(
         f"{machine['name']}: {rates['flops'] / 1e9:,.0f} GFLOP/s, {duration(1 / rates['random_words'])} per random "
         f"word, {duration(1 / rates['functions'])} per exp"
     )
-    agreed = [(scale if options.scaling else race)(name, rates) for name in options.workloads or machine["workloads"]]
+    agreed = []
+    for name in options.workloads or known:
+        if name == "integer-grids":
+            integer_grids.report()
+        else:
+            agreed.append(
+                first_answers.race(name) if name in STUDIES else (scale if options.scaling else race)(name, rates)
+            )
     sys.exit(0 if all(agreed) else 1)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+import jaxsl
 from benchmarks.first_studies import STUDIES
 
 TRIES = 3

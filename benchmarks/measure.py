@@ -29,17 +29,22 @@ _GPU_FACTOR = 50  # a GPU needs this many more training sets to be busy
 def race(name: str) -> dict[str, Any]:
     workload, on_gpu = WORKLOADS[name](Size()), jax.default_backend() != "cpu"
     count = workload.count * (_GPU_FACTOR if on_gpu and workload.count > 1 else 1)
-    first, result = timed(lambda: workload.run(count))
+    first_call, result = timed(lambda: workload.run(count))
     seconds = fastest(lambda: workload.run(count))
     report = {
         "seconds": seconds / count,
-        "compile": max(first - seconds, 0),
+        "compile": max(first_call - seconds, 0),
         "count": count,
         "work": workload.work._asdict(),
         "peers": [_race_peer(peer, result) for peer in workload.peers if peer.available],
         "absent": [peer.name for peer in workload.peers if not peer.available],
     }
     return report | _on_gpu(workload, count, result) if on_gpu else report
+
+
+def first(name: str, count: int) -> dict[str, float]:
+    workload = WORKLOADS[name](Size())
+    return {"seconds": timed(lambda: workload.run(count))[0]}
 
 
 def _race_peer(peer: Peer, result: Any) -> dict[str, Any]:
@@ -85,4 +90,4 @@ def describe() -> dict[str, Any]:
 
 if __name__ == "__main__":
     function, *arguments = json.loads(sys.argv[1])
-    print(json.dumps({"race": race, "stretch": stretch, "describe": describe}[function](*arguments)))
+    print(json.dumps({"race": race, "first": first, "stretch": stretch, "describe": describe}[function](*arguments)))

@@ -1,7 +1,5 @@
 """Double descent of minimum-norm least squares against its exact formulas, and of random features by source."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gallery import log_axis, options, picture
 
@@ -13,32 +11,6 @@ sizes = [2] if run.tiny else [2, 6, 10, 14, 16, 17, 19, 20, 21, 23, 24, 28, 34, 
 counts = [2] if run.tiny else [2, 4, 7, 10, 14, 17, 19, 22, 26, 34, 48]
 
 
-# A new shape needs a new compilation, and a float does not. So both sweeps switch off columns of the widest shape.
-def leading(x: jax.Array, width: float) -> jax.Array:
-    return jnp.where(jnp.arange(x.shape[1])[None] < width, x, 0)
-
-
-class Inputs(sl.Source):
-    """`problems.linear` with `width` inputs."""
-
-    width: float = 1.0
-
-    def sample(self, input_key: jax.Array, label_key: jax.Array) -> tuple:
-        x = leading(jax.random.normal(input_key, (ROWS, max(sizes))), self.width)
-        return x, x.sum(axis=1) / self.width**0.5 + NOISE_SD * jax.random.normal(label_key, (ROWS,)), None
-
-    def test_set(self, key: jax.Array) -> sl.TestSet:
-        x = leading(jax.random.normal(key, (2000, max(sizes))), self.width)
-        return sl.TestSet(x, x.sum(axis=1) / self.width**0.5, NOISE_SD**2, random=True)
-
-
-class Features(sl.RandomFeatures):
-    width: float = 1.0
-
-    def columns(self, state: jax.Array, x: jax.Array) -> jax.Array:
-        return leading(super().columns(state, x), self.width) * (self.count / self.width) ** 0.5
-
-
 def exact(d: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Squared bias and variance for `d` standard Gaussian inputs and `||beta|| = 1`, from inverse Wishart means."""
     seen, slack = np.minimum(ROWS / d, 1), np.abs(d - ROWS) - 1.0
@@ -47,14 +19,15 @@ def exact(d: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 model = sl.LinearRegression(intercept=False)
-study = sl.bias_variance(model, Inputs(), grid={"width": sizes}, replicates=64 if run.tiny else 2048)
-frame = study.to_frame()[["width", "bias2", "variance", "variance_stderr", "variance_test_stderr", "unreliable"]]
+source = sl.problems.linear(ROWS, noise_sd=NOISE_SD, n_test=2000)
+study = sl.bias_variance(model, source, grid={"n_features": sizes}, replicates=64 if run.tiny else 2048)
+frame = study.to_frame()[["n_features", "bias2", "variance", "variance_stderr", "variance_test_stderr", "unreliable"]]
 print(frame.assign(**dict(zip(["exact bias2", "exact variance"], exact(np.array(sizes)), strict=True))).to_string())
 
-model = sl.LinearRegression(basis=Features(max(counts)), l2=1e-4)
+model = sl.LinearRegression(basis=sl.RandomFeatures(1), l2=1e-4)
 source = sl.problems.linear(ROWS, n_features=5, noise_sd=NOISE_SD, n_test=200)
-split = sl.variance_sources(model, source, grid={"width": counts}, replicates=64 if run.tiny else 128)
-print(split.to_frame()[["width", "variance", "variance_stderr", *split.terms]].round(3).to_string())
+split = sl.variance_sources(model, source, grid={"count": counts}, replicates=64 if run.tiny else 128)
+print(split.to_frame()[["count", "variance", "variance_stderr", *split.terms]].round(3).to_string())
 
 with picture(run.folder / "double_descent.png", 2) as (left, right):
     every, d = np.arange(1, max(sizes) + 1), np.array(sizes)

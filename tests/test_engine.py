@@ -100,7 +100,7 @@ def test_a_grid_of_too_many_programs_is_refused_before_compiling(compilations, t
     (tmp_path / "limit").write_text("65530")
     sizes, sine, x = range(1, 301), sl.problems.sine(), np.arange(20.0)
     for call in (
-        lambda: sl.bias_variance(sl.LinearRegression(), sine, grid={"n_train": sizes}),
+        lambda: sl.bias_variance(sl.MLP(), sine, grid={"hidden": sizes}),
         lambda: sl.simulate(lambda key, x, y, weights: {"mean": y.mean()}, sine, grid={"n_train": sizes}),
         lambda: sl.cross_validate(sl.MLP(), x, x, grid={"hidden": sizes}),
     ):

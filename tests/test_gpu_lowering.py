@@ -43,6 +43,8 @@ STUDIES = {
         None,
     ),
     "mlp": lambda: (sl.MLP(32, solver=ADAM), sl.problems.sine(50), None),
+    "padded-rows": lambda: (sl.LinearRegression(solver=sl.SGD(max_epochs=2)), DIABETES, {"n_train": [30, 50]}),
+    "padded-inputs": lambda: (sl.LinearRegression(), sl.problems.linear(20), {"n_features": [30, 50]}),
     "random-features": lambda: (sl.LinearRegression(sl.RandomFeatures(40), l2=0.1), sl.problems.sine(), None),
 }
 
@@ -59,6 +61,7 @@ def test_cuda_lowering(name, monkeypatch):
         raise Lowered(*(trace.lower(lowering_platforms=("cuda",)).as_text() for trace in traces))
 
     monkeypatch.setattr(Run, "_start_chains", lower)
+    monkeypatch.setattr("jaxsl.fitters.logistic.LEAST_WORK_FOR_A_WARM_START", 0)
     model, source, grid = STUDIES[name]()
     with pytest.raises(Lowered) as caught:
         sl.bias_variance(model, source, grid=grid, dtype="float32")

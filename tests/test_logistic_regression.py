@@ -213,6 +213,11 @@ def test_a_classifier_refuses_continuous_labels():
         sl.bias_variance(sl.LogisticRegression(), sl.Resampled(X, X[:, 0]))
 
 
+@pytest.fixture
+def as_in_a_long_run(monkeypatch):
+    monkeypatch.setattr("jaxsl.fitters.logistic.LEAST_WORK_FOR_A_WARM_START", 0)
+
+
 class PlainLogistic(sl.LogisticRegression):
     """A subclass has no fast path."""
 
@@ -225,7 +230,7 @@ class PlainLogistic(sl.LogisticRegression):
         (2, {"penalize_intercept": True}, {"n_train": 14}, "logistic_newton"),
     ],
 )
-def test_fast_paths_agree_with_the_plain_path(n_classes, options, scheme, fitter):
+def test_fast_paths_agree_with_the_plain_path(n_classes, options, scheme, fitter, as_in_a_long_run):
     source = sl.Resampled(*overlapping(n_classes), weights=1 + np.arange(120) % 2, **scheme)
     fast, plain = (
         sl.bias_variance(model(**options), source, grid={"l2": [3.0, 0.0]}, loss="brier", replicates=64)
@@ -238,7 +243,7 @@ def test_fast_paths_agree_with_the_plain_path(n_classes, options, scheme, fitter
 
 
 @pytest.mark.parametrize("rare", [False, True], ids=["near the whole fit", "a column that a fold lacks"])
-def test_folds_of_many_rows_equal_refits(rare):
+def test_folds_of_many_rows_equal_refits(rare, as_in_a_long_run):
     rng, folds = np.random.default_rng(0), np.arange(900) % 3
     X = np.column_stack([rng.normal(size=900), np.isin(np.arange(900), [0, 3, 6]) if rare else rng.normal(size=900)])
     y = (X[:, 0] + rng.logistic(size=900) > 0).astype(int)
@@ -252,7 +257,7 @@ def test_folds_of_many_rows_equal_refits(rare):
 
 
 @pytest.mark.parametrize("everywhere", [True, False], ids=["in all rows", "in one fold's"])
-def test_separation_by_a_rare_column_is_seen_among_many_rows(everywhere):
+def test_separation_by_a_rare_column_is_seen_among_many_rows(everywhere, as_in_a_long_run):
     rng, rows = np.random.default_rng(0), np.arange(900)
     X = np.column_stack([rng.normal(size=900), rows < 4])
     y = (X[:, 0] + rng.logistic(size=900) > 0).astype(int)
