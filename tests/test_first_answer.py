@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -161,3 +162,8 @@ def test_progress_says_that_it_is_compiling_while_the_caller_is_busy(where, caps
 
     sl.bias_variance(sl.LinearRegression(slow_to_trace), SINE, replicates=64)
     assert re.search(r"0/64 replicates, compiling.*64/64 replicates.*\n$", "".join(shown) + capsys.readouterr().err)
+
+
+def test_a_cross_validation_can_still_be_pickled():
+    cv = sl.cross_validate(sl.LinearRegression(l2=1.0), X, Y, progress=True)
+    assert pickle.loads(pickle.dumps(cv)).error == cv.error

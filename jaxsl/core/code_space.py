@@ -13,7 +13,7 @@ import jax
 _LIMIT, _MAPS = Path("/proc/sys/vm/max_map_count"), Path("/proc/self/maps")
 _LEAST_MAPS = 250  # of a study's program
 _ADVICE = (
-    "Each value of an integer key, such as n_train, is a program: split the grid into several studies, or raise "
+    "Each value of an integer key, such as hidden, is a program: split the grid into several studies, or raise "
     "vm.max_map_count."
 )
 

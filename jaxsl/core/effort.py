@@ -4,6 +4,7 @@ The choice is read from the program's shapes, never from a clock, so the same ca
 """
 
 import math
+import re
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -12,8 +13,8 @@ import jax.extend.core
 
 from jaxsl.compat.compiler import compiler_options
 
-LONG_LOOP = "long_loop"
-"""A name for `jax.named_scope`. It marks a `while_loop` that may take thousands of turns, as descent does."""
+USUAL_TURNS = 20
+"""Assumed for a loop of unknown length. Newton's method takes about this many at most."""
 
 _ENTRY_COSTS = {"random_bits": 25, "erf_inv": 25} | dict.fromkeys(
     ("reshape", "scatter", "optimization_barrier", "jit"), 0
@@ -30,20 +31,26 @@ class Computed(NamedTuple):
     """Its entries, times their cost, times the turns of the loops around it. Optimised, a unit takes about 0.3 ns."""
 
 
-def computed_arrays(jaxpr: Any, turns: int = 1) -> Iterator[Computed]:
+def at_most(turns: int) -> Any:
+    """A context that tells `computed_arrays` how long the `while_loop` within it may be."""
+    return jax.named_scope(f"turns_{turns}")
+
+
+def computed_arrays(jaxpr: Any, most_turns: float = math.inf, turns: int = 1) -> Iterator[Computed]:
+    """`most_turns` caps what is assumed of one `while_loop`, and `turns` is how often the jaxpr itself runs."""
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         for variable in equation.outvars:
             if hasattr(variable.aval, "dtype"):
                 entries = math.prod(variable.aval.shape)
-                yield Computed(
-                    entries, entries * variable.aval.dtype.itemsize, entries * turns * _ENTRY_COSTS.get(name, 1)
-                )
+                work = entries * turns * _ENTRY_COSTS.get(name, 1)
+                yield Computed(entries, entries * variable.aval.dtype.itemsize, work)
         repeats = equation.params["length"] if name == "scan" else 1
-        if name == "while":  # its length is unknown. Newton's method takes about 20 turns at most
-            repeats = 1000 if LONG_LOOP in str(equation.source_info.name_stack) else 20
+        if name == "while":
+            stated = re.findall(r"turns_(\d+)", str(equation.source_info.name_stack))
+            repeats = int(min(int(stated[-1]), most_turns)) if stated else USUAL_TURNS
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from computed_arrays(inner, turns * repeats)
+            yield from computed_arrays(inner, most_turns, turns * max(repeats, 1))
 
 
 class Effort(IntEnum):

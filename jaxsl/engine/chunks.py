@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsl.core.cores import cpu_cores
-from jaxsl.core.effort import computed_arrays
+from jaxsl.core.effort import USUAL_TURNS, computed_arrays
 from jaxsl.core.memory import against, host_memory
 from jaxsl.core.trees import join
 from jaxsl.engine.job import chunk_keys
@@ -63,7 +63,8 @@ def measure(signature: Hashable) -> Cost:
         return job(job.draw(chunk_keys(0, numbers)), numbers)
 
     traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
-    arrays = [array for array in computed_arrays(traced.jaxpr) if array.entries % _PROBE == 0]
+    # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
+    arrays = [array for array in computed_arrays(traced.jaxpr, USUAL_TURNS) if array.entries % _PROBE == 0]
     return Cost(
         max(array.bytes for array in arrays) // _PROBE,
         sum(array.work for array in arrays) // _PROBE,

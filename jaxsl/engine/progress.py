@@ -11,6 +11,7 @@ from jaxsl.engine import compiling
 _QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.25
 _WIDTH = 24
+_drawing = threading.Lock()
 
 
 class Progress:
@@ -21,7 +22,6 @@ class Progress:
 
     def __init__(self, total: int, show: bool | None) -> None:
         self._total, self._show, self._depth = total, show, 0
-        self._drawing = threading.Lock()
 
     def __enter__(self) -> Self:
         self._depth += 1
@@ -38,8 +38,8 @@ class Progress:
     def __exit__(self, *_: Any) -> None:
         self._depth -= 1
         if not self._depth:
-            with self._drawing:
-                self._closed.set()
+            with _drawing:
+                vars(self).pop("_closed").set()  # a result may hold this object, and an event cannot be pickled
                 if self._line:
                     print(file=sys.stderr, flush=True)
 
@@ -56,7 +56,7 @@ class Progress:
             self._draw(closed)
 
     def _draw(self, closed: threading.Event) -> None:
-        with self._drawing:
+        with _drawing:
             elapsed = time.monotonic() - self._start
             if closed.is_set() or self._delay is None or elapsed < self._delay or not self._total:
                 return

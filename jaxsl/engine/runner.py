@@ -126,6 +126,10 @@ class Chain:
         self._current = [self._add_stage(0, replicates, chunk_size)]
 
     @property
+    def first_job(self) -> Job:
+        return self._jobs[0]
+
+    @property
     def quantum(self) -> int:
         return self._current[0].quantum
 

@@ -23,7 +23,7 @@ class Schedule:
         length = min(max(self.rate * min(seconds, _SEGMENT_SECONDS), 1), _LONGEST_SEGMENT)
         stop = min(limit, self.done.stop + self.done.shards * quantum * math.ceil(length / quantum))
         numbers, began = self.done._replace(start=self.done.stop, stop=stop).numbers(), time.perf_counter()
-        shared = SharedDraws()
+        shared = SharedDraws(chain.first_job for chain in self._chains)
         for chain in self._chains:
             chain.advance(numbers, self._seed, shared)
         self.done, self.rate = self.done._replace(stop=stop), len(numbers) / (time.perf_counter() - began)

@@ -17,6 +17,7 @@ from jaxtyping import Array
 from jaxsl.compat.lapack import without_deadlock
 from jaxsl.core import code_space
 from jaxsl.core.effort import Effort, computed_arrays
+from jaxsl.core.memory import host_memory
 from jaxsl.core.trees import join, replace, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
@@ -39,18 +40,25 @@ class _Trace(NamedTuple):
 
 
 class SharedDraws:
-    """What the jobs of a study have drawn in one segment, for those that draw the same. It stops growing when full."""
+    """What has been drawn in one segment, for the other `jobs` that draw the same. It stops growing when full."""
 
-    def __init__(self) -> None:
+    def __init__(self, jobs: Iterable[Job] = ()) -> None:
+        takers = Counter(id(draw) for job in jobs for draw in (None, *job.draws))  # `None` stands for the keys
+        self._shared = {draw for draw, count in takers.items() if count > 1}
+        self._room = min(_MOST_SHARED_BYTES, host_memory() // 8) if self._shared else 0
         self._drawn: dict[Hashable, Any] = {}
-        self._bytes = 0
 
-    def get(self, key: Hashable, step: Executable, *inputs: Any) -> Any:
-        if (drawn := self._drawn.get(key)) is None:
-            drawn = step(*inputs)
-            if self._bytes < _MOST_SHARED_BYTES:
+    def draw(self, job: Job, programs: list[Executable], seed: int, numbers: np.ndarray) -> Any:
+        """`programs` give the keys, and then each of the job's draws."""
+        drawn, key = (np.int64(seed), numbers), numbers.tobytes()
+        for draw, program in zip((None, *job.draws), programs, strict=True):
+            if (key := (key, id(draw))) in self._drawn:
+                drawn = self._drawn[key]
+                continue
+            drawn = program(drawn)
+            if id(draw) in self._shared and self._room > 0:
                 self._drawn[key] = drawn
-                self._bytes += sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(drawn))
+                self._room -= sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(drawn))
         return drawn
 
 
@@ -98,9 +106,7 @@ class Stepwise:
     def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, _n_chunks: int, shared: SharedDraws) -> Any:
         """As for `program.Fused`, with one chunk."""
         numbers = numbers[:, 0]
-        drawn, key = (np.int64(seed), np.resize(numbers, self._drawn_at_once)), (self._drawn_at_once, numbers.tobytes())
-        for draw, program in zip((None, *self.job.draws), self._draws, strict=True):
-            drawn = shared.get(key := (key, id(draw)), program, drawn)
+        drawn = shared.draw(self.job, self._draws, seed, np.resize(numbers, self._drawn_at_once))
         outputs, done = results = self._compute(drawn, numbers)
         found = self._tally(results, numbers), done, self.job.keep(outputs)
         # Waiting raises an error if memory ran out. Fetching at once would abort the process.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from jaxsl.core.arrays import check_shape
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
-from jaxsl.core.effort import LONG_LOOP
+from jaxsl.core.effort import at_most
 from jaxsl.core.lazy import optax
 from jaxsl.core.trees import cast, replace
 from jaxsl.solvers.pace import Pace, may_hold_back
@@ -179,7 +179,7 @@ class Descent(eqx.Module):
             confirmed = pace.confirms(moved, slope, tol, optax.tree.norm(state.params))
             return state._replace(settled=short & confirmed, pace=pace)
 
-        @jax.named_scope(LONG_LOOP)
+        @at_most(self.limit)
         def advance(state: _State, count: int | Array) -> _State:
             if self.tol is None:
                 return jax.lax.fori_loop(0, count, lambda _, state: step(state), state)
@@ -251,7 +251,8 @@ class GradientDescent(Descent):
         def block(state: _State) -> _State:
             return jax.lax.fori_loop(0, _STEPS_PER_TEST, lambda _, s: optax.tree.where(running(s), step(s), s), state)
 
-        return jax.lax.while_loop(running, block, state)
+        with at_most(self.limit // _STEPS_PER_TEST):
+            return jax.lax.while_loop(running, block, state)
 
 
 class SGD(Descent):
