@@ -23,13 +23,20 @@ class Identity:
     """Text by dotted path, such as `model.l2`."""
     functions: tuple[Fingerprint, ...] | None = ()
     """Of the user's code. `None` in a file of format version 1, which has none."""
+    function_index: np.ndarray | None = field(default=None, compare=False)
+    """For each place in the cells where code can be, which of `functions` is there, or -1. `None` if each has one."""
     versions: dict[str, str] = field(default_factory=libraries)
     """Of the libraries that computed the result. A file has them in its header."""
 
     @staticmethod
-    def of(things: Mapping[str, Any], functions: Sequence[Fingerprint] = ()) -> "Identity":
+    def of(things: Mapping[str, Any], functions: Sequence[Fingerprint | None] = ()) -> "Identity":
+        """`functions` are those of every cell in turn, with `None` where there is no user's code."""
         settings = {path: text for name, thing in things.items() for path, text in settings_of(name, thing).items()}
-        return Identity(settings, tuple(functions))
+        numbers = {function: i for i, function in enumerate(dict.fromkeys(filter(None, functions)))}
+        if len(numbers) in (0, len(functions)):
+            return Identity(settings, tuple(numbers))
+        index = np.array([-1 if function is None else numbers[function] for function in functions], np.int32)
+        return Identity(settings, tuple(numbers), index)
 
     def differences(self, other: "Identity") -> list[str]:
         """In words. Empty if none is found."""
@@ -41,12 +48,16 @@ class Identity:
         """The names of the functions that compute something else in `other`."""
         if self.functions is None or other.functions is None:
             return []
-        if len(self.functions) != len(other.functions):
+        old, new = self._by_place(), other._by_place()
+        if [function is None for function in old] != [function is None for function in new]:
             return list(dict.fromkeys(function.name for function in (*self.functions, *other.functions)))
         same = Fingerprint.same_program if self._traced_alike(other) else Fingerprint.same_outputs
-        return list(
-            dict.fromkeys(b.name for a, b in zip(self.functions, other.functions, strict=True) if not same(a, b))
-        )
+        pairs = dict.fromkeys(zip(old, new, strict=True))
+        return list(dict.fromkeys(b.name for a, b in pairs if a and b and not same(a, b)))
+
+    def _by_place(self) -> list[Fingerprint | None]:
+        choices = [*(self.functions or ()), None]
+        return choices[:-1] if self.function_index is None else [choices[i] for i in self.function_index.tolist()]
 
     def caveat(self, other: "Identity") -> str | None:
         """If the user's code could be compared only in part: which code, and why."""

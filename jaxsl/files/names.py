@@ -131,7 +131,7 @@ NAMES = {
     "Total": Entry("engine.tallies:Total", "value"),
     "Moments": Entry("engine.tallies:Moments", "n mean squares"),
     "Largest": Entry("engine.tallies:Largest", "found score replicate values"),
-    "Identity": Entry("files.identity:Identity", "settings functions"),
+    "Identity": Entry("files.identity:Identity", "settings functions function_index"),
     "Fingerprint": Entry("core.fingerprints:Fingerprint", "name digest constants tracer outputs"),
 }
 

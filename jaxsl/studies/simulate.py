@@ -218,7 +218,7 @@ def simulate(
         of_sources, of_jobs = probes.of_sources(expanded.sources), [job.fingerprint() for job in jobs]
         jobs = [replace(job, users_code=own.key) for job, own in zip(jobs, of_jobs, strict=True)]
         _check_outputs(jobs, options.replicates if keep else 0)
-        identity = Identity.of(expanded.given | {"statistic": statistic}, probes.distinct([*of_sources, *of_jobs]))
+        identity = Identity.of(expanded.given | {"statistic": statistic}, [*of_sources, *of_jobs])
         settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep)}
         blank = Record("simulate", settings, {"index": index}, identity=identity)
         record = Run(options, [[job] for job in jobs], blank).execute(_relative_stderr)

@@ -38,13 +38,9 @@ def fingerprints(name: str, cells: Sequence[Any], take: Callable[[list[str], Any
     return [found[key] for key in signatures]
 
 
-def distinct(found: Sequence[Fingerprint | None]) -> tuple[Fingerprint, ...]:
-    return tuple(fingerprint for fingerprint in dict.fromkeys(found) if fingerprint is not None)
-
-
 def keys_of(found: Sequence[Fingerprint | None]) -> tuple[Hashable, ...]:
     """For a job's `users_code`."""
-    return tuple(fingerprint.key for fingerprint in distinct(found))
+    return tuple(fingerprint.key for fingerprint in dict.fromkeys(found) if fingerprint is not None)
 
 
 def of_sources(sources: Sequence[Source]) -> list[Fingerprint | None]:
@@ -80,8 +76,8 @@ def _of_estimator(model: Estimator, survey: Survey) -> Fingerprint | None:
 
 def refuse_changes(before: Sequence[Any], now: Sequence[Any], event: str, remedy: str) -> None:
     """For work that is done later than the result that it belongs to."""
-    for old, new in zip(distinct(before), distinct(now), strict=False):
-        if not old.same_program(new):
+    for old, new in dict.fromkeys(zip(before, now, strict=False)):
+        if old and new and not old.same_program(new):
             raise ValueError(
                 f"{new.name} computes something else than when {event}: a value that it reads has changed. "
                 f"Restore that value, or {remedy}."

@@ -110,7 +110,7 @@ class Plan:
             supply = iter(tallies_by_chain)
             return [_in_cell_order([(indices, next(supply)) for indices, _ in own]) for own in groups]
 
-        functions = probes.distinct([own for cells in self.cells for cell in cells for own in cell.functions])
+        functions = [own for cells in self.cells for cell in cells for own in cell.functions]
         identity = Identity.of(self.grid.given, functions)
         blank = Record(kind, self._settings() | settings, self._arrays(), identity=identity)
         return Run(options, [chain for own in groups for _, chain in own], blank, arrange)
