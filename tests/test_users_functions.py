@@ -191,6 +191,85 @@ def test_what_is_computed_later_refuses_a_function_that_has_changed(monkeypatch)
     assert fit.predict([1]) == pytest.approx(2)
 
 
+def scaled_step(carry, x):
+    return carry, SLOPE * x
+
+
+def scaled_turn(number, x):
+    return SLOPE * x
+
+
+def scaled_once(state):
+    return False, SLOPE * state[1]
+
+
+WRAPPED = {"checkpoint": jax.checkpoint(scaled), "jit": jax.jit(scaled)}
+INNER = {
+    "cond": lambda x: jax.lax.cond(x.sum() < 99, scaled, scaled, x),
+    "cond in vmap": jax.vmap(lambda x: jax.lax.cond(x.sum() < 99, scaled, scaled, x)),
+    "scan": lambda x: jax.lax.scan(scaled_step, 0.0, x)[1],
+    "fori_loop": lambda x: jax.lax.fori_loop(0, 1, scaled_turn, x),
+    "while_loop": lambda x: jax.lax.while_loop(lambda state: state[0], scaled_once, (True, x))[1],
+} | WRAPPED
+
+
+@pytest.mark.parametrize("name", INNER)
+def test_a_named_function_that_jax_traces_once_is_read_anew(name, monkeypatch):
+    source = sl.Simulated(INNER[name], DESIGN, noise_sd=0.0)
+    for slope in 1.0, 3.0:
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        assert sl.bias_variance(Constant(), source, replicates=2).bias2 == pytest.approx(slope**2)
+
+
+def test_an_unchanged_named_branch_compiles_nothing_the_second_time(compilations):
+    def halved(x):
+        return x / 2
+
+    source = sl.Simulated(lambda x: jax.lax.cond(x.sum() < 99, halved, halved, x), DESIGN, noise_sd=0.0)
+    for _ in range(2):
+        compilations.clear()
+        sl.bias_variance(Constant(), source, replicates=2)
+    assert not compilations
+
+
+def test_a_fit_refuses_a_change_within_a_named_branch(monkeypatch):
+    fit = sl.fit(sl.LinearRegression(INNER["cond"]), [0, 1], [0, 2])
+    assert fit.predict([1]) == pytest.approx(2)
+    monkeypatch.setitem(globals(), "SLOPE", 5.0)
+    with pytest.raises(ValueError, match=r"model\.basis computes something else"):
+        fit.predict([1, 1, 1])
+
+
+def test_functions_are_compared_cell_by_cell(tmp_path):
+    line, square, same_line = (lambda x: x), (lambda x: x**2), (lambda x: x)
+
+    def study(last, **options):
+        grid = {"basis": [line, square, last]}
+        return sl.bias_variance(sl.LinearRegression(l2=1.0), sl.Resampled(X, Y), grid=grid, replicates=128, **options)
+
+    study(line, shard=(0, 2), checkpoint=(path := tmp_path / "run.npz"))
+    assert len(sl.load(path)._record.identity.functions) == 2
+    merged = sl.merge([path, study(same_line, shard=(1, 2))])
+    assert merged.error[2] == pytest.approx(merged.error[0])
+    with pytest.raises(ValueError, match=r"model\.basis is not the same"):
+        sl.merge([path, study(square, shard=(1, 2))])
+    with pytest.raises(ValueError, match=r"model\.basis is not the same"):
+        study(square, shard=(0, 2), checkpoint=path)
+
+
+def test_a_simulations_sources_are_compared_cell_by_cell():
+    line, square, same_line = (lambda x: x), (lambda x: x**2), (lambda x: x)
+
+    def shard(number, last):
+        source, grid = sl.Simulated(line, DESIGN, 0.0), {"truth": [line, square, last]}
+        return sl.simulate(lambda key, x, y, w: {"y": y[0]}, source, grid=grid, replicates=128, shard=(number, 2))
+
+    first = shard(0, line)
+    np.testing.assert_allclose(sl.merge([first, shard(1, same_line)]).mean["y"], [-1, 1, -1])
+    with pytest.raises(ValueError, match=r"source\.truth is not the same"):
+        sl.merge([first, shard(1, square)])
+
+
 def test_a_fit_with_a_users_function_can_be_pickled():
     fit = sl.fit(sl.LinearRegression(scaled), [0, 1], [1, 3])
     assert pickle.loads(pickle.dumps(fit)).predict([2]) == pytest.approx(5)

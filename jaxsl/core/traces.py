@@ -5,19 +5,28 @@ the function reads. A fresh trace holds the current values, however the function
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 from jax.extend import core
 
 _CALLBACKS = "pure_callback", "io_callback"
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
+_FIXED_CODE = tuple(
+    os.path.dirname(path) + os.sep for path in (jax.__file__, optax.__file__, os.path.dirname(__file__))
+)
+"""The folders of JAX, optax and jaxsl, whose functions read no value that a user changes."""
 
 _repeatable: set[str] = set()
 """The digests of the traces that have been seen twice."""
+
+_cache_key = jax.make_user_context()
+"""Part of the key of each of JAX's caches, so that under a new value they all miss."""
 
 
 class Trace(NamedTuple):
@@ -29,6 +38,8 @@ class Trace(NamedTuple):
     """Of the operations, the shapes and every bit of the constants."""
     callbacks: tuple[Any, ...]
     """Python functions that the program calls as it runs. No trace can see into them."""
+    may_be_stale: bool
+    """Whether a part of it may be a user's function that `cond`, `scan`, `jit` or the like traced earlier."""
 
     @property
     def key(self) -> Hashable:
@@ -38,9 +49,9 @@ class Trace(NamedTuple):
 
 def trace(function: Callable[..., Any], arguments: Any, names: Sequence[str]) -> Trace:
     """Trace `function(arguments)` afresh. `names` are the user's functions in it, for the error if it is random."""
-    found = _trace_once(function, arguments)
+    found = _trace_now(function, arguments)
     if found.exact_digest not in _repeatable:
-        if _trace_once(function, arguments).exact_digest != found.exact_digest:
+        if _trace_now(function, arguments).exact_digest != found.exact_digest:
             raise ValueError(
                 f"{' or '.join(names)} gave other values when it was called again with the same arguments. JAX calls "
                 "it once, so NumPy's or Python's random numbers would be the same in every training set. Draw from "
@@ -48,6 +59,19 @@ def trace(function: Callable[..., Any], arguments: Any, names: Sequence[str]) ->
             )
         _repeatable.add(found.exact_digest)
     return found
+
+
+def _trace_now(function: Callable[..., Any], arguments: Any) -> Trace:
+    """If JAX has kept an outdated trace of an inner function, drop its caches, so that no compilation uses it."""
+    cached = _trace_once(function, arguments)
+    if not cached.may_be_stale:  # a trace without the caches takes several times as long
+        return cached
+    with _cache_key(object()):
+        fresh = _trace_once(function, arguments)
+    if fresh.exact_digest == cached.exact_digest:
+        return cached
+    jax.clear_caches()
+    return fresh
 
 
 def _trace_once(function: Callable[..., Any], arguments: Any) -> Trace:
@@ -58,7 +82,14 @@ def _trace_once(function: Callable[..., Any], arguments: Any) -> Trace:
     exact = digest.copy()
     for constant in reader.constants:
         exact.update(constant.tobytes())
-    return Trace(program, digest.hexdigest(), reader.constants, exact.hexdigest(), tuple(reader.callbacks))
+    return Trace(
+        program=program,
+        digest=digest.hexdigest(),
+        constants=reader.constants,
+        exact_digest=exact.hexdigest(),
+        callbacks=tuple(reader.callbacks),
+        may_be_stale=reader.may_be_stale,
+    )
 
 
 class _Reader:
@@ -68,6 +99,7 @@ class _Reader:
         self.words: list[str] = []
         self.constants: list[np.ndarray] = []
         self.callbacks: list[Any] = []
+        self.may_be_stale = False
 
     def read_program(self, jaxpr: Any, constants: Sequence[Any]) -> None:
         numbers: dict[Any, int] = {}
@@ -95,6 +127,7 @@ class _Reader:
                     self._read_parameter(value)
             if equation.primitive.name in _CALLBACKS:
                 self.callbacks.append(equation.params["callback"])
+            self.may_be_stale = self.may_be_stale or _may_call_users_function(equation)
             define(equation.outvars)
         self.words.append("return")
         use(jaxpr.outvars)
@@ -116,6 +149,13 @@ class _Reader:
     def _read_constant(self, value: Any) -> None:
         self.constants.append(array := as_numpy(value))
         self.words.append(f"constant {array.dtype.str}{array.shape}")
+
+
+def _may_call_users_function(equation: Any) -> bool:
+    if equation.primitive.name == "select_n":  # `vmap` turns a `cond` into its branches and a choice by number
+        return equation.invars[0].aval.dtype != bool
+    files = (inner.debug_info.func_filename or "" for inner in core.jaxprs_in_params(equation.params))
+    return not all(file.startswith(_FIXED_CODE) for file in files)
 
 
 def as_numpy(value: Any) -> np.ndarray:
