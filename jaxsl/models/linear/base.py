@@ -16,6 +16,7 @@ from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
+from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
@@ -75,7 +76,8 @@ class LinearModel(Model):
         p = as_basis(self.basis).n_columns(schema.width)
         if np.ndim(self.l2) and np.shape(self.l2) != (p,):
             raise ValueError(f"l2 must be one number, or one for each of the {p} columns, got {np.size(self.l2)}.")
-        return super().bind(schema, x, n_classes, dtype)
+        check_objective(bound := super().bind(schema, x, n_classes, dtype), schema.width)
+        return bound
 
     def n_coefficients(self, n_inputs: int) -> int:
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept

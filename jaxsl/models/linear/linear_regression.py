@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxsl.core.arrays import mean_loss, training_arrays, weighted_mean
 from jaxsl.core.trees import cast
 from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.solvers.least_squares import least_squares
 from jaxsl.solvers.status import Info
 
@@ -40,6 +41,7 @@ class LinearRegression(LinearModel):
         if self.solver is not None:
             return self.descend(key, x, y, weights)
 
+        check_objective(self, x.shape[1])
         frame = self.frame(jax.random.split(key)[0], x, weights)
         columns = self.columns(frame, x)
         p, dtype = columns.shape[1], self.dtype or x.dtype

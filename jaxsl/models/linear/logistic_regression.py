@@ -9,6 +9,7 @@ from jaxsl.core.arrays import training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
 from jaxsl.models.linear.base import LinearModel, LinearParams
 from jaxsl.models.linear.logistic_newton import fit_by_newton
+from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.models.probabilities import log_probabilities
 from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
@@ -42,6 +43,7 @@ class LogisticRegression(LinearModel, Classifier):
         present = (labels & (weights[None] > 0)).any(axis=1)
         unpenalised = jnp.all(jnp.asarray(self.l2) == 0)
         if self.solver is None:
+            check_objective(model, x.shape[1])
             params, info = fit_by_newton(model, jax.random.split(key)[0], x, labels, weights)
         else:
             params, info = model.descend(key, x, y, weights)
