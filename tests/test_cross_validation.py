@@ -285,7 +285,7 @@ def test_repeats_do_not_shrink_the_standard_error_and_weight_0_drops_a_row():
 
 def test_what_is_put_off_for_large_data(ridge, monkeypatch):
     monkeypatch.setattr(validation, "_MOST_PREDICTIONS", 0)
-    monkeypatch.setattr(validation, "_MOST_COPIED", 0)
+    monkeypatch.setattr("jaxsl.core.copies._MOST_COPIED", 0)
     x = X.copy()
     cv = sl.cross_validate(RIDGE, x, Y, folds=FOLDS, grid={"l2": L2})
     assert "predictions" not in cv._record.kept[0]

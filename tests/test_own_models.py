@@ -1,5 +1,6 @@
 """Users' models and sources, and the two built-in ones that use nothing more."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -364,3 +365,101 @@ def test_a_grid_calls_a_users_constructor_or_says_that_it_cannot():
     np.testing.assert_allclose(errors(Derived(), gamma=[2, 3]), [4, 9])
     with pytest.raises(ValueError, match=r"cannot set 'width'.*Scaled.*dict of instances"):
         errors(Scaled(1.0), width=[0.5, 2])
+
+
+class Optional(Derived):
+    def __init__(self, width=1.0, gamma=None):
+        self.width, self.gamma = width, 1 / width**2 if gamma is None else gamma
+
+
+class AfterInit(sl.Model):
+    width: float = 1.0
+    gamma: float | None = None
+    extra: float = 0.0
+    train, apply = Derived.train, Derived.apply
+
+    def __post_init__(self):
+        if self.gamma is None:
+            self.gamma = 1 / self.width**2
+
+
+class WithKernel(Derived):
+    def __init__(self, width=1.0, gamma=None):
+        self.width, self.gamma = width, gamma or (lambda: 1 / width**2)
+
+    def apply(self, params, x):
+        return jnp.full(len(x), self.gamma())
+
+
+@dataclasses.dataclass
+class Kernel:
+    width: float
+
+
+class WithObject(Derived):
+    def __init__(self, width=1.0, gamma=None):
+        self.width, self.gamma = width, gamma or Kernel(width)
+
+
+def test_a_grid_refuses_to_guess_whether_an_optional_argument_follows():
+    def errors(model, **grid):
+        return sl.cross_validate(model, X, 0 * Y, grid=grid).error
+
+    for model in Optional(), AfterInit(), WithKernel(), WithObject():
+        with pytest.raises(ValueError, match=r"cannot set 'width': 'gamma' holds.*dict of instances"):
+            errors(model, width=[0.5, 2])
+    np.testing.assert_allclose(errors(Optional(gamma=3.0), width=[0.5, 2]), [9, 9])
+    np.testing.assert_allclose(errors(WithKernel(gamma=lambda: 3.0), width=[0.5, 2]), [9, 9])
+    np.testing.assert_allclose(errors(Optional(), width=[0.5, 2], gamma=[1, 3]), [[1, 9], [1, 9]])
+    np.testing.assert_allclose(errors(AfterInit(2.0), extra=[0, 1]), [1 / 16, 1 / 16])
+
+
+class Robust(sl.LinearRegression):
+    def loss(self, output, y):
+        return optax.huber_loss(output, y, delta=0.5)
+
+
+class Pulled(sl.LinearRegression):
+    pull: float = 0.0
+
+    def penalty(self, params):
+        return super().penalty(params) + self.pull * ((params.slope - 1) ** 2).sum()
+
+
+class Costly(sl.LogisticRegression):
+    def loss(self, output, y):
+        return jnp.where(y == 1, 10.0, 1.0) * super().loss(output, y)
+
+
+class Likelihood(sl.LinearRegression):
+    def loss(self, output, y):
+        return -jax.scipy.stats.norm.logpdf(y, output)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: sl.fit(Robust(), X, Y),
+        lambda: sl.fit(Costly(), X, LABELS),
+        lambda: sl.fit(Likelihood(l2=1.0), X, Y),  # half the loss, against the whole penalty
+        lambda: sl.cross_validate(Pulled(), X, Y, grid={"pull": [0, 1]}),
+        lambda: sl.bias_variance(sl.Tuned(Pulled(), {"pull": [0, 1]}), Coin()),
+        lambda: jax.jit(lambda x, y: Robust().train(jax.random.key(0), x, y))(X, Y),
+    ],
+)
+def test_an_exact_solver_refuses_a_subclasss_own_objective(call):
+    with pytest.raises(ValueError, match=r"defines its own (loss|penalty).*Set a solver"):
+        call()
+
+
+def test_a_subclasss_objective_is_minimised_by_a_solver_or_if_it_is_the_parents():
+    class Constant(sl.LogisticRegression):
+        def loss(self, output, y):
+            return super().loss(output, y) + 3
+
+    robust = sl.fit(Robust(solver=sl.GradientDescent(optimizer=optax.lbfgs())), X, Y)
+    np.testing.assert_allclose(robust.coef, sl.fit(Huber(0.5), X, Y).params["slope"], atol=1e-4)
+    for model in Likelihood(), Pulled():
+        np.testing.assert_allclose(sl.fit(model, X, Y).coef, LinearRegression().fit(X, Y).coef_)
+    own, parents = (sl.fit(cls(l2=1.0), X, LABELS).coef for cls in (Constant, sl.LogisticRegression))
+    np.testing.assert_allclose(own, parents)

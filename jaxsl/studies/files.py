@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsl.core.copies import Copies
 from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine, warn_if_partly_checked
@@ -41,7 +42,7 @@ def load(path: storage.FilePath, model: Any = None) -> Any:
     if isinstance(content, Record):
         return _RESULTS[content.kind](content)
     fit = dataclasses.replace(content, status=Status(content.status))
-    return fit if model is None else _with_model(fit, adopt.as_model(model))
+    return fit if model is None else _with_model(fit, Copies().of(adopt.as_model(model)))
 
 
 def merge(parts: Iterable[Any]) -> Any:

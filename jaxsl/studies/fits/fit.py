@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxsl.core.arrays import mean_loss
 from jaxsl.core.checks import check_seed
 from jaxsl.core.compiled import call_compiled, call_small
+from jaxsl.core.copies import Copies
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
@@ -63,7 +64,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     (array([2.]), 1.0, array([21.]))
     """
     refuse_tracers(model, seed)
-    model, dtype, seed = adopt.as_model(model), check_dtype(dtype), check_seed(seed)
+    model, dtype, seed = Copies().of(adopt.as_model(model)), check_dtype(dtype), check_seed(seed)
     warn_if_reordered(X=X, y=y, weights=weights)
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)

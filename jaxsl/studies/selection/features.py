@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.checks import check_whole
+from jaxsl.core.copies import Copies
 from jaxsl.core.precision import refuse_tracers
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model
@@ -121,7 +122,7 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
 
 def _prepare(model: Any, X: Any, y: Any, options: dict[str, Any]) -> tuple[Model, Validation]:
     refuse_tracers(model)
-    model = as_model(model)
+    model = Copies().of(as_model(model))
     return model, Validation(model.is_classifier, X, y, **options)
 
 

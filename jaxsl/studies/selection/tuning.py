@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxsl.core.arrays import training_arrays
 from jaxsl.core.checks import check_choice, check_whole, is_traced
 from jaxsl.core.compiled import call_compiled
+from jaxsl.core.copies import Copies
 from jaxsl.core.precision import full_precision, never_tf32, refuse_tracers
 from jaxsl.core.trees import replace
 from jaxsl.engine.job import root_key
@@ -139,7 +140,7 @@ def tune_penalties(
         found = scipy.optimize.minimize(
             evaluate, np.full(len(units), start), (scale,), "L-BFGS-B", jac=True, bounds=bounds, options=limit
         )
-    tuned = replace(model, l2=units * np.exp(found.x))
+    tuned = replace(Copies().of(model), l2=units * np.exp(found.x))
     return Penalties(tuned, (first, found.fun * scale), int(found.nit), bool(found.success), validation)
 
 

@@ -10,13 +10,15 @@ import numpy as np
 
 from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.code_space import check_programs
-from jaxsl.core.cores import one_blas_thread, over_rows
+from jaxsl.core.copies import Copies
+from jaxsl.core.cores import one_blas_thread
 from jaxsl.core.data import read_features, read_target, read_weights
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.lazy import LazyList
 from jaxsl.core.precision import check_dtype, full_precision
 from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.core.stacks import alike
+from jaxsl.core.users_code import users_code
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record
 from jaxsl.fitters.base import Fitter, Survey
@@ -36,7 +38,6 @@ from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import explain_tracing
 
 _MOST_PREDICTIONS = 2**21
-_MOST_COPIED = 2**22
 _MOST_REFITTED = 2**16
 
 
@@ -64,8 +65,8 @@ class Validation:
         warn_if_reordered(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
         x, self.schema = read_features(X)
         y, self.labels = read_target(y, len(x), classify)
-        arrays: tuple[Any, ...] = x.copy() if x.size <= _MOST_COPIED else x, y, read_weights(weights, len(x))
-        self.data, self._checksum = TrainingSet(*arrays), _checksum(x) if x.size > _MOST_COPIED else None
+        self._copies = Copies()
+        self.data = TrainingSet(self._copies.of(x, is_data=True), y, read_weights(weights, len(x)))
         self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
         self._fold_weights = _mean_weights(np.asarray(self.data.weights), self.splits.held)
         self._sizes = self.splits.training_sizes()
@@ -76,15 +77,16 @@ class Validation:
         return None if self.labels is None else len(self.labels)
 
     def bind(self, models: Sequence[Model]) -> list[Model]:
-        """Binding fills in static facts, so cells that differ only in traced values share one call."""
+        """Binding fills in static facts, so built-in cells that differ only in traced values share one call."""
         x, bound = np.asarray(self.data.x), list(models)
         with full_precision(), explain_tracing():
             for first, *rest in alike(models):
                 bound[first] = models[first].bind(self.schema, x, self.n_classes, self.dtype)
                 leaves, structure = jax.tree.flatten(bound[first])
                 only_static = list(map(id, leaves)) == list(map(id, jax.tree.leaves(models[first])))
+                shared = only_static and not users_code(models[first])
                 for i in rest:
-                    if only_static:
+                    if shared:
                         bound[i] = jax.tree.unflatten(structure, jax.tree.leaves(models[i]))
                     else:
                         bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
@@ -160,8 +162,7 @@ class Validation:
 
     def check_unchanged(self) -> None:
         """A large X is not copied, so work that was put off must not meet other numbers in it."""
-        if self._checksum is not None and not np.allclose(_checksum(self.data.x), self._checksum, rtol=1e-9, atol=0):
-            raise ValueError("X has been changed in place since it was cross-validated. Cross-validate a copy of it.")
+        self._copies.check_unchanged("it was cross-validated", "Cross-validate a copy of it")
 
 
 def by_fold(record: Record, name: str) -> np.ndarray:
@@ -173,10 +174,6 @@ def by_fold(record: Record, name: str) -> np.ndarray:
 def _mean_weights(weights: np.ndarray, held: np.ndarray) -> np.ndarray:
     """The mean weight of each fold's rows, relative to the heaviest row, so that equal weights give exactly 1."""
     return np.mean(weights[held] / weights.max(), axis=1, where=held != UNUSED)
-
-
-def _checksum(x: Any) -> np.ndarray:
-    return over_rows(lambda rows: np.linspace(1, 2, len(rows)) @ rows, x)
 
 
 def _complexities(models: Sequence[Model], n_inputs: int) -> np.ndarray:

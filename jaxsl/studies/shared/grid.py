@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxsl.core.copies import Copies
 from jaxsl.studies.shared.constructors import with_field
 
 MAX_CELLS = 100_000
@@ -28,7 +29,8 @@ class Grid:
     """Every one of `sources` meets every one of `models`.
 
     `source_index` and `model_index` have one axis per entry of `axes`, and say which pair a cell is. A model of a
-    dict that lacks one of the grid's keys is fitted once, and repeated along that axis.
+    dict that lacks one of the grid's keys is fitted once, and repeated along that axis. The cells hold copies of
+    the user's arrays.
     """
 
     def __init__(self, models: Any, sources: Any, grid: Mapping[str, Any] | None) -> None:
@@ -36,7 +38,11 @@ class Grid:
             raise ValueError(
                 f"grid must be a dict from field names to values, such as {{'l2': [0.1, 1]}}, got {grid!r}."
             )
-        named = {"source": _named(sources, "source"), "model": _named(models, "model")}
+        self._copies = Copies()
+        named = {
+            side: {name: self._copies.of(one, is_data=side == "source") for name, one in _named(things, side).items()}
+            for side, things in (("source", sources), ("model", models))
+        }
         given = {"source": sources, "model": models}
         self.axes = [
             Axis(side, list(named[side]), side == "source") for side in named if isinstance(given[side], Mapping)
@@ -48,10 +54,15 @@ class Grid:
             )
         paths = {key: _resolve(key, named) for key in grid or {}}
         for key, values in (grid or {}).items():
-            self.axes.append(Axis(key, _listed(values), next(iter(paths[key]))[0] == "source"))
+            varies_source = next(iter(paths[key]))[0] == "source"
+            self.axes.append(Axis(key, self._copies.of(_listed(values), is_data=varies_source), varies_source))
         self.given = given | {"grid": {key: _listed(values) for key, values in (grid or {}).items()}}
         self.sources, self.source_index = self._expand("source", named["source"], paths)
         self.models, self.model_index = self._expand("model", named["model"], paths)
+
+    def check_unchanged(self) -> None:
+        """Before drawing from a source again, long after the study. A large X is not copied."""
+        self._copies.check_unchanged("the study was run", "Run the study on a copy of it")
 
     def labelled_axes(self) -> list[list[Any]]:
         """The axes as JSON."""
@@ -72,10 +83,11 @@ class Grid:
             if len({path for _, path in swept}) < len(swept):
                 raise ValueError(f"Two of the grid's keys {list(paths)} name the same field. Keep one.")
             swept.sort(key=lambda entry: len(entry[1]))  # a part is replaced before its own fields are set
+            all_paths = [path for _, path in swept]
             for choice in itertools.product(*(range(shape[i]) for i, _ in swept)):
                 cell, place = base, [position if i == leading else slice(None) for i in range(len(shape))]
                 for (i, path), j in zip(swept, choice, strict=True):
-                    cell, place[i] = _set(cell, path, self.axes[i].values[j]), j
+                    cell, place[i] = _set(cell, path, self.axes[i].values[j], all_paths), j
                 index[tuple(place)] = len(cells)
                 cells.append(cell)
         return cells, index
@@ -128,16 +140,19 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
     return found
 
 
-def _set(thing: Any, path: Sequence[str], value: Any) -> Any:
+def _set(thing: Any, path: Sequence[str], value: Any, all_paths: Sequence[Path]) -> Any:
+    """`all_paths` are those within `thing` that the grid sets."""
     name, *rest = path
     current = _own_fields(thing).get(name, dataclasses.MISSING)
     if current is dataclasses.MISSING:
         raise ValueError(f"The grid sets {name!r} on {thing!r}, which has no such field. Use a dict of models instead.")
     if rest:
-        value = _set(current, rest, value)
+        value = _set(current, rest, value, [other[1:] for other in all_paths if other[:1] == (name,)])
     elif isinstance(current, float | jax.Array) and isinstance(value, Real) and not isinstance(value, bool):
         value = float(value) if np.asarray(current).dtype.kind == "f" else value
-    return {**thing, name: value} if isinstance(thing, dict) else with_field(thing, name, value)
+    if isinstance(thing, dict):
+        return {**thing, name: value}
+    return with_field(thing, name, value, swept=[other[0] for other in all_paths if len(other) == 1])
 
 
 def index_of(axes: Sequence[Axis], setting: Mapping[str, Any]) -> tuple[int, ...]:
@@ -149,10 +164,13 @@ def index_of(axes: Sequence[Axis], setting: Mapping[str, Any]) -> tuple[int, ...
 
 
 def _position(axis: Axis, wanted: Any) -> int:
-    for position, value in enumerate(axis.values):
+    def matches(value: Any) -> bool:
         numbers = isinstance(value, Real) and isinstance(wanted, Real)
-        if value is wanted or (math.isclose(value, wanted) if numbers else label(value) == label(wanted)):
-            return position
+        return value is wanted or (math.isclose(value, wanted) if numbers else label(value) == label(wanted))
+
+    if found := [position for position, value in enumerate(axis.values) if matches(value)]:
+        # Two lambdas have one label, and so may two modules that differ in an array.
+        return next((position for position in found if eqx.tree_equal(axis.values[position], wanted)), found[0])
     raise ValueError(f"{axis.name} has no value {wanted!r}. It has {', '.join(map(str, map(label, axis.values)))}.")
 
 

@@ -123,6 +123,7 @@ def _on_common_replicates(a: Side, b: Side, record: Record, plan: Plan | None) -
             "These cells left out replicates, so pairing them means fitting them again, and a saved study holds no "
             "models. Call bias_variance again, with the checkpoint if there is one, and compare its result."
         )
+    plan.grid.check_unchanged()
 
     def jobs(side: Side) -> list[Predictions]:
         cell = plan.cells[side.source][side.model]

@@ -159,6 +159,7 @@ class Study(GridResult):
         if self._plan is None:
             raise ValueError("A file holds no models or data. Use jaxsl.replay(source, replicate, model, seed=...).")
         (source, model), grid = self._place(self._index(cell)), self._plan.grid
+        grid.check_unchanged()
         self._plan.cells[source][model].check_unchanged()
         return replay(grid.sources[source], replicate, grid.models[model], seed=self.seed, dtype=self._plan.dtype)
 
