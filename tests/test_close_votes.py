@@ -18,15 +18,20 @@ TRUTH = np.eye(2)[np.zeros(POINTS, dtype=int)]
 
 
 def votes(seed, share, replicates, correlation=0.0):
-    """Each fit votes for class 0, which is right, with probability `share`. A shared normal links its points."""
+    """Each fit votes for class 0, which is right, with probability `share`. A shared normal links its points.
+
+    `share` is one number for all of `POINTS` points, or an array with one for each point.
+    """
     rng = np.random.default_rng(seed)
-    shared, own = rng.normal(size=(replicates, 1)), rng.normal(size=(replicates, POINTS))
+    points = len(share) if np.ndim(share) else POINTS
+    shared, own = rng.normal(size=(replicates, 1)), rng.normal(size=(replicates, points))
     return (np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * own > ndtri(share)).astype(int)
 
 
 def exact(share):
-    """The true mode is class 0, at a tie too, so all of the error is variance."""
-    return {"bias2": 0, "variance": 1 - share, "disagreement": 1 - share}
+    """Class 0 is the true mode wherever it has at least half of the vote. What is left of the error is variance."""
+    bias2, error = np.mean(share < 0.5), np.mean(1 - share)
+    return {"bias2": bias2, "variance": error - bias2, "disagreement": np.mean(np.minimum(share, 1 - share))}
 
 
 def estimates(values, loss=None):
@@ -35,9 +40,10 @@ def estimates(values, loss=None):
     n = np.array([(~np.isnan(part)).sum(axis=0) for part in parts], dtype=float)
     mean = np.array([np.nansum(part, axis=0) for part in parts]) / np.maximum(n, 1)
     squares = np.array([np.nansum((part - centre) ** 2, axis=0) for part, centre in zip(parts, mean, strict=True)])
-    n = n.reshape(64, POINTS, -1)[..., 0].reshape(64, POINTS, *[1] * (values.ndim - 2))
-    truth = np.eye(values.shape[2])[np.zeros(POINTS, dtype=int)]
-    fields = {"x": truth, "target": truth, "noise": np.zeros(POINTS), "weights": np.ones(POINTS)}
+    points = values.shape[1]
+    n = n.reshape(64, points, -1)[..., 0].reshape(64, points, *[1] * (values.ndim - 2))
+    truth = np.eye(values.shape[2])[np.zeros(points, dtype=int)]
+    fields = {"x": truth, "target": truth, "noise": np.zeros(points), "weights": np.ones(points)}
     test = base.TestSet(**fields, observed=False, random=False)
     return estimate({"predictions": Moments(n[:, None], mean[:, None], squares[:, None])}, test, loss or ZeroOne())
 
@@ -57,6 +63,25 @@ def test_intervals_cover_the_exact_terms_near_a_tie(share, replicates, correlati
     assert_covered(runs, exact(share))
 
 
+MIXTURES = {
+    "ties among clear votes": np.repeat([0.5, 0.65], [20, 80]),
+    "near ties among clear votes": np.repeat([0.51, 0.65], [20, 80]),
+    "near ties among wrong votes": np.repeat([0.51, 0.4], [30, 70]),
+    "narrowly wrong among right votes": np.repeat([0.49, 0.6], [50, 50]),
+    "ties between both sides": np.repeat([0.4, 0.5, 0.6], [40, 20, 40]),
+    "spread on one side": np.linspace(0.5, 0.7, 100),
+    "spread over both sides": np.linspace(0.3, 0.7, 100),
+}
+
+
+@pytest.mark.parametrize(("replicates", "correlation"), [(200, 0), (200, 0.5), (2000, 0)])
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_intervals_cover_where_shares_differ_between_points(mixture, replicates, correlation):
+    shares = 0.5 + (MIXTURES[mixture] - 0.5) * np.sqrt(200 / replicates)  # equally close, in standard errors
+    runs = [estimates(np.eye(2)[votes(seed, shares, replicates, correlation)]) for seed in range(SEEDS)]
+    assert_covered(runs, exact(shares))
+
+
 @pytest.mark.parametrize("share", [0.5, 0.55])
 def test_intervals_cover_out_of_bag_and_over_partitions(share):
     out_of_bag, partitions = [], []
@@ -73,7 +98,9 @@ def test_intervals_cover_out_of_bag_and_over_partitions(share):
 
 def test_intervals_cover_a_tie_of_three_classes():
     draws = (np.random.default_rng(seed).integers(3, size=(200, POINTS)) for seed in range(SEEDS))
-    assert_covered([estimates(np.eye(3)[draw]) for draw in draws], exact(1 / 3))
+    assert_covered(
+        [estimates(np.eye(3)[draw]) for draw in draws], {"bias2": 0, "variance": 2 / 3, "disagreement": 2 / 3}
+    )
 
 
 @pytest.mark.parametrize(("a", "b"), [(0.5, 0.9), (0.52, 0.55), (0.55, 0.6)])
