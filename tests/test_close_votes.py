@@ -127,6 +127,15 @@ def test_clear_votes_keep_the_binomial_standard_error(share):
     assert_allclose([study.stderr.variance, study.details_stderr["disagreement"]], binomial, rtol=3 / np.sqrt(128))
 
 
+@pytest.mark.parametrize(("p_at_ties", "rest"), [(0.7, 0.65), (0.55, 0.9)])
+def test_ties_with_lower_stakes_than_the_other_points_are_allowed_for(p_at_ties, rest):
+    # Class 0 is the true mode and the Bayes class everywhere, so bias2 is 0.
+    p = np.repeat([p_at_ties, 0.95], [40, 160])
+    tied = votes(0, np.repeat([0.5, rest], [40, 160]), 200)
+    study = sl.decompose(tied, truth=np.column_stack([p, 1 - p]), loss="zero_one")
+    assert 0 < study.bias2 < 1.96 * study.stderr.bias2
+
+
 def test_one_nearest_neighbour_in_twenty_dimensions_is_not_found_biased(tmp_path):
     # By symmetry the nearest row is more often than not on a point's own side, so bias2 is exactly 0.
     rng = np.random.default_rng(0)

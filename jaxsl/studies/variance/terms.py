@@ -111,7 +111,9 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
 
     resamples = [resample(moments) for moments in resampled_means(groups)] if loss.jumps else []
     draws = {name: np.concatenate([resample[name] for resample in resamples]) for name in loss.jumps}
-    bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights) if loss.jumps else {}
+    bias = {}
+    if loss.jumps:
+        bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
     return Estimates(weights, pointwise, terms, without=variants(all_but_one(groups)), draws=draws, own_bias=bias)
 
 
