@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import jaxsl as sl
 from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.variance.remedies import Evidence, allowed
+from jaxsl.studies.variance.remedies import Evidence, allowed, penalised
 
 LINE = sl.LinearRegression(intercept=False)
 WIDE = sl.problems.linear(n_train=20, n_features=40, n_test=30)
@@ -59,6 +59,8 @@ def test_more_rows_are_not_advised_above_a_variance_that_rises(rising, tmp_path)
     assert rising.variance[1] > 2 * rising.variance[0]
     assert "A simpler model or a larger penalty lowers it. In this study it is least at n_train = 20." in rising.reading
     assert "rows" not in rising.reading
+    (note,) = [note for note in rising.notes if note.startswith("rank_deficient")]
+    assert "rows" not in note
     assert reloaded(rising, tmp_path).reading == rising.reading
 
 
@@ -94,11 +96,42 @@ def test_many_neighbours_are_not_said_to_overfit(tmp_path):
 
 def test_flexibility_is_not_advised_above_a_bias_that_rises():
     worse, better = (
-        sl.bias_variance(ShrunkMean(offset=offset), NOISE, grid={"degree": [0, 1]}, replicates=128)
+        sl.bias_variance(ShrunkMean(l2=1.0, offset=offset), NOISE, grid={"degree": [0, 1]}, replicates=128)
         for offset in (2.0, -3.0)
     )
     assert "underfitting" in worse.reading and "Flexibility" not in worse.reading
     assert "Flexibility or a smaller penalty lowers it." in better.reading
+
+
+def test_a_cell_does_not_underfit_if_less_bias_brought_more_error():
+    study = sl.bias_variance(sl.LinearRegression(), WIDE, grid={"l2": [1.0, 30.0, 1e3]}, replicates=128)
+    assert study.best == {"l2": 30.0} and study.bias2[1] > 2 * study.variance[1] and study.bias2[0] < study.bias2[1]
+    assert study.diagnosis[1:].tolist() == ["", "underfits"]
+
+
+def test_a_smaller_penalty_is_not_advised_where_a_larger_one_lowers_the_error():
+    # With s = 8 / (8 + l2), bias2 is (1 + (1 - s) / 20)^2 and variance is s^2 / 8. Their sum is least at s = 0.41.
+    source = sl.Simulated(lambda x: 0 * x[:, 0] + 0.05, NOISE.inputs, 1.0, n_train=8, x_test=[0.0])
+    study = sl.bias_variance(ShrunkMean(offset=-1.0), source, grid={"l2": [0.1, 2.0, 8.0]}, replicates=4096)
+    assert (np.diff(study.bias2) > 0).all() and (np.diff(study.error) < 0).all()
+    assert study.diagnosis.tolist() == ["underfits", "", ""]
+    assert "penalty" not in study.reading
+
+
+@pytest.mark.parametrize("l2", [0.0, 0.1])
+def test_a_smaller_penalty_is_advised_only_if_there_is_one(l2, tmp_path):
+    study = sl.bias_variance(sl.LinearRegression(sl.Polynomial(1), l2=l2), sl.problems.sine(), replicates=128)
+    remedies = "Flexibility or a smaller penalty" if l2 else "Flexibility"
+    assert study.reading == f"Bias dominates (underfitting). {remedies} lowers it."
+    assert reloaded(study, tmp_path).reading == study.reading
+
+
+def test_a_cell_has_the_penalty_of_its_own_model_unless_the_grid_sets_it():
+    models = Axis("model", ["plain", "ridge", "other"], False)
+    settings = {"model.plain.l2": "0.0", "model.ridge.l2": "2.0"}
+    assert penalised([models], settings).tolist() == [False, True, False]
+    swept = penalised([models, Axis("l2", [0, 1.0], False)], settings)
+    assert swept.tolist() == [[False, True], [False, True], [False, False]]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ _ADVICE = {
     ),
     Status.RANK_DEFICIENT: (
         "The data do not determine every coefficient, so a regression took the solution of least norm, and LDA or QDA "
-        "ignored the redundant columns. Drop redundant columns, add rows, or in a regression set l2 > 0."
+        "ignored the redundant columns. If you need unique coefficients, drop redundant columns, or in a regression "
+        "set l2 > 0."
     ),
     Status.SEPARATED: (
         "A hyperplane separates classes, so the likelihood has no maximum and the size of the coefficients "

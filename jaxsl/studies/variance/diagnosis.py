@@ -21,7 +21,8 @@ def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> n
 
     On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
     but it shows one to overfit only if another cell has a lower error. A `best` cell gets no label if another cell
-    has less of its larger term, since lowering that term was tried and raised the error.
+    has less of its larger term, since lowering that term was tried and raised the error. Nor does any cell whose
+    label the other settings fail to bear out.
     """
 
     def least(values: Any) -> np.ndarray:
@@ -36,38 +37,41 @@ def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> n
         underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
         clear = (study.variance - bias > margin) | study.unreliable
         overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
-        underfit &= ~best | ~(bias - least(bias) > np.maximum(margin, bias / 2))
+        underfit &= ~(best & (bias > least(bias)))
         overfit &= ~best | (known & ~(study.variance > least(study.variance)))
-        if study.train_error is not None:
-            underfit &= ~_cured_the_other_way(study, bias, study.train_error, model_axes)
-            overfit &= ~_cured_the_other_way(study, study.variance, -study.train_error, model_axes)
+        underfit &= ~_lowered_in_vain(study, bias, model_axes, closer=True)
+        overfit &= ~_lowered_in_vain(study, study.variance, model_axes, closer=False)
     return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
 
 
-def _cured_the_other_way(study: "Study", term: np.ndarray, fault: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """The cells that are improved on only by going further into the fault that their label would name.
+def _lowered_in_vain(study: "Study", term: np.ndarray, axes: tuple[int, ...], closer: bool) -> np.ndarray:
+    """The cells where changing one setting lowers `term`, but no such change bears out the cell's label.
 
-    Whatever the grid's keys mean, the training error tells how closely a cell fits. `fault` is that error for
-    underfitting, and its negative for overfitting. If the only cells with less variance and less error fit more
-    closely still, then fitting too closely is not what is wrong.
+    To bear it out, a change must lower the error too, and must not go against the label's remedy: a `closer` fit for
+    underfitting, or a looser one for overfitting. Whatever the grid's keys mean, the training error tells how closely
+    a cell fits.
     """
-    further, back = np.zeros(study.shape, dtype=bool), np.zeros(study.shape, dtype=bool)
+    unknown = np.zeros(study.shape)
+    train, stderr = (unknown, unknown) if study.train_error is None else (study.train_error, study.stderr.train_error)
+    lowered, borne_out = np.zeros(study.shape, dtype=bool), np.zeros(study.shape, dtype=bool)
     for axis in axes:
         for i in range(study.shape[axis]):
-            other_term, other_error, other_fault, other_stderr = (
-                np.take(values, [i], axis=axis) for values in (term, study.error, fault, study.stderr.train_error)
+            other_term, other_error, other_train, other_stderr = (
+                np.take(values, [i], axis=axis) for values in (term, study.error, train, stderr)
             )
-            better = (other_term < term) & (other_error < study.error)
             # Fits that interpolate have training errors that differ by rounding alone.
-            margin = 2 * np.hypot(study.stderr.train_error, other_stderr) + 1e-9 * np.abs(other_error)
-            is_further = other_fault > fault + margin
-            further |= better & is_further
-            back |= better & ~is_further
-    return further & ~back
+            margin = 2 * np.hypot(stderr, other_stderr) + 1e-9 * np.abs(other_error)
+            against_remedy = other_train > train + margin if closer else other_train < train - margin
+            lowered |= other_term < term
+            borne_out |= (other_term < term) & (other_error < study.error) & ~against_remedy
+    return lowered & ~borne_out
 
 
-def reading(study: "Study", axes: Sequence[Axis], names: list[str]) -> str:
-    """The diagnosis in words, with the remedies that the table allows. `names` describes the cells in flat order."""
+def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: np.ndarray) -> str:
+    """The diagnosis in words, with the remedies that the table allows.
+
+    `names` describes the cells in flat order, and `penalised` marks those that have a penalty to make smaller.
+    """
     diagnosis, sentences = study.diagnosis, []
     bias = "bias2_plus_noise" if study.bias2 is None or np.isnan(study.bias2).all() else "bias2"
     for label, opening, term, wording in (
@@ -79,10 +83,13 @@ def reading(study: "Study", axes: Sequence[Axis], names: list[str]) -> str:
             continue
         sentences.append(f"{opening}{_where(cells, names)}.")
         evidence = _evidence(study, axes, term)
-        remedies = allowed(list(wording), evidence, cells, more=label == "overfits")
+        applicable: list[Remedy] = list(wording)
+        if label == "underfits" and not penalised[cells].all():
+            applicable.remove("penalty")
+        remedies = allowed(applicable, evidence, cells, more=label == "overfits")
         if remedies:
             sentences.append(f"{_either([wording[r] for r in remedies])} lower{'s' * ('rows' not in remedies)} it.")
-        if len(remedies) < len(wording) and not np.isnan(evidence.values).all():
+        if len(remedies) < len(applicable) and not np.isnan(evidence.values).all():
             lowest = int(np.nanargmin(evidence.values))
             if not study.unreliable.flat[lowest]:
                 sentences.append(f"In this study it is least at {names[lowest]}.")

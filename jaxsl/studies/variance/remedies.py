@@ -4,7 +4,7 @@ The usual remedies can fail. Near the interpolation threshold, for one, more row
 variance. So where the grid tried a remedy, the result decides whether it is advised.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -38,6 +38,21 @@ class Evidence(NamedTuple):
     error: np.ndarray
 
 
+def penalised(axes: Sequence[Axis], settings: Mapping[str, str]) -> np.ndarray:
+    """Mark the cells whose model is known to have a penalty above 0.
+
+    `settings` is the text of the models' fields by dotted path, which every saved study holds.
+    """
+    penalties = [key for key, (remedy, _) in SETTINGS.items() if remedy == "penalty"]
+    marked = np.zeros([len(axis.values) for axis in axes], dtype=bool)
+    for index in np.ndindex(marked.shape):
+        cell = {axis.name.rpartition(".")[2]: axis.values[i] for axis, i in zip(axes, index, strict=True)}
+        model = f"model.{cell['model']}" if "model" in cell else "model"
+        values = [cell.get(key, settings[path]) for key in penalties if (path := f"{model}.{key}") in settings]
+        marked[index] = any(str(value) not in ("0", "0.0", "None") for value in values)
+    return marked
+
+
 def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, more: bool = True) -> list[Remedy]:
     """Return those of `remedies` that the table does not speak against, at any cell that the mask `cells` marks.
 
@@ -65,7 +80,7 @@ def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, m
 
 
 def _fails(evidence: Evidence, cells: np.ndarray, axis: int, order: np.ndarray) -> bool:
-    """Whether moving along `axis`, in `order`, fails to lower the term from any of `cells`."""
+    """Whether moving along `axis`, in `order`, fails to lower the term, and with it the error, from any of `cells`."""
     lines = (
         np.moveaxis(array, axis, -1)[..., order].reshape(-1, len(order))
         for array in (evidence.values, evidence.stderr, evidence.error, cells)
@@ -73,11 +88,12 @@ def _fails(evidence: Evidence, cells: np.ndarray, axis: int, order: np.ndarray) 
     for values, stderr, error, marked in zip(*lines, strict=True):
         # A model that lacks the key is repeated along its axis, which shows nothing. Nor does a cell with no value.
         shown = ~np.isnan(values) & np.append(True, error[1:] != error[:-1])
-        values, stderr, places = values[shown], stderr[shown], np.flatnonzero(marked[shown])
+        values, stderr, error, places = values[shown], stderr[shown], error[shown], np.flatnonzero(marked[shown])
         if len(values) < 2:
             continue
         for i in np.minimum(places, len(values) - 2):  # the last cell is judged by the step that led to it
             rises = values[i + 1] > values[i] + 2 * np.hypot(stderr[i], stderr[i + 1])
-            if rises or not (values[i + 1 :] < values[i]).any():
+            helps = (values[i + 1 :] < values[i]) & (error[i + 1 :] < error[i])
+            if rises or not helps.any():
                 return True
     return False

@@ -23,6 +23,7 @@ from jaxsl.studies.variance.diagnosis import diagnose, reading
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
 from jaxsl.studies.variance.notes import Doubts, notes
 from jaxsl.studies.variance.plan import Plan
+from jaxsl.studies.variance.remedies import penalised
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
 from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
 
@@ -125,7 +126,8 @@ class Study(GridResult):
     @property
     def reading(self) -> str:
         """The diagnosis in plain words. Empty if neither term is seen to dominate in any cell."""
-        return reading(self, self._labelled_axes(), [self._describe(index) for index in np.ndindex(self.shape)])
+        axes, names = self._labelled_axes(), [self._describe(index) for index in np.ndindex(self.shape)]
+        return reading(self, axes, names, penalised(axes, self._record.identity.settings))
 
     def compare(self, a: Any, b: Any) -> Comparison:
         """The terms of cell `a` less those of cell `b`, with the standard errors that their pairing earns.
