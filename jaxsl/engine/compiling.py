@@ -37,7 +37,7 @@ class Executable:
         self._future, self._arrays = future, arrays
 
     @functools.cached_property
-    def compiled(self) -> Any:
+    def _compiled(self) -> Any:
         """Waits for the compiler, and copies the arrays to the devices."""
         compiled = self._future.result()
         # An array that the program never reads has no sharding, and is not worth copying.
@@ -46,8 +46,17 @@ class Executable:
         return compiled
 
     def __call__(self, *arguments: Any) -> Any:
-        compiled = self.compiled
+        compiled = self._compiled
         return compiled(self._arrays, *arguments)
 
     def memory_needed(self) -> int:
-        return self.compiled.memory_analysis().temp_size_in_bytes
+        _ = self._compiled  # here, before several threads call it
+        return _temporary_bytes(self._future)
+
+
+@functools.lru_cache(maxsize=1024)
+def _temporary_bytes(future: Future) -> int:
+    return future.result().memory_analysis().temp_size_in_bytes
+
+
+code_space.caches.append(_temporary_bytes.cache_clear)

@@ -104,8 +104,12 @@ def solve_dual(
     scale = jnp.trace(kernel, axis1=1, axis2=2)
     singular = null[:, :, None] * null[:, None] + jnp.eye(y.shape[1], dtype=y.dtype)[None] * weightless[:, None]
     kernel = kernel + (scale / y.shape[1])[:, None, None] * singular
-    gram = jnp.block([[kernel, y[:, :, None]], [y[:, None], jnp.zeros_like(y[:, :1, None])]])
-    mix, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
+    if len(l2) == 1:  # a Cholesky factor is then quicker
+        v = whitener(kernel + l2[0] * jnp.eye(y.shape[1], dtype=y.dtype)[None])
+        mix, lowest = (v * (v * y[:, :, None]).sum(axis=1)[:, None]).sum(axis=2)[:, None], 1 / (v**2).sum(axis=(1, 2))
+    else:
+        gram = jnp.block([[kernel, y[:, :, None]], [y[:, None], jnp.zeros_like(y[:, :1, None])]])
+        mix, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
     return mix @ rows, l2[None] ** 2 * (mix**2).sum(axis=-1), scale / jnp.maximum(lowest, 0)
 
 
