@@ -9,10 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsl as sl
-from jaxsl.engine.job import Job
-from jaxsl.fitters import padding
+from jaxsl.fitters import buckets
+from jaxsl.studies.shared.draws import ForEachSet
 from jaxsl.studies.shared.run import Run
-from jaxsl.studies.variance import buckets
+from jaxsl.studies.variance import padded_cells
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 2))
@@ -134,8 +134,8 @@ def first_jobs(monkeypatch):
     return seen
 
 
-def is_padded(job: Job):
-    return len(job.draws) > 1 or "Padded" in eqx.tree_pformat(job.fitter) or "Slots" in eqx.tree_pformat(job.draws)
+def is_padded(job):
+    return isinstance(job.draws[-1], ForEachSet) or "Padded" in eqx.tree_pformat(job.fitter)
 
 
 @pytest.mark.filterwarnings("ignore:A bootstrap of")
@@ -145,7 +145,7 @@ def test_each_cell_gives_the_numbers_that_it_gives_alone(name, first_jobs):
     ((key, values),) = grid.items()
     options = {"replicates": 16, "seed": 3, "loss": "brier" if model.is_classifier else None}
     together = sl.bias_variance(model, source, grid=grid, **options)
-    assert all(is_padded(job) or type(job.draws[0]).__name__ == "ForEachSet" for job in first_jobs)
+    assert all(is_padded(job) for job in first_jobs)
     for index, value in enumerate(values):
         if value != max(values):  # the largest has no padding in it
             assert_same_cell(together, index, alone(model, source, key, value, **options))
@@ -161,11 +161,25 @@ def test_rows_inputs_and_penalties_together():
         assert_array_equal(together.x_test[2 * i + j], apart.x_test)
 
 
-@pytest.mark.parametrize("model", [Mean(), StartsAtTheMean()], ids=lambda model: model.name)
-def test_a_users_model_is_not_padded_unless_its_class_says_so(model):
+def centred(columns):
+    return columns - columns.mean()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Mean(), StartsAtTheMean(), sl.MLP(2, centred, solver=sgd()), sl.LinearRegression(centred, solver=sgd())],
+    ids=lambda model: model.name,
+)
+def test_a_users_code_is_not_padded_unless_its_class_says_so(model):
     together = sl.bias_variance({"own": model, "ours": sl.LinearRegression()}, SINE, grid=ROWS, replicates=16)
     apart = alone(model, SINE, "n_train", 7, replicates=16)
     assert_allclose(together.pointwise.error[0, 0], apart.pointwise.error[0], rtol=1e-10)
+
+
+def test_a_users_activation_gets_no_padded_columns():
+    model = sl.LinearRegression(sl.RandomFeatures(2, centred), l2=0.1)
+    together = sl.bias_variance(model, SINE, grid={"count": [2, 5]}, replicates=16)
+    assert_same_cell(together, 0, alone(model, SINE, "count", 2, replicates=16))
 
 
 def test_too_few_rows_for_the_folds_are_still_refused():
@@ -215,13 +229,13 @@ def test_a_longer_run_has_more_buckets_and_the_same_numbers(first_jobs, monkeypa
     model, grid = sl.LinearRegression(POLYNOMIAL), {"n_train": [10, 11, 100, 110]}
 
     def padded_lengths(seconds_allowed, replicates, **options):
-        monkeypatch.setattr(buckets, "SECONDS_TO_COMPILE", seconds_allowed)
+        monkeypatch.setattr(padded_cells, "SECONDS_TO_COMPILE", seconds_allowed)
         first_jobs.clear()
         study = sl.bias_variance(model, SINE, grid=grid, replicates=replicates, **options)
         draws = [job.draws[0] for job in first_jobs]
         return study, [getattr(draw, "source", None) or draw.function.largest for draw in draws]
 
-    per_row = 128 * padding.seconds_per_row(model, 1)
+    per_row = 128 * buckets.seconds_per_row(model, 1)
     whole, sources = padded_lengths(1000 * per_row, 128)
     assert [source.n_train for source in sources] == [110] * 4
     padded_lengths(0, 64, checkpoint=tmp_path / "run.npz")

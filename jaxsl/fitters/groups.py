@@ -16,8 +16,9 @@ from jaxsl.core.stacks import alike, grouped
 from jaxsl.core.trees import is_traceable, runs_on_host, signature
 from jaxsl.core.users_code import is_builtin
 from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.buckets import padded_by_bucket
 from jaxsl.fitters.descent import descent_fitters, runs_by_descent, without_limit
-from jaxsl.fitters.padding import basis_size, padded, padded_by_bucket, without_basis_size
+from jaxsl.fitters.padding import basis_size, padded, without_basis_size
 from jaxsl.fitters.plain import Plain
 from jaxsl.fitters.table import FAST_PATHS, FastPath
 from jaxsl.models.base import Model

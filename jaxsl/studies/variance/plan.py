@@ -35,8 +35,8 @@ from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import check_source
 from jaxsl.studies.shared.sizes import check_sizes
 from jaxsl.studies.shared.statuses import excluded_statuses
-from jaxsl.studies.variance.buckets import padded_cells
 from jaxsl.studies.variance.cell import Cell, cells_of
+from jaxsl.studies.variance.padded_cells import padded_cells
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 

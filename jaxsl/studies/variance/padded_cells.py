@@ -1,17 +1,13 @@
-"""Pads the cells of sources that differ only in size, so that they share programs.
+"""Pads the cells of sources that differ only in size, bucket by bucket, so that they share programs."""
 
-Padding makes a small training set cost as much as the largest of its bucket. So a short run has one bucket, a longer
-one several, and in a very long one every size is compiled for itself.
-"""
-
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxsl.core.stacks import alike
+from jaxsl.fitters.buckets import SECONDS_TO_COMPILE, buckets, seconds_per_row
 from jaxsl.fitters.groups import count_programs
-from jaxsl.fitters.padding import SECONDS_TO_COMPILE, buckets, seconds_per_row, takes_padded_columns, takes_padded_rows
+from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.sources import padded
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.draws import ForEachSet
@@ -31,7 +27,7 @@ def padded_cells(family: Sequence[list[Cell]], replicates: int) -> list[list[Cel
         (rows_vary and takes_padded_rows(cell.model, least, most), columns_vary and takes_padded_columns(cell.model))
         for cell in family[0]
     ]
-    for kind in Counter(kinds).keys() - {(False, False)}:
+    for kind in set(kinds) - {(False, False)}:
         chosen = [m for m, own in enumerate(kinds) if own == kind]
         for bucket in _buckets([[cells[m] for m in chosen] for cells in family], sizes, *kind, replicates):
             new = _padded([[family[s][m] for m in chosen] for s in bucket], *kind)
@@ -47,12 +43,12 @@ def _buckets(
     """The indices of the sources that share a shape, the largest first."""
     models = [cell.model for cell in family[0]]
     kinds_of_model, allowed = alike(models), SECONDS_TO_COMPILE * count_programs(models)
-    seconds = [
-        replicates
-        * size.rows
-        * sum(len(same) * seconds_per_row(cells[same[0]].model, cells[0].survey.x.shape[1]) for same in kinds_of_model)
-        for cells, size in zip(family, sizes, strict=True)
-    ]
+
+    def per_row(cells: list[Cell]) -> float:
+        n_inputs = cells[0].survey.x.shape[1]
+        return sum(len(same) * seconds_per_row(cells[same[0]].model, n_inputs) for same in kinds_of_model)
+
+    seconds = [replicates * size.rows * per_row(cells) for cells, size in zip(family, sizes, strict=True)]
 
     def may_join(s: int, largest: int) -> bool:
         (rows, columns), (most_rows, most_columns) = sizes[s], sizes[largest]
