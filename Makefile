@@ -19,6 +19,7 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
 
+# docs/api-outline.rst lists what is on the page. There, "()" hides the constructor of a class that only jaxsl makes.
 API_PAGE ?= docs/api.md
 API_BUILD ?= build/api
 

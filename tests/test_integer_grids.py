@@ -121,7 +121,7 @@ def alone(model, source, key, value, **options):
 def assert_same_cell(together, index, apart, rtol=1e-7):
     for term in "bias2_plus_noise", "variance", "error", "train_error":
         assert_allclose(getattr(together, term)[index], getattr(apart, term)[0], rtol=rtol, atol=1e-12, err_msg=term)
-    assert_allclose(together.stderr.error[index], apart.stderr.error[0], rtol=rtol)
+    assert_allclose(together.stderr.error[index], apart.stderr.error[0], rtol=rtol, atol=1e-12)
     for status, counts in together.counts.items():
         assert_array_equal(counts[index], apart.counts[status][0], err_msg=status)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, first_replicates
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 
@@ -36,7 +36,7 @@ class HostStage:
         place[groups, 0], wanted[groups] = np.arange(len(groups)), True
         with full_precision(), np.errstate(all="ignore"):
             drawn = call_compiled(_draw, self.job.draws, np.int64(seed), np.resize(numbers, GROUPS))
-            drawn = drawn if len(numbers) == GROUPS else call_compiled(take, drawn, np.arange(len(numbers)))
+            drawn = drawn if len(numbers) == GROUPS else call_compiled(first_replicates, drawn, len(numbers), GROUPS)
             outputs, done = jax.device_get(self.job(drawn, jax.device_put(numbers)))
             new = call_compiled(
                 _tally, self.job.for_tallying(), take(outputs, place), wanted & done[place], numbers[place]

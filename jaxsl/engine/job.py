@@ -86,6 +86,11 @@ def chunk_keys(seed: Any, numbers: UInt32[Any, "*chunk"]) -> Keys:
     return jax.vmap(lambda number: streams(replicate_key(seed, number)))(numbers.reshape(-1))
 
 
+def first_replicates(drawn: PyTree, count: int, of: int) -> PyTree:
+    """What was drawn for the first `count` of a chunk's replicates. Each may have several training sets."""
+    return jax.tree.map(lambda array: array[: len(array) // of * count], drawn)
+
+
 @functools.cache
 def stream_probe() -> str:
     """A sample of the random streams, which shift between some versions of JAX."""

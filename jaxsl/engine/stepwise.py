@@ -21,7 +21,7 @@ from jaxsl.core.memory import host_memory
 from jaxsl.core.trees import join, replace, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, first_replicates
 from jaxsl.engine.tallies import Tallies, merge
 
 _MOST_SHARED_BYTES = 2**27
@@ -135,7 +135,7 @@ def _draw(draw: Any, drawn: Any) -> Any:
 
 
 def _compute(job: Job, drawn_at_once: int, drawn: Any, numbers: Array) -> Any:
-    drawn = jax.tree.map(lambda array: array[: len(array) // drawn_at_once * numbers.size], drawn)
+    drawn = first_replicates(drawn, numbers.size, drawn_at_once)
     return jax.tree.map(lambda array: array.reshape(*numbers.shape, *array.shape[1:]), job(drawn, numbers.reshape(-1)))
 
 

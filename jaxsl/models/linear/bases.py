@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxsl.compat.released import ReleasedBasis
 from jaxsl.core.arrays import check_shape, input_matrix, weighted_mean
@@ -82,10 +82,6 @@ class Polynomial(Basis):
     def n_columns(self, n_inputs: int) -> int:
         return math.comb(n_inputs + self.degree, n_inputs) - 1
 
-    def exponents(self, n_inputs: int) -> Int[np.ndarray, "inputs p"]:
-        """The power of each input in each column."""
-        return _exponents(n_inputs, self.degree)[:, 1:]
-
     def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
         # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.
         centre = weighted_mean(x, weights) if shift else jnp.zeros_like(x[0])
@@ -119,7 +115,7 @@ class Polynomial(Basis):
             table = binomial * _powers(slope, self.degree)[:, None] * _powers(offset, self.degree)[lag]
             return product * table[exponent[:, None], exponent[None]], None
 
-        exponents = _exponents(len(slope), self.degree)
+        exponents = monomial_exponents(len(slope), self.degree)
         ones = jnp.ones((exponents.shape[1],) * 2, slope.dtype)
         return jax.lax.scan(times_input, ones, (slope, offset, jnp.asarray(exponents)))[0]
 
@@ -141,7 +137,7 @@ def _recipe(n_inputs: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.cache
-def _exponents(n_inputs: int, degree: int) -> np.ndarray:
+def monomial_exponents(n_inputs: int, degree: int) -> np.ndarray:
     """`(inputs, monomials)`, the constant first."""
     monomials = [m for power in range(degree + 1) for m in _monomials(n_inputs, power)]
     return np.array([np.bincount(np.array(m, dtype=int), minlength=n_inputs) for m in monomials], dtype=np.int32).T

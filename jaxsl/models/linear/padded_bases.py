@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.trees import replace
-from jaxsl.models.linear.bases import Basis, GaussianBumps, Polynomial, as_basis
+from jaxsl.models.linear.bases import Basis, GaussianBumps, Polynomial, as_basis, monomial_exponents
 from jaxsl.models.linear.random_features import RandomFeatures
 
 SIZE_FIELDS = {Polynomial: "degree", GaussianBumps: "count", RandomFeatures: "count"}
@@ -78,8 +78,9 @@ def padded_basis(basis: Any, size: int, n_inputs: int, width: int) -> PaddedBasi
     """`basis` with the shape that it would have at a larger `degree` or `count`, on inputs padded to `width`."""
     absent_inputs = np.arange(width) >= n_inputs
     if isinstance(basis, Polynomial):
-        exponents = (widest := Polynomial(size)).exponents(width)
-        return PaddedBasis(widest, (exponents.sum(axis=0) > basis.degree) | exponents[absent_inputs].any(axis=0))
+        exponents = monomial_exponents(width, size)[:, 1:]
+        absent = (exponents.sum(axis=0) > basis.degree) | exponents[absent_inputs].any(axis=0)
+        return PaddedBasis(Polynomial(size), absent)
     absent = np.arange(size) >= basis.count
     if isinstance(basis, GaussianBumps):  # the added bumps go on past `high`, at the same spacing
         spacing = (basis.high - basis.low) / max(basis.count - 1, 1)

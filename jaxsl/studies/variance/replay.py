@@ -28,7 +28,11 @@ def sample_fits(plan: Plan, cell: Cell, count: int) -> np.ndarray:
     """The test predictions of the first `count` replicates of one cell, less those that the study leaves out."""
     plan.grid.check_unchanged()
     cell.check_unchanged()
-    arguments = cell.source, np.int64(plan.seed), np.arange(check_whole("count", count, low=1, high=1000))
+    arguments = (
+        cell.source,
+        np.int64(plan.seed),
+        np.arange(check_whole("count", count, low=1, high=1000), dtype=np.uint32),
+    )
     with full_precision():
         (group,) = group_cells([cell.model], cell.survey._replace(pooled=False), fast_paths=False)
         fitter = group.fitters[0]
