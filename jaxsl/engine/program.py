@@ -81,7 +81,8 @@ def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
 def build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> Program:
     code_space.make_room()
     traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
-    return Program(traced.lower().compile(compiler_options(devices[0].platform)), empty, most_chunks)
+    options = compiler_options(traced.jaxpr.jaxpr if devices[0].platform == "cpu" else None)
+    return Program(traced.lower().compile(options), empty, most_chunks)
 
 
 code_space.caches.append(build.cache_clear)
