@@ -65,10 +65,10 @@ class Effort(IntEnum):
         """For a program that will do this much work in all its calls together."""
         return Effort.LEAST if work < 2e8 else Effort.MODERATE if work < 1e10 else Effort.FULL
 
-    def options(self, platform: str | None = None) -> dict[str, Any]:
+    def options(self, cpu_program: Any = None) -> dict[str, Any]:
         if self is Effort.FULL:
-            return compiler_options(platform)
-        return compiler_options(platform) | {
+            return compiler_options(cpu_program)
+        return compiler_options(cpu_program) | {
             "xla_backend_optimization_level": self.value,
             "xla_llvm_disable_expensive_passes": True,
             "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small program costs more than it saves

@@ -16,11 +16,11 @@ unfinished: set[Future] = set()
 
 def compile_later(traced: Any, effort: Effort, platform: str) -> Future:
     code_space.make_room()
-    lowered = traced.lower()
+    lowered, options = traced.lower(), effort.options(traced.jaxpr.jaxpr if platform == "cpu" else None)
 
     def compile_now() -> Any:
         with full_precision():
-            return lowered.compile(effort.options(platform))
+            return lowered.compile(options)
 
     # Python finishes whatever is queued before it exits, so a queue would make an interrupted script linger.
     if len(running := unfinished.copy()) >= cpu_cores():
