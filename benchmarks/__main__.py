@@ -42,7 +42,7 @@ def break_even(name: str, report: dict[str, Any], peer: dict[str, Any]) -> int:
     """The count at which a first call takes as long as the peer. A shorter run compiles less, so that is measured."""
     gain = peer["seconds"] - report["seconds"]
     count = int(report["compile"] / gain) + 1
-    for _ in range(2 if report["count"] > 1 and count < 100_000 else 0):
+    for _ in range(2 if report["count"] > 1 and count < 2**15 else 0):
         count = max(count, 2)
         count = int((measure("first", name, count)["seconds"] - count * report["seconds"]) / gain) + 1
     return count

@@ -46,7 +46,7 @@ def efforts(monkeypatch):
 def test_a_longer_run_is_compiled_harder(efforts):
     model, source = sl.LinearRegression(sl.Polynomial(2)), sl.problems.sine(53, n_test=20)
     hardest = []
-    for replicates in 200, 50_000, 10**7:
+    for replicates in 200, 30_000, 10**7:
         efforts.clear()
         sl.bias_variance(model, source, replicates=replicates, max_seconds=1e-9)
         hardest.append(max(efforts))

@@ -13,6 +13,7 @@ from jaxsl.core.traces import trace
 from jaxsl.core.trees import join, split
 from jaxsl.core.users_code import users_code
 
+_EXPECTED_CALLS = 5  # a fit or a prediction is often repeated
 _traced: list[Hashable] = []  # since there was last known to be room for more code
 
 
@@ -29,7 +30,7 @@ def call_compiled(function: Any, *args: Any) -> Any:
 def _effort(types: tuple[Any, ...], skeleton: Hashable, users_key: Hashable) -> Effort:
     """JAX keeps this trace, and uses it again for the call."""
     traced = _CALLS[Effort.FULL].trace(list(types), skeleton, users_key)
-    return Effort.for_work(sum(array.work for array in computed_arrays(traced.jaxpr.jaxpr)))
+    return Effort.for_work(_EXPECTED_CALLS * sum(array.work for array in computed_arrays(traced.jaxpr.jaxpr)))
 
 
 def _as_it_is_now(function: Any, args: tuple[Any, ...]) -> tuple[list[Any], Hashable, Hashable]:

@@ -25,7 +25,7 @@ from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 Jobs = Sequence[Job] | LazyList[Any]
 
-_LONGEST_STEPWISE = 2**17  # replicates. Past this, calling each step from Python costs more than compiling one program
+_LONGEST_STEPWISE = 2**15  # replicates. Steps that are called from Python run up to half slower than one program
 _DECLINED_SHARE = 1 / 16  # a guess at the part of a run that reaches a fallback
 
 
