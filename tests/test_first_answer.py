@@ -44,7 +44,7 @@ def efforts(monkeypatch):
 
 
 def test_a_longer_run_is_compiled_harder(efforts):
-    model, source = sl.LinearRegression(sl.Polynomial(2)), sl.problems.sine(53, n_test=20)
+    model, source = sl.LinearRegression(sl.Polynomial(2)), sl.problems.sine(253, n_test=20)
     hardest = []
     for replicates in 200, 30_000, 10**7:
         efforts.clear()

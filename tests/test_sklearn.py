@@ -320,3 +320,9 @@ def test_fits_in_threads_count_their_own_warnings_and_leave_the_filters():
         study = sl.bias_variance(Fussy(), REAL, replicates=128)
     assert (warnings.filters, warnings.showwarning) == before
     assert study.counts["max_steps"] == sum(sl.replay(REAL, number).x[0, 0] > 0 for number in range(128))
+
+
+def test_a_last_chunk_that_is_not_full_gives_each_replicate_all_of_its_fits():
+    source = sl.problems.linear(12, 2, n_test=5)
+    theirs, ours = (sl.variance_sources(m, source, replicates=5) for m in (Ridge(0.5), sl.LinearRegression(l2=0.5)))
+    np.testing.assert_allclose(theirs.variance, ours.variance, rtol=1e-8)

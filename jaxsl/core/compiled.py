@@ -30,7 +30,8 @@ def call_compiled(function: Any, *args: Any) -> Any:
 def _effort(types: tuple[Any, ...], skeleton: Hashable, users_key: Hashable) -> Effort:
     """JAX keeps this trace, and uses it again for the call."""
     traced = _CALLS[Effort.FULL].trace(list(types), skeleton, users_key)
-    return Effort.for_work(_EXPECTED_CALLS * sum(array.work for array in computed_arrays(traced.jaxpr.jaxpr)))
+    works = [array.work for array in computed_arrays(traced.jaxpr.jaxpr)]
+    return Effort.for_work(_EXPECTED_CALLS * sum(works), len(works))
 
 
 def _as_it_is_now(function: Any, args: tuple[Any, ...]) -> tuple[list[Any], Hashable, Hashable]:

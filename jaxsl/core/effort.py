@@ -28,7 +28,7 @@ class Computed(NamedTuple):
     entries: int
     bytes: int
     work: int
-    """Its entries, times their cost, times the turns of the loops around it. Optimised, a unit takes about 0.3 ns."""
+    """Its entries, times their cost, times the turns of the loops around it. Optimised, a unit takes about 0.5 ns."""
 
 
 def at_most(turns: int) -> Any:
@@ -57,13 +57,16 @@ class Effort(IntEnum):
     LEAST = 0
     """No optimisation. It compiles in about a fifth of the full time, and runs about four times slower."""
     MODERATE = 1
-    """Vectorised loops, without the passes that cost most. It takes twice as long to compile as the least."""
+    """Vectorised loops, without the passes that cost most. It takes two to four times as long to compile."""
     FULL = 2
 
     @staticmethod
-    def for_work(work: float) -> "Effort":
-        """For a program that will do this much work in all its calls together."""
-        return Effort.LEAST if work < 2e8 else Effort.MODERATE if work < 1e10 else Effort.FULL
+    def for_work(work: float, operations: int) -> "Effort":
+        """For a program of so many operations, which will do this much work in all its calls together."""
+        # The work on which moderate effort saves as much time as it takes. Measured on the built-in models, that time
+        # grows with about the square of a program's length.
+        break_even = 2e8 + 1500 * operations**2
+        return Effort.LEAST if work < break_even else Effort.MODERATE if work < 1e10 + 5 * break_even else Effort.FULL
 
     def options(self, cpu_program: Any = None) -> dict[str, Any]:
         if self is Effort.FULL:

@@ -73,13 +73,13 @@ def measure(signature: Hashable) -> Cost:
 
 
 def for_short_run(replicates: int, device: Any, limit: int | None) -> Chunk:
-    """A chunk that is chosen before the job is traced. Use it only if the trace shows that it `has_room`."""
+    """A chunk that is chosen before the job is traced. The trace may then show that it is too large."""
     return plan(Cost(largest=1, work=1, outputs=None), replicates, device, min(limit or 256, 256))
 
 
-def has_room(largest: int, device: Any) -> bool:
-    """Whether every core can hold a chunk whose largest array has this many bytes."""
-    return _LIVE_ARRAYS * largest <= min(_CPU_BUDGET, memory_of(device) // 2 // cpu_cores())
+def with_room(chunk: Chunk, largest: int, device: Any) -> int:
+    """How many replicates every core can hold at once, if this chunk's largest array has this many bytes."""
+    return min(_CPU_BUDGET, memory_of(device) // 2 // cpu_cores()) * chunk.size // max(_LIVE_ARRAYS * largest, 1)
 
 
 def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:

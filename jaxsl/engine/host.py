@@ -1,6 +1,5 @@
 """Runs jobs that call code which JAX cannot trace, such as a scikit-learn estimator."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,12 +8,15 @@ from jaxtyping import Array
 
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, first_replicates
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, drawn_by
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 
 class HostStage:
-    """Compiles only a job's draws and tallies, and takes one replicate of each group at a time. It keeps no outputs."""
+    """Compiles what comes before and after a job's work on the host. It keeps no outputs.
+
+    A chunk has a place for one replicate of each group. Those that are wanted come first, and the host sees only them.
+    """
 
     quantum = GROUPS
 
@@ -34,15 +36,13 @@ class HostStage:
     def _add(self, numbers: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
         place, wanted = np.zeros((GROUPS, 1), dtype=int), np.zeros((GROUPS, 1), dtype=bool)
         place[groups, 0], wanted[groups] = np.arange(len(groups)), True
+        chunk = np.resize(numbers, GROUPS)
         with full_precision(), np.errstate(all="ignore"):
-            drawn = call_compiled(_draw, self.job.draws, np.int64(seed), np.resize(numbers, GROUPS))
-            drawn = drawn if len(numbers) == GROUPS else call_compiled(first_replicates, drawn, len(numbers), GROUPS)
-            outputs, done = jax.device_get(self.job(drawn, jax.device_put(numbers)))
-            new = call_compiled(
-                _tally, self.job.for_tallying(), take(outputs, place), wanted & done[place], numbers[place]
-            )
-            self._tallies = [merge([*self._tallies, jax.device_get(new)])]
-        return numbers[~done]
+            drawn = call_compiled(_draw, self.job.draws, np.int64(seed), chunk)
+            job = self.job.after_host_work(drawn, len(numbers))
+            new, done = jax.device_get(call_compiled(_compute_and_tally, job, drawn, chunk, place, wanted))
+            self._tallies = [merge([*self._tallies, new])]
+        return numbers[~done[: len(numbers)]]
 
     def tallies(self) -> Tallies:
         if not self._tallies:  # only a call reveals their shapes
@@ -51,8 +51,9 @@ class HostStage:
 
 
 def _draw(draws: tuple[Any, ...], seed: Array, numbers: Array) -> Any:
-    return functools.reduce(lambda drawn, step: step(drawn), draws, chunk_keys(seed, numbers))
+    return drawn_by(draws, chunk_keys(seed, numbers))
 
 
-def _tally(job: Job, outputs: Any, used: Array, numbers: Array) -> Tallies:
-    return jax.vmap(job.tally)(outputs, used, numbers)
+def _compute_and_tally(job: Job, drawn: Any, numbers: Array, place: Array, wanted: Array) -> tuple[Tallies, Array]:
+    outputs, done = job(drawn, numbers)
+    return jax.vmap(job.tally)(take(outputs, place), wanted & done[place], numbers[place]), done

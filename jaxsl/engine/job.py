@@ -38,7 +38,7 @@ class Job(eqx.Module):
     """Changes when a user's function in the job computes something else, so that the job is compiled again."""
 
     def draw(self, keys: Keys) -> Any:
-        return functools.reduce(lambda drawn, step: step(drawn), self.draws, keys)
+        return drawn_by(self.draws, keys)
 
     @abc.abstractmethod
     def __call__(self, drawn: Any, numbers: UInt32[Array, " chunk"]) -> tuple[PyTree, Bool[Array, " chunk"]]:
@@ -50,6 +50,10 @@ class Job(eqx.Module):
     @abc.abstractmethod
     def tally(self, outputs: PyTree, used: Bool[Array, " members"], numbers: UInt32[Array, " members"]) -> Tallies:
         """Summarise some replicates of one group."""
+
+    def after_host_work(self, drawn: Any, count: int) -> Self:
+        """Do what cannot be traced, for the first `count` replicates, and return a job that holds the results."""
+        return replace(self, draws=())
 
     def for_tallying(self) -> Self:
         """This job without the parts that `tally` does not read."""
@@ -86,9 +90,8 @@ def chunk_keys(seed: Any, numbers: UInt32[Any, "*chunk"]) -> Keys:
     return jax.vmap(lambda number: streams(replicate_key(seed, number)))(numbers.reshape(-1))
 
 
-def first_replicates(drawn: PyTree, count: int, of: int) -> PyTree:
-    """What was drawn for the first `count` of a chunk's replicates. Each may have several training sets."""
-    return jax.tree.map(lambda array: array[: len(array) // of * count], drawn)
+def drawn_by(draws: tuple[Callable[[Any], Any], ...], keys: Keys) -> Any:
+    return functools.reduce(lambda drawn, step: step(drawn), draws, keys)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 Jobs = Sequence[Job] | LazyList[Any]
 
 _LONGEST_STEPWISE = 2**15  # replicates. Steps that are called from Python run up to half slower than one program
+_LEAST_STEPWISE_CHUNK = 8  # where fewer fit in memory, the one program is planned more exactly
 _DECLINED_SHARE = 1 / 16  # a guess at the part of a run that reaches a fallback
 
 
@@ -172,8 +173,10 @@ class Chain:
         chunk = chunks.for_short_run(at_once, device, limit)
         program = Stepwise(job, chunk, device, first if isinstance(first, Stepwise) and job is not first.job else None)
         work = program.work * max(replicates / program.chunk.size, 1) * max(self._uses[signature(job)], 1)
-        if Effort.for_work(work) is Effort.FULL or not chunks.has_room(program.largest, device):
+        if Effort.for_work(work, program.operations) is Effort.FULL:
             return None
+        if (most := chunks.with_room(chunk, program.largest, device)) < chunk.size:
+            return self._stepwise(job, replicates, at_once, most) if most >= _LEAST_STEPWISE_CHUNK else None
         program.compile(replicates, self._uses)
         return program
 

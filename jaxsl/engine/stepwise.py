@@ -21,7 +21,7 @@ from jaxsl.core.memory import host_memory
 from jaxsl.core.trees import join, replace, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, first_replicates
+from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
 from jaxsl.engine.tallies import Tallies, merge
 
 _MOST_SHARED_BYTES = 2**27
@@ -35,6 +35,7 @@ class _Trace(NamedTuple):
     outputs: Any
     """Their shapes."""
     work: int
+    operations: int
     largest: int
     """Bytes in the largest array."""
 
@@ -86,14 +87,15 @@ class Stepwise:
             value = _trace(*self._trace_keys[-1]).outputs
         traces = [_trace(*key) for key in self._trace_keys]
         self.work, self.largest = sum(trace.work for trace in traces), max(trace.largest for trace in traces)
+        self.operations = max(trace.operations for trace in traces)
         self.empty = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), value)
 
     def compile(self, replicates: float, uses: Counter[Hashable]) -> None:
         """`uses` is from `count_uses`, for all the jobs of the study."""
 
         def program(step: Step, key: tuple[Hashable, ...]) -> Executable:
-            work = _trace(*key).work * max(replicates / self.chunk.size, 1) * max(uses[signature(step)], 1)
-            return Executable(_compile(key, Effort.for_work(work)), split(step)[0])
+            trace, calls = _trace(*key), max(replicates / self.chunk.size, 1) * max(uses[signature(step)], 1)
+            return Executable(_compile(key, Effort.for_work(trace.work * calls, trace.operations)), split(step)[0])
 
         *draws, compute, tally = zip(self._steps, self._trace_keys, strict=True)
         self._compute = program(*compute)  # it takes longest, so it starts first
@@ -135,7 +137,8 @@ def _draw(draw: Any, drawn: Any) -> Any:
 
 
 def _compute(job: Job, drawn_at_once: int, drawn: Any, numbers: Array) -> Any:
-    drawn = first_replicates(drawn, numbers.size, drawn_at_once)
+    # A replicate may have several training sets.
+    drawn = jax.tree.map(lambda array: array[: len(array) // drawn_at_once * numbers.size], drawn)
     return jax.tree.map(lambda array: array.reshape(*numbers.shape, *array.shape[1:]), job(drawn, numbers.reshape(-1)))
 
 
@@ -163,7 +166,7 @@ def _trace(step_signature: Any, inputs: Any, device: Any) -> _Trace:
     traced = jitted.trace(arrays, *jax.tree.unflatten(structure, leaves))
     computed = list(computed_arrays(traced.jaxpr.jaxpr))
     largest = max((array.bytes for array in computed), default=0)
-    return _Trace(traced, traced.out_info, sum(array.work for array in computed), largest)
+    return _Trace(traced, traced.out_info, sum(array.work for array in computed), len(computed), largest)
 
 
 @functools.lru_cache(maxsize=1024)

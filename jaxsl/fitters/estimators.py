@@ -6,13 +6,12 @@ It applies to every estimator, declines nothing, and is the only way to fit one.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.arrays import mean_loss
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import OnHost
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.table import fast_path
@@ -49,14 +48,13 @@ class HostFits(Fitter, OnHost):
             counts = np.array([len(np.unique(labels[used > 0])) for labels, used in zip(y, weights, strict=True)])
             status[counts < len(classes)] = Status.MISSING_CLASS.code
         return Fits(
-            predictions=jnp.asarray(outputs[:, :, n:]),
-            train_error=_train_error(self.survey.loss, outputs[:, :, :n], y, weights),
-            status=jnp.asarray(status),
-            accepted=jnp.ones(len(x), bool),
+            predictions=jax.device_put(outputs[:, :, n:]),
+            train_error=call_compiled(_train_error, self.survey.loss, outputs[:, :, :n], y, weights),
+            status=jax.device_put(status),
+            accepted=jax.device_put(np.ones(len(x), bool)),
         )
 
 
-@eqx.filter_jit
 def _train_error(loss: Any, outputs: Any, y: Any, weights: Any) -> Array:
     def one_fit(output: Array, y: Array, weights: Array) -> Array:
         return mean_loss(loss(output, y), weights)

@@ -4,9 +4,12 @@ joblib's workers import this module, so it must not import JAX.
 """
 
 from collections.abc import Iterator, Mapping
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
+
+_IMMUTABLE = type(None), bool, int, float, str, np.generic
 
 
 def children(thing: Any) -> list[Any]:
@@ -56,8 +59,12 @@ def seeded_parameters(estimator: Any) -> list[str]:
 
 def seeded_clone(estimator: Any, seeds: np.random.SeedSequence) -> Any:
     """A clone with new `random_state` parameters, and a seed for each other part that has none, such as a splitter."""
-    copy, names = cloned(estimator), seeded_parameters(estimator)
-    parts = own_parts(copy, estimator)
+    if all(isinstance(value, _IMMUTABLE) for value in vars(estimator).values()):
+        # `estimator` is itself an unfitted clone, so a shallow copy is one too. That takes a tenth of the time.
+        parts = [copy := shallow_copy(estimator)]
+    else:
+        parts = own_parts(copy := cloned(estimator), estimator)
+    names = seeded_parameters(estimator)
     states = iter((seeds.generate_state(len(names) + len(parts)) >> 1).tolist())
     copy.set_params(**dict(zip(names, states, strict=False)))
     for part in parts:

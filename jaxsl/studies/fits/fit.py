@@ -119,7 +119,7 @@ def fit_checked(
     described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
-        described = _described(traits.describers(inner[0]), *inner, data) | settled[2] | described
+        described = _described(traits.describers(inner[0]), inner[0], inner[1], data) | settled[2] | described
     steps = int(info.steps)
     return _fit_class(model, inner[0], data.y)(
         model,

@@ -5,16 +5,33 @@ from typing import Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.arrays import check_shape
-from jaxsl.core.trees import replace
+from jaxsl.core.compiled import call_compiled
+from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.engine.job import Job
+from jaxsl.engine.tallies import take
 from jaxsl.fitters.base import Fits, Fitter
-from jaxsl.fitters.training_sets import TrainingSets
+from jaxsl.fitters.training_sets import DrawnSets, TrainingSets
 from jaxsl.models.adopt import with_overflow
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.draws import Drawn
+
+
+class _Finished(Fitter):
+    """Stands for a fitter that has run on the host."""
+
+    fits: Fits
+
+    def __call__(self, sets: TrainingSets) -> Fits:
+        return self.fits
+
+
+def _as_arrays(drawn: Drawn, pool: TrainingSet | None) -> tuple[Array, TrainingSet]:
+    sets = drawn.training_sets(pool)
+    return jax.random.key_data(sets.keys), sets.arrays()
 
 
 class FittingJob(Job):
@@ -24,6 +41,15 @@ class FittingJob(Job):
     pool: TrainingSet | None = eqx.field(default=None, kw_only=True)
     """The rows that resamples are drawn from."""
     sets_per_replicate: int = eqx.field(default=1, kw_only=True)
+
+    def after_host_work(self, drawn: Drawn, count: int) -> Self:
+        if not runs_on_host(self.fitter):
+            return super().after_host_work(drawn, count)
+        everything = jax.device_get(call_compiled(_as_arrays, drawn, self.pool))
+        key_words, data = take(everything, slice(count * self.sets_per_replicate))
+        fits = jax.device_get(self.fitter(DrawnSets(jax.random.wrap_key_data(key_words, impl="threefry2x32"), data)))
+        filled_up = take(fits, np.arange(len(everything[0])) % len(key_words))
+        return replace(self, draws=(), users_code=(), fitter=_Finished(filled_up))
 
     def for_tallying(self) -> Self:
         return replace(super().for_tallying(), fitter=None, pool=None)

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
-from jaxsl.engine.job import Job, Keys
+from jaxsl.core.trees import replace
+from jaxsl.engine.job import Job, Keys, drawn_by
 from jaxsl.engine.record import Record
 from jaxsl.engine.runner import start_chains
 from jaxsl.engine.tallies import Tallies, take
@@ -111,6 +113,12 @@ class _Both(Job):
         for job, fits in zip(self.jobs, outputs, strict=True):
             used = job.usable(fits, used)[:, 0]
         return {"cells": [job.tally(fits, used, numbers) for job, fits in zip(self.jobs, outputs, strict=True)]}
+
+    def after_host_work(self, drawn: Keys, count: int) -> "_Both":
+        def with_results(job: Predictions) -> Predictions:
+            return replace(job.after_host_work(call_compiled(drawn_by, job.draws, drawn), count), draws=job.draws)
+
+        return _Both(tuple(map(with_results, self.jobs)))
 
     def for_tallying(self) -> "_Both":
         return _Both(tuple(job.for_tallying() for job in self.jobs))
