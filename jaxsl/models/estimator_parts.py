@@ -59,12 +59,15 @@ def seeded_parameters(estimator: Any) -> list[str]:
 
 def seeded_clone(estimator: Any, seeds: np.random.SeedSequence) -> Any:
     """A clone with new `random_state` parameters, and a seed for each other part that has none, such as a splitter."""
-    if all(isinstance(value, _IMMUTABLE) for value in vars(estimator).values()):
-        # `estimator` is itself an unfitted clone, so a shallow copy is one too. That takes a tenth of the time.
-        parts = [copy := shallow_copy(estimator)]
-    else:
-        parts = own_parts(copy := cloned(estimator), estimator)
-    names = seeded_parameters(estimator)
+    attributes = vars(estimator)
+    if all(isinstance(value, _IMMUTABLE) for value in attributes.values()):
+        # `estimator` is itself an unfitted clone and has no parts, so a shallow copy will do, in a tenth of the time.
+        copy = shallow_copy(estimator)
+        if _state_is(copy, None) or ("random_state" in attributes and seeded_parameters(copy)):
+            copy.random_state = int(seeds.generate_state(1)[0] >> 1)
+        return copy
+    copy, names = cloned(estimator), seeded_parameters(estimator)
+    parts = own_parts(copy, estimator)
     states = iter((seeds.generate_state(len(names) + len(parts)) >> 1).tolist())
     copy.set_params(**dict(zip(names, states, strict=False)))
     for part in parts:
