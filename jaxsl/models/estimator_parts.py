@@ -59,8 +59,8 @@ def seeded_parameters(estimator: Any) -> list[str]:
 
 def seeded_clone(estimator: Any, seeds: np.random.SeedSequence) -> Any:
     """A clone with new `random_state` parameters, and a seed for each other part that has none, such as a splitter."""
-    attributes = vars(estimator)
-    if all(isinstance(value, _IMMUTABLE) for value in attributes.values()):
+    attributes = getattr(estimator, "__dict__", {})
+    if attributes and all(isinstance(value, _IMMUTABLE) for value in attributes.values()):
         # `estimator` is itself an unfitted clone and has no parts, so a shallow copy will do, in a tenth of the time.
         copy = shallow_copy(estimator)
         if _state_is(copy, None) or ("random_state" in attributes and seeded_parameters(copy)):
