@@ -154,6 +154,7 @@ def _flattened(shapes: Any) -> Hashable:
 
 @functools.lru_cache(maxsize=1024)
 def _trace(step_signature: Any, inputs: Any, device: Any) -> _Trace:
+    """`device` must be the default one, which JAX compiles for."""
     (skeleton, own_shapes), (structure, input_shapes) = step_signature, inputs
 
     def step(arrays: list[Array], *inputs: Any) -> Any:
@@ -161,9 +162,7 @@ def _trace(step_signature: Any, inputs: Any, device: Any) -> _Trace:
         return function(*first, *inputs)
 
     arrays, leaves = ([jax.ShapeDtypeStruct(*shape) for shape in shapes] for shapes in (own_shapes, input_shapes))
-    here = jax.sharding.SingleDeviceSharding(device)
-    jitted = jax.jit(without_deadlock(step, device.platform), in_shardings=here, out_shardings=here)
-    traced = jitted.trace(arrays, *jax.tree.unflatten(structure, leaves))
+    traced = jax.jit(without_deadlock(step, device.platform)).trace(arrays, *jax.tree.unflatten(structure, leaves))
     computed = list(computed_arrays(traced.jaxpr.jaxpr))
     largest = max((array.bytes for array in computed), default=0)
     return _Trace(traced, traced.out_info, sum(array.work for array in computed), len(computed), largest)
