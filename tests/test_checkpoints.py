@@ -42,7 +42,9 @@ def whole():
 def computed(monkeypatch):
     """The replicate numbers that the engine is asked for."""
     seen, advance = [], runner.Chain.advance
-    monkeypatch.setattr(runner.Chain, "advance", lambda *args: (seen.extend(args[1].tolist()), advance(*args)))
+    monkeypatch.setattr(
+        runner.Chain, "advance", lambda *args: (seen.extend(args[1].numbers().tolist()), advance(*args))
+    )
     return seen
 
 

@@ -269,7 +269,7 @@ def test_info_says_when_jax_cannot_use_a_gpu(nvidia_smi, monkeypatch):
         ("T4, 580.65", 0, None, '"jaxsl[cuda]"'),
         ("T4, 580.65", 0, "0.9.0", '"jaxsl[cuda]"'),
         ("T4, 580.65", 0, "0.11.2", "did not start"),
-        ("T4, 550.54.15", 0, "0.11.2", '"jax[cuda12]"'),
+        ("T4, 550.54.15", 0, "0.11.2", '"jaxsl[cuda12]"'),
         ("T4, 470.1", 0, None, "too old"),
         ("Driver/library version mismatch", 18, None, "(Driver/library version mismatch). Reinstall"),
     ],

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
-from jaxsl.engine import checkpoint, runner
+from jaxsl.core.devices import local_devices
+from jaxsl.engine import checkpoint
+from jaxsl.engine.stage import Stage
 
 
 def study(replicates, **options):
@@ -46,11 +48,11 @@ def launch(*arguments):
     return subprocess.Popen([sys.executable, __file__, *map(str, arguments)], env=environment)
 
 
-def launch_pair(path, replicates):
+def launch_pair(path, replicates, n_devices):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    return [launch("process", path, replicates, port, rank) for rank in range(2)]
+    return [launch("process", path, replicates, port, rank, n_devices) for rank in range(2)]
 
 
 def finish(processes):
@@ -70,23 +72,24 @@ def test_four_devices_give_one_devices_result(tmp_path):
     np.testing.assert_allclose(sl.load(tmp_path / "rows.npz").values["8"], simulation().values["8"], atol=1e-9)
 
 
-def test_two_processes_survive_a_kill_and_give_one_devices_result(tmp_path):
+@pytest.mark.parametrize("n_devices", [1, 2])
+def test_two_processes_survive_a_kill_and_give_one_devices_result(n_devices, tmp_path):
     path, parts = tmp_path / "run.npz", [tmp_path / f"run.{rank}-of-2.npz" for rank in range(2)]
-    pair = launch_pair(path, 10**9)
+    pair = launch_pair(path, 10**9, n_devices)
     while not all(part.exists() for part in parts) and all(process.poll() is None for process in pair):
         time.sleep(0.01)
     for process in reversed(pair):
         process.kill()
         process.wait()
     replicates = 2 * max(sl.load(part).replicates for part in parts) + 3001
-    finish(launch_pair(path, replicates))
+    finish(launch_pair(path, replicates, n_devices))
     expected = study(replicates)
     for result in path, tmp_path / "returned-0.npz", tmp_path / "returned-1.npz":
         assert_same(sl.load(result), expected)
 
 
 def test_chunks_are_halved_when_memory_runs_out(monkeypatch):
-    expected, advance, sizes = study(3001), runner._Stage.advance, []
+    expected, advance, sizes = study(3001), Stage.advance, []
 
     def small_device(stage, *arguments):
         sizes.append(stage.chunk.size)
@@ -94,7 +97,7 @@ def test_chunks_are_halved_when_memory_runs_out(monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return advance(stage, *arguments)
 
-    monkeypatch.setattr(runner._Stage, "advance", small_device)
+    monkeypatch.setattr(Stage, "advance", small_device)
     assert_same(study(3001), expected)
     assert sizes[2] <= sizes[1] // 2
 
@@ -122,14 +125,16 @@ def on_four_devices(folder):
     jax.config.update("jax_num_cpu_devices", 4)
     study(3001).save(f"{folder}/study.npz")
     simulation().save(f"{folder}/rows.npz")
-    assert len(runner.local_devices()) == 4
+    assert len(local_devices()) == 4
 
 
-def as_one_process(path, replicates, port, rank):
+def as_one_process(path, replicates, port, rank, n_devices):
+    jax.config.update("jax_num_cpu_devices", int(n_devices))
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
+    assert len(local_devices()) == int(n_devices)
     checkpoint.LEAST_SECONDS = 0
     study(int(replicates), checkpoint=path).save(f"{os.path.dirname(path)}/returned-{rank}.npz")
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import jaxsl as sl
 from jaxsl.core import cores, memory
 from jaxsl.core.precision import full_precision
-from jaxsl.engine import runner
+from jaxsl.engine.stage import Stage
 
 GIB = 2**30
 LINE, PROBLEMS, X = sl.LinearRegression(), sl.problems, np.arange(20.0)
@@ -92,10 +92,8 @@ def test_a_limit_makes_chunks_smaller_and_leaves_the_result(limit, monkeypatch):
         source = PROBLEMS.linear(2000, 10, n_test=5)
         return sl.simulate(lambda key, x, y, weights: {"mean": y.mean()}, source, replicates=512).mean["mean"]
 
-    planned, start = [], runner._Stage.__init__
-    monkeypatch.setattr(
-        runner._Stage, "__init__", lambda stage, *rest: (start(stage, *rest), planned.append(stage.chunk))[0]
-    )
+    planned, start = [], Stage.__init__
+    monkeypatch.setattr(Stage, "__init__", lambda stage, *rest: (start(stage, *rest), planned.append(stage.chunk))[0])
     free = study()
     limit(files={"memory.max": GIB + 2**25})
     assert_allclose(study(), free, rtol=1e-9)

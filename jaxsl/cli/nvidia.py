@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _DRIVER_FOLDER = Path("/proc/driver/nvidia")
 _LEAST_DRIVER = {13: 580, 12: 525}
-_INSTALL = {13: 'pip install --upgrade "jaxsl[cuda]"', 12: 'pip install --upgrade "jax[cuda12]"'}
+_INSTALL = {13: 'pip install --upgrade "jaxsl[cuda]"', 12: 'pip install --upgrade "jaxsl[cuda12]"'}
 
 
 class _Found(NamedTuple):

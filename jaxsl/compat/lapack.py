@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 
 _FACTORISATIONS = {"cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "lu", "qr", "schur", "svd", "tridiagonal"}
-_ON_MATRICES = _FACTORISATIONS | {"householder_product", "ormqr", "triangular_solve"}
+ON_MATRICES = _FACTORISATIONS | {"householder_product", "ormqr", "triangular_solve"}
 
 
 def without_deadlock(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
@@ -43,11 +43,11 @@ def _rewrite(node: Any) -> Any:
 
 def _rewrite_equation(equation: Any) -> Any:
     name = equation.primitive.name
-    if name not in _ON_MATRICES and name != "tridiagonal_solve":
+    if name not in ON_MATRICES and name != "tridiagonal_solve":
         params = {key: _rewrite(value) for key, value in equation.params.items()}
         return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
     shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
-    batch = shapes[0 if name in _ON_MATRICES else -1].shape[:-2]
+    batch = shapes[0 if name in ON_MATRICES else -1].shape[:-2]
     if math.prod(batch) <= 1:
         return equation
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.core.devices import cpu_barrier
+
 MOST_FOR_HALF_WORDS = 2**16
 """Above this, `uniform_below` draws in another way."""
 
@@ -22,10 +24,10 @@ def uniform_below(key: PRNGKeyArray, limits: Int[Any, " n"], most: int, unpadded
     # half of word * limit, so chances are equal to within limit / 2^32. The barriers keep the join a plain copy.
     halves = jax.random.key_data(jax.random.split(key, (len(limits) + 1) // 2))
     if unpadded is None:
-        words = jax.lax.optimization_barrier(jnp.concatenate(jax.lax.optimization_barrier((*halves.T,))))[: len(limits)]
+        words = cpu_barrier(jnp.concatenate(cpu_barrier((*halves.T,))))[: len(limits)]
     else:
         half, row = jnp.divmod(jnp.arange(len(limits), dtype=jnp.int32), (unpadded + 1) // 2)
-        words = jax.lax.optimization_barrier(halves)[row, half % 2]
+        words = cpu_barrier(halves)[row, half % 2]
     limits = limits.astype(jnp.uint32)
     return (((words >> 16) * limits + (((words & 0xFFFF) * limits) >> 16)) >> 16).astype(jnp.int32)
 

@@ -2,15 +2,18 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 
+from jaxsl.compat.lapack import ON_MATRICES
+from jaxsl.core import devices
 from jaxsl.core.cores import cpu_cores
 from jaxsl.core.effort import USUAL_TURNS, computed_arrays
-from jaxsl.core.memory import against, host_memory
+from jaxsl.core.memory import against
 from jaxsl.core.trees import join
 from jaxsl.engine.job import chunk_keys
 from jaxsl.engine.tallies import GROUPS
@@ -19,10 +22,13 @@ _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be tol
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
-# Divisors of one number, so that a short segment holds whole chunks of every chain. It is not 32, because rows whose
-# length is a power of two fall on the same lines of the cache.
+# They stop short of 32, because rows whose length is a power of two fall on the same lines of the cache.
 _CPU_MEMBERS = 1, 2, 3, 5, 6, 10, 15, 30
-_GPU_CHUNK = 2**18  # batched solvers on CUDA are reported to fail not far above this
+_WARP = 32  # threads that a GPU runs in step
+_GPU_CHUNK = 2**18
+_GPU_SYSTEMS = 2**18  # CUDA's batched solvers are reported to fail at about twice as many right-hand sides
+_GPU_WORK = 2**38  # of a chunk, so that the engine gets back to report progress or to stop
+_GPU_BUSY_BYTES = 2**27  # with smaller arrays, launching a kernel would take much of its time
 
 
 class Cost(NamedTuple):
@@ -32,12 +38,17 @@ class Cost(NamedTuple):
     """Bytes in its largest array."""
     work: int
     """As `core/effort.py` counts it."""
-    outputs: Any
+    systems: int = 0
+    """The most matrices, or right-hand sides, that it adds to one call of a batched solver."""
+    outputs: Any = None
     """The shapes of its outputs, with a first axis of length 1."""
 
 
 class Chunk(NamedTuple):
-    """A chunk holds `members` replicates from each of `groups` groups, so it touches only those groups' tallies."""
+    """A chunk holds `members` replicates from each of `groups` groups, so it touches only those groups' tallies.
+
+    Each device has a chunk of its own groups.
+    """
 
     groups: int
     members: int
@@ -45,11 +56,6 @@ class Chunk(NamedTuple):
     @property
     def size(self) -> int:
         return self.groups * self.members
-
-
-def memory_of(device: Any) -> int:
-    """Bytes that JAX can use on a device. A CPU reports none."""
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
 @functools.lru_cache(maxsize=512)
@@ -66,46 +72,72 @@ def measure(signature: Hashable) -> Cost:
     # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
     arrays = [array for array in computed_arrays(traced.jaxpr, USUAL_TURNS) if array.entries % _PROBE == 0]
     return Cost(
-        max(array.bytes for array in arrays) // _PROBE,
-        sum(array.work for array in arrays) // _PROBE,
-        jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),
+        largest=max(array.bytes for array in arrays) // _PROBE,
+        work=sum(array.work for array in arrays) // _PROBE,
+        systems=max(_systems(traced.jaxpr), default=0) // _PROBE,
+        outputs=jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),
     )
 
 
-def for_short_run(replicates: int, device: Any, limit: int | None) -> Chunk:
+def _systems(jaxpr: Any) -> Iterator[int]:
+    """For each call of a solver, the number of matrices, or of right-hand sides if it has any."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "triangular_solve":
+            *batch, rows, columns = equation.invars[1].aval.shape
+            yield math.prod(batch) * (columns if equation.params["left_side"] else rows)
+        elif equation.primitive.name in ON_MATRICES:
+            yield math.prod(equation.invars[0].aval.shape[:-2])
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _systems(inner)
+
+
+def for_short_run(replicates: int, limit: int | None) -> Chunk:
     """A chunk that is chosen before the job is traced. The trace may then show that it is too large."""
-    return plan(Cost(largest=1, work=1, outputs=None), replicates, device, min(limit or 256, 256))
+    return plan(Cost(largest=1, work=1), replicates, min(limit or 256, 256))
 
 
-def with_room(chunk: Chunk, largest: int, device: Any) -> int:
+def with_room(chunk: Chunk, largest: int) -> int:
     """How many replicates every core can hold at once, if this chunk's largest array has this many bytes."""
-    return min(_CPU_BUDGET, memory_of(device) // 2 // cpu_cores()) * chunk.size // max(_LIVE_ARRAYS * largest, 1)
+    budget = min(_CPU_BUDGET, devices.device_memory() // 2 // cpu_cores())
+    return budget * chunk.size // max(_LIVE_ARRAYS * largest, 1)
 
 
-def plan(cost: Cost, replicates: int, device: Any, limit: int | None) -> Chunk:
-    """The chunk for a device that has `replicates` to compute, of at most `limit` replicates if that is given."""
-    footprint, memory = _LIVE_ARRAYS * cost.largest, memory_of(device)
+def plan(cost: Cost, replicates: int, limit: int | None) -> Chunk:
+    """The chunk with which to compute `replicates`, of at most `limit` replicates if that is given."""
+    memory, n_devices = devices.device_memory(), len(devices.local_devices())
     check_replicate(2 * cost.largest, memory)
-    if device.platform == "cpu":
-        # Every core holds a chunk. The memory that is left varies a little between calls, and a new chunk size would
-        # compile again, so the share is rounded down to a power of two.
-        share = 2 ** int(math.log2(max(memory // 2 // cpu_cores(), 1)))
-        # Small enough to stay in cache, large enough for matrix products to be efficient.
-        size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
-        size = min(size, share // footprint)
+    groups = math.ceil(min(GROUPS, replicates) / n_devices)
+    if devices.on_cpu():
+        size = _cpu_size(cost, memory, limit)
         # Several members per group spread the cost of merging. Costly replicates have no need of that, and
         # with one each the engine gets back sooner to report progress or to stop.
         members = max(m for m in _CPU_MEMBERS if m <= max(1, min(2**25 // cost.work, size)))
-        slices = min(cpu_cores(), 8)
     else:
-        size = limit or min(_GPU_CHUNK, memory // 4 // footprint)
-        members, slices = 2 ** int(math.log2(max(size // GROUPS, 1))), 1
+        size = _gpu_size(cost, memory, limit)
+        members = max(size // groups, 1)
+        members -= members % _WARP if members > _WARP else 0
     needed = math.ceil(replicates / GROUPS)
     if needed < 8 * members:
         members = _even_share(needed, members)
-    groups = min(GROUPS, replicates)
+    slices = min(cpu_cores(), 8) if devices.on_one_cpu() else 1
     rounds = math.ceil(groups / max(1, size // members) / slices)  # in each, every core takes one slice of the groups
     return Chunk(math.ceil(groups / (rounds * slices)), members)
+
+
+def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    footprint = _LIVE_ARRAYS * cost.largest
+    # Every core holds a chunk. The memory that is left varies a little between calls, and a new chunk size would
+    # compile again, so the share is rounded down to a power of two.
+    share = 2 ** int(math.log2(max(memory // 2 // cpu_cores(), 1)))
+    # Small enough to stay in cache, large enough for matrix products to be efficient.
+    size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
+    return min(size, share // footprint)
+
+
+def _gpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    size = limit or min(_GPU_CHUNK, max(_GPU_WORK // cost.work, _GPU_BUSY_BYTES // cost.largest))
+    size = min(size, _GPU_SYSTEMS // cost.systems) if cost.systems else size
+    return min(size, memory // 4 // (_LIVE_ARRAYS * cost.largest))
 
 
 def check_replicate(needed: int, memory: int) -> None:

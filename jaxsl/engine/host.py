@@ -9,6 +9,7 @@ from jaxtyping import Array
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, drawn_by
+from jaxsl.engine.record import Share
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 
@@ -24,8 +25,9 @@ class HostStage:
         self.job, self.kept = job, []
         self._tallies: list[Tallies] = []
 
-    def advance(self, numbers: np.ndarray, seed: int, _shared: Any) -> np.ndarray:
+    def advance(self, replicates: Share | np.ndarray, seed: int, _shared: Any) -> np.ndarray:
         """Tally these replicates, and return those that the job declined."""
+        numbers = replicates.numbers() if isinstance(replicates, Share) else replicates
         declined = [numbers[:0]]
         while len(numbers):
             groups, first = np.unique(numbers % GROUPS, return_index=True)

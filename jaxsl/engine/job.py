@@ -25,6 +25,15 @@ class Keys(NamedTuple):
     learner: Key[Array, "*chunk"]
 
 
+class Outcome(NamedTuple):
+    """What one call of a job's program gives back. The last two are NumPy, with the axes `(groups, places)`."""
+
+    tallies: Tallies
+    declined: Any
+    """`None` if no replicate was."""
+    kept: Any
+
+
 class Job(eqx.Module):
     """Three things to do with a chunk of replicates: draw their data, compute outputs, and tally those.
 

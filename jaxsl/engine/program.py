@@ -1,6 +1,7 @@
 """A job as one optimised program, for a long run: a loop over chunks that folds them into their groups' tallies."""
 
 import functools
+import math
 from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
@@ -16,33 +17,40 @@ from jaxsl.core.effort import Effort
 from jaxsl.core.trees import join, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
+from jaxsl.engine.job import NO_REPLICATE, Job, Outcome, chunk_keys
+from jaxsl.engine.numbers import Evenly, Numbers
 from jaxsl.engine.tallies import Tallies, merge
 
 _MOST_CHUNKS = 64
+_MOST_REPLICATES = 2**22  # per call and device. If one is declined, the host fetches a byte for each
 _KEPT_BYTES = 2**25
 
 
 class Fused:
-    """`numbers`, and the `declined` and `kept` that a call returns, have the axes `(groups, chunks, members)`.
+    """The groups are divided among the devices, which all work at once, and their tallies stay there."""
 
-    The groups are those of all devices, and there are `most_chunks` chunks, of which `n_chunks` are computed.
-    """
-
-    def __init__(self, job: Job, chunk: Chunk, devices: tuple[Any, ...]) -> None:
-        future, self.empty, self.most_chunks = _build(signature(job), chunk, devices)
+    def __init__(self, job: Job, chunk: Chunk, devices: tuple[Any, ...], form: type[Numbers]) -> None:
+        future, self.empty, self.most_chunks = _build(signature(job), chunk, devices, form)
         self.chunk, self._loop = chunk, Executable(future, split(job)[0])
+        self._shardings = _input_shardings(devices)[1:] if len(devices) > 1 else None
 
     def memory_needed(self) -> int:
         return self._loop.memory_needed()
 
-    def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, n_chunks: int, _drawn: Any) -> tuple[Any, ...]:
-        tallies, *rows = self._loop(np.int64(seed), tallies, numbers, np.int32(n_chunks))
+    def __call__(self, seed: int, tallies: Tallies, numbers: Numbers, _shared: Any) -> Outcome:
+        inputs = np.int64(seed), tallies, numbers, np.int32(math.ceil(numbers.longest / self.chunk.members))
+        if self._shardings:  # under `jax.distributed`, a program on several devices refuses NumPy arrays
+            inputs = jax.device_put(inputs, self._shardings)
+        tallies, n_declined, declined, kept = self._loop(*inputs)
         # Waiting raises an error if memory ran out. Fetching at once would abort the process.
-        return tallies, *jax.device_get(jax.block_until_ready(rows))
+        any_declined = np.asarray(jax.block_until_ready(n_declined)).any()
+        rows = jax.device_get((declined if any_declined else None, kept))
+        return Outcome(tallies, *jax.tree.map(lambda array: array.reshape(len(array), -1, *array.shape[3:]), rows))
 
 
-def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform: str) -> tuple[Any, Tallies, int]:
+def trace(
+    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform: str, form: type[Numbers] = Evenly
+) -> tuple[Any, Tallies, int]:
     """The traced loop, ready to be lowered for `platform`; its empty tallies; and the most chunks per call."""
     skeleton, shapes = signature  # pyright: ignore[reportGeneralTypeIssues]
 
@@ -55,40 +63,45 @@ def trace(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform:
 
     compute = jax.jit(without_deadlock(one_chunk, platform))  # traced once, for both the shapes and the loop
 
-    def loop(arrays: list[Array], seed: Array, tallies: Tallies, numbers: Array, n_chunks: Array) -> tuple[Any, ...]:
+    def loop(arrays: list[Array], seed: Array, tallies: Tallies, numbers: Numbers, n_chunks: Array) -> tuple[Any, ...]:
         def step(i: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            new, *rows = compute(arrays, seed, numbers[:, i])
+            new, *rows = compute(arrays, seed, numbers.columns(i * chunk.members, chunk.members))
             return merge([state[0], new]), *jax.tree.map(lambda all, one: all.at[:, i].set(one), [*state[1:]], rows)
 
         buffers = jax.tree.map(lambda s: jnp.zeros((chunk.groups, most_chunks, *s.shape[1:]), s.dtype), rows)
-        return jax.lax.fori_loop(0, n_chunks, step, (tallies, *buffers))
+        tallies, declined, kept = jax.lax.fori_loop(0, n_chunks, step, (tallies, *buffers))
+        return tallies, declined.sum(axis=(1, 2), dtype=jnp.int32), declined, kept
 
     arrays, seed = [jax.ShapeDtypeStruct(*shape) for shape in shapes], jax.ShapeDtypeStruct((), np.int64)
     tallies, *rows = compute.eval_shape(arrays, seed, jax.ShapeDtypeStruct(tuple(chunk), np.uint32))
     row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(rows))
-    most_chunks = max(1, min(_MOST_CHUNKS, _KEPT_BYTES // row_bytes))
-    lanes = chunk.groups * len(devices)
-    empty = jax.tree.map(lambda s: np.zeros((lanes, *s.shape[1:]), s.dtype), tallies)
+    most_chunks = max(1, min(_MOST_CHUNKS, _MOST_REPLICATES // chunk.size, _KEPT_BYTES // row_bytes))
+    n_groups = chunk.groups * len(devices)
+    tallies = jax.tree.map(lambda s: jax.ShapeDtypeStruct((n_groups, *s.shape[1:]), s.dtype), tallies)
 
-    shared, divided = shardings(devices)
-    function = loop
+    function, shardings = loop, _input_shardings(devices)
+    divided = shardings[2]
     if len(devices) > 1:
-        specs = shared.spec, shared.spec, divided.spec, divided.spec, shared.spec
-        function = jax.shard_map(loop, mesh=shared.mesh, in_specs=specs, out_specs=divided.spec, check_vma=False)
-    jitted = jax.jit(function, in_shardings=(shared, shared, divided, divided, shared), out_shardings=divided)
-    numbers = jax.ShapeDtypeStruct((lanes, most_chunks, chunk.members), np.uint32)
-    return jitted.trace(arrays, seed, empty, numbers, jax.ShapeDtypeStruct((), np.int32)), empty, most_chunks
+        specs = tuple(sharding.spec for sharding in shardings)
+        function = jax.shard_map(loop, mesh=divided.mesh, in_specs=specs, out_specs=divided.spec, check_vma=False)
+    jitted = jax.jit(function, in_shardings=shardings, out_shardings=divided)
+    numbers = form.shapes(n_groups, most_chunks * chunk.members)
+    traced = jitted.trace(arrays, seed, tallies, numbers, jax.ShapeDtypeStruct((), np.int32))
+    return traced, jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), tallies), most_chunks
 
 
-def shardings(devices: tuple[Any, ...]) -> tuple[Any, Any]:
-    """For an array that every device has whole, and for one whose first axis is divided among them."""
-    mesh = jax.sharding.Mesh(devices, ("lanes",), axis_types=(jax.sharding.AxisType.Auto,))
-    return jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("lanes"))
+def _input_shardings(devices: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Every device has the whole job and seed, its own groups' tallies and numbers, and the number of chunks."""
+    mesh = jax.sharding.Mesh(devices, ("groups",), axis_types=(jax.sharding.AxisType.Auto,))
+    whole, divided = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("groups"))
+    return whole, whole, divided, divided, whole
 
 
 @functools.lru_cache(maxsize=256)
-def _build(signature: Hashable, chunk: Chunk, devices: tuple[Any, ...]) -> tuple[Future, Tallies, int]:
-    traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform)
+def _build(
+    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], form: type[Numbers]
+) -> tuple[Future, Tallies, int]:
+    traced, empty, most_chunks = trace(signature, chunk, devices, devices[0].platform, form)
     return compile_later(traced, Effort.FULL, devices[0].platform), empty, most_chunks
 
 

@@ -28,19 +28,24 @@ class Share(NamedTuple):
         return rounds * GROUPS + min(max(rest - GROUPS * self.shard, 0), GROUPS)
 
     @property
+    def places(self) -> range:
+        """Where these replicates stand among all those of the shard."""
+        return range(self._before(self.start), self._before(self.stop))
+
+    @property
     def size(self) -> int:
-        return self._before(self.stop) - self._before(self.start)
+        return len(self.places)
 
     @property
     def first(self) -> int:
         """The lowest replicate number, for a share that starts at 0."""
         return GROUPS * self.shard
 
+    def number_at(self, places: np.ndarray) -> np.ndarray:
+        return (places // GROUPS * self.shards + self.shard) * GROUPS + places % GROUPS
+
     def numbers(self) -> np.ndarray:
-        places = np.arange(self._before(self.start), self._before(self.stop))
-        if self.shards > 1:
-            places = (places // GROUPS * self.shards + self.shard) * GROUPS + places % GROUPS
-        return places.astype(np.uint32)
+        return self.number_at(np.arange(self.places.start, self.places.stop)).astype(np.uint32)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from jaxsl.core.memory import host_memory
 from jaxsl.core.trees import join, replace, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
-from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys
+from jaxsl.engine.job import NO_REPLICATE, Job, Outcome, chunk_keys
+from jaxsl.engine.numbers import Numbers
 from jaxsl.engine.tallies import Tallies, merge
 
 _MOST_SHARED_BYTES = 2**27
@@ -105,9 +106,8 @@ class Stepwise:
     def memory_needed(self) -> int:
         return max(program.memory_needed() for program in (*self._draws, self._compute, self._tally)) + self.largest
 
-    def __call__(self, seed: int, tallies: Tallies, numbers: np.ndarray, _n_chunks: int, shared: SharedDraws) -> Any:
-        """As for `program.Fused`, with one chunk."""
-        numbers = numbers[:, 0]
+    def __call__(self, seed: int, tallies: Tallies, chunk_numbers: Numbers, shared: SharedDraws) -> Outcome:
+        numbers = chunk_numbers.columns(0, self.chunk.members)
         drawn = shared.draw(self.job, self._draws, seed, np.resize(numbers, self._drawn_at_once))
         outputs, done = results = self._compute(drawn, numbers)
         found = self._tally(results, numbers), done, self.job.keep(outputs)
@@ -115,7 +115,7 @@ class Stepwise:
         new, done, kept = jax.device_get(jax.block_until_ready(found))
         with np.errstate(all="ignore"):
             tallies = merge([tallies, new])
-        return tallies, *jax.tree.map(lambda array: array[:, None], ((numbers != NO_REPLICATE) & ~done, kept))
+        return Outcome(tallies, (numbers != NO_REPLICATE) & ~done, kept)
 
 
 def count_uses(jobs: Iterable[Job]) -> Counter[Hashable]:

@@ -76,9 +76,10 @@ class _Discriminant(Fitter):
             logits = jnp.where(counts[:, None] > 0, self.log_priors[None], -jnp.inf)
         # Under zero-one loss only the largest score matters, so those of the training rows are not normalised.
         if counts.shape[1] == 2 and votes:
-            margin = scores[:, :, 0] + (logits[..., 1:] - logits[..., :1])
-            output = jnp.minimum(jnp.stack([-margin, margin], axis=-1), 0)
-            losses, output = self.loss(output[:, :, :n], self.y[None, None]), output[:, :, n:]
+            signs, lead = np.array([-1, 1], scores.dtype).reshape(1, 1, 1, 2), logits[..., 1:] - logits[..., :1]
+            margins = jnp.split(scores[:, :, 0], [n], axis=2)
+            fitted, output = (jnp.minimum((margin + lead)[..., None] * signs, 0) for margin in margins)
+            losses = self.loss(fitted, self.y[None, None])
         else:
             output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
             fitted, output = output[:, :, :n], output[:, :, n:]

@@ -68,7 +68,19 @@ def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iter
     if runs_by_descent(models[0]):
         yield from descent_fitters(models, survey)
     elif (entry := FAST_PATHS.get(type(models[0]))) and (fast_paths or runs_on_host(models[0])):
-        yield from entry.fitters(models, survey)
+        yield from _float32_first(entry, models, survey) if survey.dtype == "float32" else entry.fitters(models, survey)
+
+
+def _float32_first(entry: FastPath, models: list[Model], survey: Survey) -> Iterator[Fitter]:
+    """float32 is asked for to save time. Where it is too coarse for the fastest method, that runs in float64.
+
+    The more careful methods that would do in float32 are many times slower.
+    """
+    single = next(iter(entry.fitters(models, survey)), None)
+    doubles = LazyList(entry.fitters(models, survey._replace(dtype="float64")))
+    if single is not None and (not doubles or single.name == doubles[0].name):
+        yield single
+    yield from doubles
 
 
 def _plain_fitter(models: list[Model], survey: Survey) -> Iterator[Fitter]:

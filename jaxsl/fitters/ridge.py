@@ -8,16 +8,18 @@ intercept. The files named here give each fitter's formula, and say when it decl
 | leave-one-out | `ridge_leverage.py`, then the last row |
 | other folds | `ridge_folds.py`, then the last row |
 | more coefficients than rows | `ridge_dual.py` |
+| of polynomials in one input, on a GPU | `ridge_chebyshev.py`, then the last row |
 | any | `ridge_primal.py` |
 """
 
 from collections.abc import Iterator, Sequence
 
 from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.ridge_chebyshev import chebyshev_fitter
 from jaxsl.fitters.ridge_dual import dual_fitter
 from jaxsl.fitters.ridge_folds import fold_grams_fitter
 from jaxsl.fitters.ridge_leverage import leverage_fitter
-from jaxsl.fitters.ridge_primal import primal_fitters
+from jaxsl.fitters.ridge_primal import Sweep, primal_fitters
 from jaxsl.fitters.shared_frame import shares_a_frame
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.linear.base import LinearModel
@@ -34,5 +36,7 @@ def ridge_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fit
         yield for_folds
     if dual := dual_fitter(models, survey):
         yield dual
-    else:
-        yield from primal_fitters(models, survey)
+    elif (sweep := Sweep(models, survey)).is_narrow:
+        if chebyshev := chebyshev_fitter(sweep):
+            yield chebyshev
+        yield from primal_fitters(sweep)

@@ -18,9 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxsl.core import devices
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.cores import side_by_side
 from jaxsl.core.precision import condition_limit
+from jaxsl.core.stacks import grouped
 from jaxsl.core.trees import signature
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.shared_frame import shares_a_frame
@@ -30,7 +32,7 @@ from jaxsl.models.linear.base import ROUNDING, LinearModel
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path
-from jaxsl.solvers.scatter import Scatter, scatter_of
+from jaxsl.solvers.scatter import Scatter, scatter_of, scatters_on_device
 from jaxsl.sources.folds import UNUSED, Splits
 
 _MAX_CONDITION = condition_limit(float)
@@ -190,9 +192,25 @@ def _blocks(columns: np.ndarray, survey: Survey, splits: Splits) -> tuple[Scatte
     """The blocks, and the layout that each belongs to."""
     rows = [(layout, held[held != UNUSED]) for layout, held in zip(splits.layout, splits.held, strict=True)]
     rows += [(layout, np.flatnonzero(rest)) for layout, rest in enumerate(splits.owners == len(rows)) if rest.any()]
-    quietly = np.errstate(all="ignore")(scatter_of)  # an overflow fails the condition checks
-    scatters = side_by_side(lambda block: quietly(columns, survey.y, survey.weights, block[1]), rows)
-    return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array([layout for layout, _ in rows], np.int32)
+    layouts, blocks = zip(*rows, strict=True)
+    if devices.repays_copying(len(columns) * columns.shape[1] ** 2):
+        scatters = _on_device(columns, survey, blocks)
+    else:
+        quietly = np.errstate(all="ignore")(scatter_of)  # an overflow fails the condition checks
+        scatters = side_by_side(lambda block: quietly(columns, survey.y, survey.weights, block), blocks)
+    return Scatter(*map(np.stack, zip(*scatters, strict=True))), np.array(layouts, np.int32)
+
+
+def _on_device(columns: np.ndarray, survey: Survey, blocks: Sequence[np.ndarray]) -> list[Scatter]:
+    """Blocks of about one length are padded to the longest of them, and share a program."""
+    data, found = jax.device_put((columns, survey.y, survey.weights)), {}
+    for indices in grouped((len(block) - 1).bit_length() for block in blocks):
+        lengths = np.array([len(blocks[i]) for i in indices])
+        rows = np.stack([np.resize(blocks[i], lengths.max()) for i in indices])
+        present = np.arange(lengths.max()) < lengths[:, None]
+        stacked = jax.device_get(call_compiled(scatters_on_device, *data, rows, present))
+        found |= zip(indices, map(Scatter, *stacked), strict=True)
+    return [found[i] for i in range(len(blocks))]
 
 
 def _unit_diagonal(gram: np.ndarray) -> np.ndarray:

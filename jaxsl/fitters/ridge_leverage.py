@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxsl.fitters.base import Fits, Fitter, Survey
-from jaxsl.fitters.shared_frame import Reference, true_width
+from jaxsl.fitters.shared_frame import Reference, triangular_factor, true_width
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.sources.folds import UNUSED, Splits
 
@@ -92,7 +92,7 @@ def leverage_fitter(models: Sequence[LinearModel], survey: Survey, splits: Split
     if not (np.isfinite(rows).all() and np.isfinite(reference.to_user).all()):
         return None
     rows *= np.sqrt(survey.weights)[:, None]
-    triangle: Any = np.linalg.qr(rows, mode="r")
+    triangle = triangular_factor(rows)
 
     spectra, order = [], []
     for width in np.unique(widths):

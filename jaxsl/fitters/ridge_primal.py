@@ -11,6 +11,7 @@ number would cost too many digits, which includes every one of deficient rank. F
 """
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,57 +149,78 @@ def _centred(gram: Array) -> Array:
     return gram - gram[:, :, :1] * gram[:, :1, :] / gram[:, :1, :1]
 
 
-def primal_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
-    widths, width_of_cell = np.unique([true_width(one, survey) for one in models], return_inverse=True)
-    l2, l2_of_cell = np.unique([float(one.l2) for one in models], return_inverse=True)
-    if not 0 < widths[-1] <= _most_columns(survey.n_train, l2[0]):
-        return []
-    model, n, dtype = models[int(np.argmax(width_of_cell))], survey.n_rows, survey.dtype
-    reference = Reference(model, survey, _most_columns(n, l2[0]))
-    q, padding = reference.columns.shape[1], reference.padding
-    whitening, condition = reference.whitening(l2[0], model.standardize)
-    if not condition < 1e9:
-        return []
+class Sweep:
+    """A group's cells as a table of penalties by widths, and the fields that all these fitters have."""
 
-    gram_limit = condition_limit(dtype)
-    # Whitening magnifies the columns' rounding by `condition`, which leaves fewer digits for the solver to lose.
-    column_limit = min(np.finfo(dtype).eps.item() ** -0.5, 1e12 / condition)
-    pooled = survey.pooled and worth_pooling(len(survey.x), q + 1, n)
-    y_mean = float(np.average(survey.y, weights=survey.weights)) if model.intercept else 0.0
+    def __init__(self, models: Sequence[LinearModel], survey: Survey) -> None:
+        self.widths, width_of_cell = np.unique([true_width(one, survey) for one in models], return_inverse=True)
+        self.l2, l2_of_cell = np.unique([float(one.l2) for one in models], return_inverse=True)
+        self.place_of_cell = (l2_of_cell * len(self.widths) + width_of_cell).astype(np.int32)
+        self.model, self.survey = models[int(np.argmax(width_of_cell))], survey
+        self.y_mean = float(np.average(survey.y, weights=survey.weights)) if self.model.intercept else 0.0
+        self.gram_limit = condition_limit(survey.dtype)
 
-    def design_fields(mix: np.ndarray, y_centre: float, pooled: bool) -> dict[str, Any]:
-        grams = grams_of(np.column_stack([reference.columns @ mix, survey.y - y_centre]), dtype) if pooled else None
+    @property
+    def is_narrow(self) -> bool:
+        """Enough for the normal equations."""
+        return 0 < self.widths[-1] <= _most_columns(self.survey.n_train, self.l2[0])
+
+    @functools.cached_property
+    def reference(self) -> Reference:
+        return Reference(self.model, self.survey, _most_columns(self.survey.n_rows, self.l2[0]))
+
+    def fields(self, mix: np.ndarray, pooled: bool, centres_y: bool = True) -> dict[str, Any]:
+        """For the design `reference.columns @ mix`."""
+        reference, dtype, y_centre = self.reference, self.survey.dtype, self.y_mean * centres_y
+        y, padding = self.survey.y - y_centre, reference.padding
+        grams = grams_of(np.column_stack([reference.columns @ mix, y]), dtype) if pooled else None
         return dict(
             design=reference.mixed(mix),
             test_columns=reference.test_columns @ mix,
             y_centre=y_centre,
             pool_grams=grams,
-            l2=l2.astype(dtype),
-            place_of_cell=(l2_of_cell * len(widths) + width_of_cell).astype(np.int32),
-            standardize=model.standardize,
+            l2=self.l2.astype(dtype),
+            place_of_cell=self.place_of_cell,
+            standardize=self.model.standardize,
             padding=None if padding is None else np.append(padding * reference.expected_weights.sum(), 0).astype(dtype),
         )
 
-    offset = -y_mean * np.eye(q, 1) * model.penalize_intercept  # the penalty sees the intercept of the uncentred y
-    whitened_fields: dict[str, Any] = dict(
-        widths=(np.arange(q) < widths[:, None]).astype(dtype),
-        penalty=np.column_stack([reference.to_user @ whitening, offset])[None].astype(dtype) if l2[-1] > 0 else None,
-        from_user=np.linalg.solve(whitening, reference.from_user).astype(dtype),
-        typical_size=np.asarray(reference.expected_weights.sum(), dtype),
-    )
+    def cholesky_fields(self, mix: np.ndarray) -> dict[str, Any]:
+        reference, dtype, q = self.reference, self.survey.dtype, len(mix)
+        # A penalised intercept is that of the uncentred y.
+        offset = -self.y_mean * np.eye(q, 1) * self.model.penalize_intercept
+        penalty = np.column_stack([reference.to_user @ mix, offset])[None].astype(dtype) if self.l2[-1] > 0 else None
+        return dict(
+            widths=(np.arange(q) < self.widths[:, None]).astype(dtype),
+            penalty=penalty,
+            from_user=np.linalg.solve(mix, reference.from_user).astype(dtype),
+            typical_size=np.asarray(reference.expected_weights.sum(), dtype),
+        )
+
+
+def primal_fitters(sweep: Sweep) -> list[Fitter]:
+    model, survey, reference, l2, gram_limit = sweep.model, sweep.survey, sweep.reference, sweep.l2, sweep.gram_limit
+    n, q = survey.n_rows, reference.columns.shape[1]
+    whitening, condition = reference.whitening(l2[0], model.standardize)
+    if not condition < 1e9:
+        return []
+    # Whitening magnifies the columns' rounding by `condition`, which leaves fewer digits for the solver to lose.
+    column_limit = min(np.finfo(survey.dtype).eps.item() ** -0.5, 1e12 / condition)
+    pooled = survey.pooled and worth_pooling(len(survey.x), q + 1, n)
 
     fitters: list[Fitter] = []
-    if len(widths) == 1 and len(l2) >= 6 and q > 12 and _path_condition(reference, l2[0], model) < gram_limit / 10:
-        fields = design_fields(reference.from_user, 0.0 if model.penalize_intercept else y_mean, pooled)
+    many_penalties = len(sweep.widths) == 1 and len(l2) >= 6 and q > 12
+    if many_penalties and _path_condition(reference, l2[0], model) < gram_limit / 10:
+        fields = sweep.fields(reference.from_user, pooled, centres_y=not model.penalize_intercept)
         sizes = reference.expected_weights @ (reference.columns @ reference.from_user) ** 2
-        fitters.append(RidgePath(**fields, max_condition=gram_limit, typical_sizes=sizes.astype(dtype)))
+        fitters.append(RidgePath(**fields, max_condition=gram_limit, typical_sizes=sizes.astype(survey.dtype)))
     can_orthogonalise = q <= UNROLLED and not (model.standardize and l2[-1] > 0)
     # With few rows per column, Cholesky is hardly faster than Gram-Schmidt, and would often decline.
     if not can_orthogonalise or pooled or len(l2) > 2 or n >= 8 * q:
-        fields = design_fields(whitening, y_mean, pooled) | whitened_fields
+        fields = sweep.fields(whitening, pooled) | sweep.cholesky_fields(whitening)
         fitters.append(RidgeCholesky(**fields, max_condition=min(gram_limit, column_limit**2)))
     if can_orthogonalise:
-        fields = design_fields(whitening, y_mean, pooled=False) | whitened_fields
+        fields = sweep.fields(whitening, pooled=False) | sweep.cholesky_fields(whitening)
         fitters.append(RidgeGramSchmidt(**fields, max_condition=column_limit))
     return fitters
 

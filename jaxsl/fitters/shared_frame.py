@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxsl.core import devices
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Survey
@@ -92,13 +93,24 @@ class Reference(eqx.Module):
             rows = np.vstack([rows, np.diag(self.padding) * np.sqrt(self.expected_weights.sum())])
         if not np.isfinite(rows).all() or not rows.any(axis=0).all():
             return self.from_user, np.inf
-        triangle = np.linalg.qr(rows, mode="r")
+        triangle = triangular_factor(rows)
         if not np.diagonal(triangle).all():
             return self.from_user, np.inf
         inverse = np.linalg.solve(triangle, np.eye(len(triangle)))
         with np.errstate(over="ignore"):
             condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
         return inverse * np.sqrt(self.expected_weights.sum()), float(condition)
+
+
+def triangular_factor(rows: np.ndarray) -> np.ndarray:
+    """The R of their QR factorisation."""
+    if devices.repays_copying(len(rows) * rows.shape[1] ** 2):
+        return np.asarray(call_compiled(_triangular_factor, rows))
+    return np.asarray(np.linalg.qr(rows, mode="r"))
+
+
+def _triangular_factor(rows: Array) -> Array:
+    return jnp.linalg.qr(rows, mode="r")
 
 
 def true_width(model: LinearModel, survey: Survey) -> int:

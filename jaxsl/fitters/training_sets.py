@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
+from jaxsl.core.devices import cpu_barrier
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Splits, training_rows
 
@@ -68,7 +69,7 @@ class Resamples(TrainingSets):
         n_rows = len(self.pool.y)
         size = len(self.rows) * n_rows
         places = self.rows + jnp.arange(0, size, n_rows, dtype=jnp.int32 if size < 2**31 else jnp.int64)[:, None]
-        counts = jnp.zeros(size, jnp.int32).at[jax.lax.optimization_barrier(places).reshape(-1)]
+        counts = jnp.zeros(size, jnp.int32).at[cpu_barrier(places).reshape(-1)]
         ones = 1 if self.present is None else self.present.reshape(-1).astype(jnp.int32)
         return counts.add(ones, mode="promise_in_bounds", wrap_negative_indices=False).reshape(len(self.rows), -1)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import check_shape
 from jaxsl.core.checks import check_real, check_whole, real, whole
+from jaxsl.core.devices import cpu_barrier
 from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
 from jaxsl.core.effort import at_most
 from jaxsl.core.lazy import optax
@@ -52,15 +53,18 @@ class Objective(NamedTuple):
     """For SGD. With these, `weights` are totals over each row's draws."""
 
     def __call__(self, params: PyTree) -> Array:
-        return self.on_rows(params, self.x, self.y, self.weights / self.weights.sum())
+        total = self.weights.sum()
+        return self.on_rows(params, self.x, self.y, self.weights / total, total)
 
-    def on_rows(self, params: PyTree, x: Array, y: Array, shares: Array) -> Array:
+    def on_rows(self, params: PyTree, x: Array, y: Array, shares: Array, total: Array | None = None) -> Array:
+        """A loop should pass the `total` of all weights, which a GPU would otherwise add up again at every step."""
         losses = self.model.loss(self.model.apply(params, x), y)
         requirement = f"{self.model.name}.loss must return one value per row, shape {y.shape}"
         check_shape(losses, y.shape, requirement, "It must not sum or average, and apply must return (n,), not (n, 1).")
         penalty = jnp.asarray(self.model.penalty(params))
         check_shape(penalty, (), f"{self.model.name}.penalty must return one number", "Sum it.")
-        return jnp.where(shares > 0, shares * losses, 0).sum() + penalty / self.weights.sum()
+        total = self.weights.sum() if total is None else total
+        return jnp.where(shares > 0, shares * losses, 0).sum() + penalty / total
 
     def without_weightless_rows(self) -> "Objective":
         """A row of weight 0 must not reach the gradient even if its loss overflows, so it becomes a copy of another."""
@@ -297,16 +301,17 @@ class SGD(Descent):
         order = jnp.pad(order, (0, -n % size), mode="edge").reshape(-1, size)
         # One array, so that fetching a row is one gather and one cache miss.
         table = jnp.column_stack([part.astype(x.dtype) for part in (x, y, own) if part is not None])
-        unit, d = (n_used / weights.sum()).astype(x.dtype), x.shape[1]
+        total, d = weights.sum(), x.shape[1]
+        unit = (n_used / total).astype(x.dtype)
 
         def step(state: tuple[PyTree, Any], batch: tuple[Array, Array]) -> tuple[tuple[PyTree, Any], None]:
             places, first = batch
             rows = table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            rows = jax.lax.optimization_barrier(rows)
+            rows = cpu_barrier(rows)
             present = first + jnp.arange(size) < n_used
             shares = jnp.where(present, 1 if own is None else rows[:, -1] * unit, 0).astype(x.dtype)
             data = rows[:, :d], rows[:, d].astype(y.dtype), shares / jnp.maximum(present.sum(), 1).astype(x.dtype)
-            new = self._update(lambda params: objective.on_rows(params, *data), *state)[:2]
+            new = self._update(lambda params: objective.on_rows(params, *data, total), *state)[:2]
             return new if own is None else optax.tree.where(present[0], new, state), None
 
         new = jax.lax.scan(step, (params, memory), (order, size * jnp.arange(len(order))))[0]

@@ -5,8 +5,12 @@ A constant column has products of exactly 0. Were rounding left there, a solver 
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
+
+from jaxsl.core.arrays import weighted_mean
 
 _ENTRIES = 2**17  # rows are gathered a cache-sized piece at a time, so the data are read once and never copied
 _HARDLY = 1e-10  # more than the relative rounding error of any mean
@@ -61,3 +65,15 @@ def scatter_of(columns: np.ndarray, y: np.ndarray, weights: np.ndarray, rows: np
     mean[constant] = columns[rows[0], constant]
     products[constant] = products[:, constant] = 0
     return Scatter(totals.sum(), mean, products)
+
+
+def scatters_on_device(columns: Array, y: Array, weights: Array, rows: Array, present: Array) -> Scatter:
+    """`scatter_of` each block of `rows`, for a GPU. Blocks are padded to one length, where `present` is False."""
+
+    def of_block(block: tuple[Array, Array]) -> Scatter:
+        values, own = jnp.column_stack([columns[block[0]], y[block[0]]]), weights[block[0]] * block[1]
+        mean = weighted_mean(values, own)
+        deviations = (values - mean[None]) * jnp.sqrt(own)[:, None]
+        return Scatter(own.sum(), mean, deviations.T @ deviations)
+
+    return jax.lax.map(of_block, (rows, present))

@@ -6,21 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.engine.record import Record
+from jaxsl.engine.record import Record, Share
 from jaxsl.engine.tallies import GROUPS, Largest
 
 _TOLERANCE = {"float64": 1e-6, "float32": 1e-2}  # another machine rounds otherwise, and an iterative fit magnifies that
 
 
-def stored_replicates_agree(saved: Record, compute: Callable[[np.ndarray], Record]) -> bool:
-    """`compute` gives the record of some replicate numbers. True also if `saved` holds no replicate's values."""
+def stored_replicates_agree(saved: Record, compute: Callable[[list[Share]], Record]) -> bool:
+    """`compute` gives the record of some replicates. True also if `saved` holds no replicate's values."""
     if not saved.replicates:
         return True
     first, tolerance = saved.shares[0].first, _TOLERANCE[saved.settings.get("dtype", "float64")]
     if jax.tree.leaves(saved.kept):
-        pairs = zip(
-            jax.tree.leaves(saved.kept), jax.tree.leaves(compute(np.array([first], np.uint32)).kept), strict=True
-        )
+        pairs = zip(jax.tree.leaves(saved.kept), jax.tree.leaves(compute([_only(first)]).kept), strict=True)
         return all(_close(old[0], new[0], tolerance) for old, new in pairs)
 
     # Each cell keeps the worst replicate of each group. Among the replicates so kept, it is the worst again.
@@ -28,7 +26,7 @@ def stored_replicates_agree(saved: Record, compute: Callable[[np.ndarray], Recor
     numbers = [number for worst in stored for number in worst.replicate[group][worst.found[group]]]
     if not numbers:
         return True
-    again = _worst(compute(np.unique(numbers).astype(np.uint32)))
+    again = _worst(compute([_only(number) for number in np.unique(numbers).tolist()]))
     return all(
         _close(old.score[group, cell], new.score[group, cell], tolerance)
         and (
@@ -38,6 +36,10 @@ def stored_replicates_agree(saved: Record, compute: Callable[[np.ndarray], Recor
         for old, new in zip(stored, again, strict=True)
         for cell in np.flatnonzero(old.found[group])
     )
+
+
+def _only(number: int) -> Share:
+    return Share(0, 1, number, number + 1)
 
 
 def _worst(record: Record) -> list[Largest]:

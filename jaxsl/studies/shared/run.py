@@ -1,5 +1,6 @@
 """How every study is run: from its checkpoint, segment by segment, until it is done or told to stop."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
 from jaxsl.engine.processes import from_every_process
@@ -53,7 +53,7 @@ class Run:
     def trial(self, replicates: int) -> Record:
         """The first few replicates, on this process alone. Several are compiled as the whole run will be."""
         share = Share(0, 1, 0, replicates)
-        return replace(self._compute(share.numbers(), self.options.size if replicates > 1 else 1), shares=(share,))
+        return replace(self._compute([share], self.options.size if replicates > 1 else 1), shares=(share,))
 
     def _own_part(self, checkpoint: Checkpoint | None, relative_stderr: Callable[[Record], float] | None) -> Record:
         options = self.options
@@ -66,6 +66,7 @@ class Run:
         def snapshot(stopped_by: str | None = None) -> Record:
             if earlier is not None and schedule.done.stop == start:
                 return replace(earlier, stopped_by=stopped_by)
+            schedule.catch_up()
             new = replace(self._record_of(chains), shares=(schedule.done,), stopped_by=stopped_by)
             return new if earlier is None else combine([earlier, new])
 
@@ -119,10 +120,10 @@ class Run:
         warn_if_partly_checked([saved, self.blank], stacklevel=5)
         return replace(saved, requested=options.replicates, identity=self.blank.identity)
 
-    def _compute(self, numbers: np.ndarray, planned_for: int) -> Record:
+    def _compute(self, shares: Sequence[Share], planned_for: int) -> Record:
         chains = self._start_chains(planned_for)
-        for chain in chains:
-            chain.advance(numbers, self.options.seed)
+        for chain, share in itertools.product(chains, shares):
+            chain.advance(share, self.options.seed)
         return self._record_of(chains)
 
     def _start_chains(self, replicates: int) -> list[Chain]:

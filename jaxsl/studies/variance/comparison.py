@@ -149,5 +149,5 @@ def _on_common_replicates(a: Side, b: Side, record: Record, plan: Plan | None) -
         pairs = itertools.zip_longest(first, second, fillvalue=min(first, second, key=len)[-1])
         (chain,) = start_chains([[_Both(pair) for pair in pairs]], record.replicates, None)
         for share in record.shares:
-            chain.advance(share.numbers(), record.seed)
+            chain.advance(share, record.seed)
         return chain.tallies()["cells"]
