@@ -84,7 +84,8 @@ STUDIES = {
     "rows, dual": (sl.LinearRegression(), sl.problems.linear(9, 20, n_test=30), ROWS),
     "rows, sgd": (sl.LinearRegression(solver=sgd()), LINEAR, ROWS),
     "rows, batches": (sl.MLP(2, solver=sgd(batch_size=8)), BOOTSTRAP, ROWS),
-    "rows, tuned": (sl.Tuned(sl.LinearRegression(solver=sgd()), {"l2": [0.1, 30]}, folds=2), LINEAR, ROWS),
+    "rows, tuned": (sl.Tuned(sl.LinearRegression(solver=sgd()), {"l2": [0.1, 30]}, folds=2), BOOTSTRAP, ROWS),
+    "rows, tuned by position": (sl.Tuned(sl.LinearRegression(), {"l2": [0.1, 30]}, keep_copies=False), LINEAR, ROWS),
     "rows, lda": (sl.LDA(shrinkage=0.1, ddof=1), FISH, ROWS),
     "rows, stratified classes": (sl.NaiveBayes(), sl.problems.fish(n_test=30, stratify=True), ROWS),
     "rows, logistic": (sl.LogisticRegression(l2=0.1), sl.problems.logistic(n_test=30), ROWS),
@@ -180,6 +181,32 @@ def test_a_users_activation_gets_no_padded_columns():
     model = sl.LinearRegression(sl.RandomFeatures(2, centred), l2=0.1)
     together = sl.bias_variance(model, SINE, grid={"count": [2, 5]}, replicates=16)
     assert_same_cell(together, 0, alone(model, SINE, "count", 2, replicates=16))
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "values"),
+    [(LINEAR, "n_features", [2, 5]), (sl.problems.friedman1(20, 6, n_test=20), "n_train", [17, 45])],
+)
+def test_a_tuned_model_deals_the_folds_that_it_deals_alone(source, key, values):
+    model = sl.Tuned(sl.LinearRegression(), {"l2": [0.1, 30]}, folds=3)
+    together = sl.bias_variance(model, source, grid={key: values}, replicates=64)
+    assert_same_cell(together, 0, alone(model, source, key, values[0], replicates=64))
+
+
+class LargestInput(WeightedMean):
+    largest: float = 0.0
+
+    def bind(self, schema, x, n_classes, dtype):
+        return LargestInput(float(x.max()))
+
+    def apply(self, params, x):
+        return jnp.full(len(x), self.largest)
+
+
+def test_a_users_bind_sees_rows_of_its_own_size():
+    source = sl.Simulated(lambda x: 0 * x[:, 0], lambda key, n: 1.0 + jnp.arange(n), 0.0, 5, x_test=[1.0, 2.0])
+    study = sl.bias_variance(LargestInput(), source, grid={"n_train": [5, 20]}, replicates=4)
+    assert_allclose(study.error, [5**2, 20**2])
 
 
 def test_too_few_rows_for_the_folds_are_still_refused():

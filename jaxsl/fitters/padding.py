@@ -44,8 +44,15 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     return model.heeds_weights and not users_code([getattr(model, name, None) for name in ("basis", "activation")])
 
 
+def hashes_rows(model: Any) -> bool:
+    """`Tuned` deals its folds by a hash of each row, so another column, or another last bit, gives it other folds."""
+    if not isinstance(model, Composite):
+        return False
+    return (is_builtin(type(model)) and getattr(model, "keep_copies", False)) or any(map(hashes_rows, model.parts))
+
+
 def takes_padded_columns(model: Any) -> bool:
-    if not is_builtin(type(model)):
+    if not is_builtin(type(model)) or hashes_rows(model):
         return False
     if isinstance(model, Composite):
         return all(map(takes_padded_columns, model.parts))

@@ -9,9 +9,11 @@ import numpy as np
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
+from jaxsl.core.users_code import is_builtin
 from jaxsl.fitters.base import Survey
 from jaxsl.models import traits
 from jaxsl.models.base import Model
+from jaxsl.models.composite import Composite
 from jaxsl.sources import padded
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 from jaxsl.sources.problems import has_nested_draws
@@ -44,12 +46,19 @@ class Cell(NamedTuple):
 def cells_of(family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int) -> list[list[Cell]]:
     """By source, and then by model. Drawing a survey takes a compilation, so the largest source's serves all."""
     largest = padded.largest_of(family)
-    drawn = first_draws(largest, seed)
-    cells = [_cells(source, models, loss, dtype, *_as_for(source, largest, *drawn)) for source in family]
-    if len(family) > 1 and any(traits.levels_by_column(cell.model) for cell in cells[0]):
-        # A model's categories are those that its survey holds, so each source must have its own.
-        return [_cells(source, models, loss, dtype, *first_draws(source, seed)) for source in family]
-    return cells
+    if not any(map(_has_users_bind, models)):
+        drawn = first_draws(largest, seed)
+        cells = [_cells(source, models, loss, dtype, *_as_for(source, largest, *drawn)) for source in family]
+        if len(family) == 1 or not any(traits.levels_by_column(cell.model) for cell in cells[0]):
+            return cells
+    # A model's categories are those that its survey holds, and a user's `bind` may take anything from it.
+    return [_cells(source, models, loss, dtype, *first_draws(source, seed)) for source in family]
+
+
+def _has_users_bind(model: Model) -> bool:
+    if any("bind" in vars(cls) for cls in type(model).__mro__ if not is_builtin(cls)):
+        return True
+    return isinstance(model, Composite) and any(map(_has_users_bind, model.parts))
 
 
 def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: int) -> tuple[TestSet, TrainingSet, int]:

@@ -7,8 +7,9 @@ import numpy as np
 from jaxsl.core.stacks import alike
 from jaxsl.fitters.buckets import SECONDS_TO_COMPILE, buckets, seconds_per_row
 from jaxsl.fitters.groups import count_programs
-from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
+from jaxsl.fitters.padding import hashes_rows, takes_padded_columns, takes_padded_rows
 from jaxsl.sources import padded
+from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.draws import ForEachSet
 from jaxsl.studies.variance.cell import Cell
@@ -22,11 +23,14 @@ def padded_cells(family: Sequence[list[Cell]], replicates: int) -> list[list[Cel
     sizes = [padded.size_of(cells[0].source) for cells in family]
     least, most = min(size.rows for size in sizes), max(size.rows for size in sizes)
     rows_vary, columns_vary = least < most, len({size.columns for size in sizes}) > 1
+
+    def takes_rows(cell: Cell) -> bool:
+        # Resampled rows are copied. Simulated ones are computed by another program, and agree only to rounding.
+        is_exact_enough = isinstance(cell.source, Resampled) or not hashes_rows(cell.model)
+        return is_exact_enough and takes_padded_rows(cell.model, least, most)
+
     # Whether each model takes rows, and columns, of padding. Those that take the same kinds share their draws.
-    kinds = [
-        (rows_vary and takes_padded_rows(cell.model, least, most), columns_vary and takes_padded_columns(cell.model))
-        for cell in family[0]
-    ]
+    kinds = [(rows_vary and takes_rows(cell), columns_vary and takes_padded_columns(cell.model)) for cell in family[0]]
     for kind in set(kinds) - {(False, False)}:
         chosen = [m for m, own in enumerate(kinds) if own == kind]
         for bucket in _buckets([[cells[m] for m in chosen] for cells in family], sizes, *kind, replicates):
