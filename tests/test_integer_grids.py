@@ -177,6 +177,12 @@ def test_a_users_code_is_not_padded_unless_its_class_says_so(model):
     assert_allclose(together.pointwise.error[0, 0], apart.pointwise.error[0], rtol=1e-10)
 
 
+def test_a_users_basis_sees_no_padded_rows_under_the_exact_solver():
+    model = sl.LinearRegression(lambda x: x / x.std(axis=0, keepdims=True), l2=1.0)
+    together = sl.bias_variance(model, LINEAR, grid=ROWS, replicates=16)
+    assert_same_cell(together, 0, alone(model, LINEAR, "n_train", 7, replicates=16))
+
+
 def test_a_users_activation_gets_no_padded_columns():
     model = sl.LinearRegression(sl.RandomFeatures(2, centred), l2=0.1)
     together = sl.bias_variance(model, SINE, grid={"count": [2, 5]}, replicates=16)

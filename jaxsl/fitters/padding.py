@@ -37,10 +37,7 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     if not is_builtin(type(own)):  # the default of a user's model says nothing of its `init`, which sees the rows
         declared = any("heeds_weights" in vars(cls) for cls in type(own).__mro__ if not is_builtin(cls))
         return declared and model.heeds_weights
-    # A user's basis or activation might mix the rows, as a batch normalisation does. Only the exact solvers already
-    # require a plain function to go row by row.
-    if isinstance(model, LinearModel) and solver is None and not isinstance(model.basis, Basis):
-        return True
+    # A user's basis or activation might mix the rows, as a batch normalisation does.
     return model.heeds_weights and not users_code([getattr(model, name, None) for name in ("basis", "activation")])
 
 
