@@ -37,15 +37,19 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     if not is_builtin(type(own)):  # the default of a user's model says nothing of its `init`, which sees the rows
         declared = any("heeds_weights" in vars(cls) for cls in type(own).__mro__ if not is_builtin(cls))
         return declared and model.heeds_weights
-    # A user's basis or activation might mix the rows, as a batch normalisation does. Only the exact solvers already
-    # require a plain function to go row by row.
-    if isinstance(model, LinearModel) and solver is None and not isinstance(model.basis, Basis):
-        return True
+    # A user's basis or activation might mix the rows, as a batch normalisation does.
     return model.heeds_weights and not users_code([getattr(model, name, None) for name in ("basis", "activation")])
 
 
+def hashes_rows(model: Any) -> bool:
+    """`Tuned` deals its folds by a hash of each row, so another column, or another last bit, gives it other folds."""
+    if not isinstance(model, Composite):
+        return False
+    return (is_builtin(type(model)) and getattr(model, "keep_copies", False)) or any(map(hashes_rows, model.parts))
+
+
 def takes_padded_columns(model: Any) -> bool:
-    if not is_builtin(type(model)):
+    if not is_builtin(type(model)) or hashes_rows(model):
         return False
     if isinstance(model, Composite):
         return all(map(takes_padded_columns, model.parts))
