@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from benchmarks import first_answers, integer_grids
 from benchmarks.first_studies import STUDIES
 
+FLOAT32_TARGET = 1.5
 STRETCHES = {
     "stated size": (0.1, [1, 1, None]),
     "10 x replicates": (1, [1, 1, None]),
@@ -23,6 +25,11 @@ def measure(*call: Any) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.measure", json.dumps(call)]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_module(name: str, *arguments: str, **environment: str) -> int:
+    command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parent.parent, env=os.environ | environment).returncode
 
 
 def duration(seconds: float) -> str:
@@ -63,8 +70,10 @@ def race(name: str, rates: dict[str, float]) -> bool:
         print(f"  {peer['name']}: {speed}; {overtakes}; {verdict(peer['gap'])}")
     for absent in report["absent"]:
         print(f"  {absent}: not installed")
+    ratio = report["float32_seconds"] / seconds
+    target = f"target {FLOAT32_TARGET}{'' if ratio <= FLOAT32_TARGET else ', MISSED'}"
+    print(f"  float32 takes {ratio:.2f} times as long ({target}); {verdict(report['float32_gap'])}")
     if "cpu_gap" in report:
-        print(f"  float32: {duration(report['float32_seconds'])}; {verdict(report['float32_gap'])}")
         print(f"  the CPU's result on the same training sets {verdict(report['cpu_gap'])}")
     gaps = [peer["gap"] for peer in report["peers"]] + [report.get(key, 0) for key in ("cpu_gap", "float32_gap")]
     return all(gap <= 1 for gap in gaps)
@@ -89,10 +98,13 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help="by default all")
     parser.add_argument("--scaling", action="store_true", help="stretch each workload, instead of timing its peers")
+    parser.add_argument("--traffic", action="store_true", help="count an H100's launches and bytes; needs no card")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
+    if options.traffic:
+        sys.exit(run_module("traffic", *options.workloads, JAX_PLATFORMS="cpu"))
     machine = measure("describe")
-    known = [*machine["workloads"], *([] if options.scaling else [*STUDIES, "integer-grids"])]
+    known = [*machine["workloads"], *([] if options.scaling else [*STUDIES, "integer-grids", "host"])]
     if unknown := set(options.workloads) - set(known):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(known)}")
     rates = machine["rates"]
@@ -104,6 +116,8 @@ def main() -> None:
     for name in options.workloads or known:
         if name == "integer-grids":
             integer_grids.report()
+        elif name == "host":
+            agreed.append(run_module("host", JAX_PLATFORMS="cpu") == 0)
         else:
             agreed.append(
                 first_answers.race(name) if name in STUDIES else (scale if options.scaling else race)(name, rates)

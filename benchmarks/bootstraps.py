@@ -48,7 +48,9 @@ def ridge_boot(size: Size) -> Workload:
 
     rivals = [
         _mlxtend("Ridge", linear_model.Ridge(0.1), data, 1000, 250),
-        Peer("batched NumPy", "threadpoolctl", partial(peers.batched, numpy, 250, target=y_test, noise=0), 100_000, 4),
+        Peer(
+            "batched NumPy", "threadpoolctl", partial(peers.batched, numpy, 250, target=y_test, noise=0), 100_000, 2.5
+        ),
     ]
     run = partial(study, sl.LinearRegression(l2=0.1), sl.Resampled(*data), _stretched("l2", 0.1, size))
     return Workload(run, 500_000, Work(n * (q + 1) * (q + 2) + size.grid * q**3 / 3, random_words=n / 2), rivals)

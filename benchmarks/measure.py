@@ -22,6 +22,7 @@ WORKLOADS = {
     "logistic-cv": folds.logistic_cv,
     "sgd": bootstraps.sgd,
     "mlp": simulations.mlp,
+    "bumps": simulations.bumps,
 }
 _GPU_FACTOR = 50  # a GPU needs this many more training sets to be busy
 
@@ -39,7 +40,8 @@ def race(name: str) -> dict[str, Any]:
         "peers": [_race_peer(peer, result) for peer in workload.peers if peer.available],
         "absent": [peer.name for peer in workload.peers if not peer.available],
     }
-    return report | _on_gpu(workload, count, result) if on_gpu else report
+    report |= _in_float32(workload, count, result)
+    return report | {"cpu_gap": _gap_to_cpu(workload, count)} if on_gpu else report
 
 
 def first(name: str, count: int) -> dict[str, float]:
@@ -55,18 +57,20 @@ def _race_peer(peer: Peer, result: Any) -> dict[str, Any]:
     return {"name": peer.name, "seconds": seconds / peer.count, "target": peer.target, "gap": gap}
 
 
-def _on_gpu(workload: Workload, count: int, result: Any) -> dict[str, Any]:
+def _in_float32(workload: Workload, count: int, result: Any) -> dict[str, float]:
     single = workload.run(count, dtype="float32")
-    few = min(count, 256)
-    on_card = workload.run(few)
-    with jax.default_device(jax.devices("cpu")[0]):
-        on_host = workload.run(few)
-    trusted = ~np.asarray(getattr(on_host, "unreliable", np.zeros(on_host.error.shape, dtype=bool)))
     return {
         "float32_seconds": fastest(lambda: workload.run(count, dtype="float32")) / count,
         "float32_gap": disagreement(result, {"error": single.error}, count),
-        "cpu_gap": float(np.abs(on_card.error / on_host.error - 1)[trusted].max() / 1e-6),
     }
+
+
+def _gap_to_cpu(workload: Workload, count: int) -> float:
+    on_card = workload.run(few := min(count, 256))
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = workload.run(few)
+    trusted = ~np.asarray(getattr(on_host, "unreliable", np.zeros(on_host.error.shape, dtype=bool)))
+    return float(np.abs(on_card.error / on_host.error - 1)[trusted].max() / 1e-6)
 
 
 def stretch(name: str, share: float | None, size: list[Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def sweep(size: Size) -> Workload:
         Peer("batched NumPy", "threadpoolctl", partial(_on_sine, numpy, 500, n_test), 100_000, 2),
     ]
     if jax.default_backend() == "gpu":
-        rivals.append(Peer("batched PyTorch", "torch", partial(peers.torch_sweep, n, q, n_test), 2**22, 3))
+        rivals.append(Peer("batched PyTorch", "torch", partial(peers.torch_sweep, n, q, n_test), 2**22, 5))
     work = Work(2 * n * q**2 + size.grid * q**3, random_words=2 * n, functions=2 * n)
     return Workload(partial(study, model, source, grid), 400_000, work, rivals)
 
@@ -91,6 +91,14 @@ def path(size: Size) -> Workload:
     side = min(n, p)
     work = Work(n * p * side + 3 * side**3 + len(l2) * 3 * p * side, random_words=2 * n, functions=n * (p + 2))
     return Workload(partial(study, model, sl.problems.sine(n, n_test=n_test), {"l2": l2}), 40_000, work, rivals)
+
+
+def bumps(size: Size) -> Workload:
+    """Sine, n = 100, 20 wide Gaussian bumps, 30 penalties: a path that is too ill-conditioned for float32."""
+    n, p, l2 = 100 * size.rows, size.columns or 20, np.logspace(-2, 1, 30 * size.grid)
+    run = partial(study, sl.LinearRegression(sl.GaussianBumps(p, 2 / p)), sl.problems.sine(n, n_test=200), {"l2": l2})
+    work = Work(n * p**2 + 3 * p**3 + len(l2) * 3 * p**2, random_words=2 * n, functions=n * (p + 2))
+    return Workload(run, 40_000, work, peers=[])
 
 
 def mlp(size: Size) -> Workload:

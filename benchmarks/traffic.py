@@ -1,8 +1,12 @@
 """Compiles each workload for an H100, with no card, and counts what it would launch and move. It times nothing."""
 
+import importlib.util
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 import jaxsl as sl
 from benchmarks import h100
@@ -18,7 +22,6 @@ REPLICATES = 10**8
 TARGETS = {"readme": 40, "sweep": 30, "lda-boot": 70, "sgd": 250}
 """In kB per replicate."""
 NAMES = ["readme", *WORKLOADS]
-INSTALL = "pip install --no-deps jax-cuda13-pjrt=={0} jax-cuda13-plugin=={0}, and put CUDA's ptxas on PATH"
 
 
 def readme_study(count: int) -> Any:
@@ -38,7 +41,7 @@ def per_replicate(job: Job, replicates: int) -> tuple[list[Launches], int]:
     return [kernel._replace(bytes=kernel.bytes // size) for kernel in launches_per_chunk(text)], size
 
 
-def report(name: str, largest: int = 0) -> None:
+def report(name: str, largest: int) -> None:
     """Counts the first fitter of the study. A short run on this machine shows how many replicates that one accepts."""
     run: Callable[[int], Any] = readme_study if name == "readme" else WORKLOADS[name](Size()).run
     is_folds = name.endswith("cv")
@@ -58,5 +61,16 @@ def report(name: str, largest: int = 0) -> None:
         print(f"  {kernel.bytes:12,} B in {kernel.count:,} of {kernel.label}")
 
 
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"No workload {unknown.pop()!r}; choose from {', '.join(NAMES)}.")
+    if not importlib.util.find_spec("jax_plugins") or not shutil.which("ptxas"):
+        plugins = " ".join(f"jax-cuda13-{part}=={jax.__version__}" for part in ("pjrt", "plugin"))
+        sys.exit(f"This needs JAX's CUDA compiler. Put CUDA's ptxas on PATH, and run: pip install --no-deps {plugins}")
+    print(f"Compiled for an H100 by jax {jax.__version__}, and not run. These are counts, not timings.")
+    for name in names or NAMES:
+        report(name, largest=10 if names else 0)
+
+
 if __name__ == "__main__":
-    report(sys.argv[1], *map(int, sys.argv[2:]))
+    main(sys.argv[1:])

@@ -13,7 +13,7 @@ import pytest
 
 import jaxsl as sl
 from jaxsl.core.devices import local_devices
-from jaxsl.engine import checkpoint
+from jaxsl.engine import checkpoint, program
 from jaxsl.engine.stage import Stage
 
 
@@ -126,6 +126,11 @@ def on_four_devices(folder):
     study(3001).save(f"{folder}/study.npz")
     simulation().save(f"{folder}/rows.npz")
     assert len(local_devices()) == 4
+
+    busy, call = [], program.Fused.__call__
+    program.Fused.__call__ = lambda *all: (busy.append(all[3].length.reshape(4, -1).any(axis=1)), call(*all))[1]
+    sl.cross_validate(sl.LinearRegression(), np.arange(30), np.sin(np.arange(30)), folds=10)
+    assert np.array_equal(busy, [[True] * 4]), "the folds are shared among all devices, in one call"
 
 
 def as_one_process(path, replicates, port, rank, n_devices):

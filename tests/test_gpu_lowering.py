@@ -9,6 +9,7 @@ import pytest
 from sklearn import datasets
 
 import jaxsl as sl
+from benchmarks import h100
 from jaxsl.core.trees import signature
 from jaxsl.engine import program
 from jaxsl.engine.chunks import Chunk
@@ -63,7 +64,7 @@ def test_cuda_lowering(name, monkeypatch):
     monkeypatch.setattr(Run, "_start_chains", lower)
     monkeypatch.setattr("jaxsl.fitters.logistic.LEAST_WORK_FOR_A_WARM_START", 0)
     model, source, grid = STUDIES[name]()
-    with pytest.raises(Lowered) as caught:
+    with pytest.raises(Lowered) as caught, h100.planning():
         sl.bias_variance(model, source, grid=grid, dtype="float32")
     for text in caught.value.args:  # the fast paths, and then the plain path
         assert set(re.findall(r"custom_call @(\w+)", text)) <= BATCHED
@@ -129,3 +130,13 @@ def test_the_pure_layer_and_its_gradient_multiply_float32_in_full_precision(mode
     products = [line for line in lines if "dot_general" in line]
     assert products
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+
+
+def test_a_path_that_float32_is_too_coarse_for_runs_in_float64_and_not_by_a_slower_method():
+    model, grid = sl.LinearRegression(sl.GaussianBumps(20, 0.1)), {"l2": np.logspace(-2, 1, 30)}
+    single, double = (
+        sl.bias_variance(model, sl.problems.sine(100), grid=grid, replicates=64, dtype=d)
+        for d in ("float32", "float64")
+    )
+    assert single.fitted_by == double.fitted_by == {"ridge_path": 64}
+    np.testing.assert_allclose(single.variance, double.variance, rtol=1e-9)

@@ -275,3 +275,10 @@ def test_a_longer_run_has_more_buckets_and_the_same_numbers(first_jobs, monkeypa
     resumed, sources = padded_lengths(20 * per_row, 128, checkpoint=tmp_path / "run.npz")
     assert [source.n_train for source in sources] == [11, 11, 110, 110]
     assert_allclose(resumed.pointwise.error, whole.pointwise.error, rtol=1e-8)
+
+
+@pytest.mark.parametrize("grid", [{"n_train": [25, 1000]}, {"count": [20, 200]}], ids=["rows", "columns"])
+def test_padding_does_not_loosen_the_test_of_rank(grid):
+    model, source = sl.LinearRegression(sl.GaussianBumps(20, 0.15)), sl.problems.sine(25, n_test=20)
+    in_grid, alone = (sl.bias_variance(model, source, grid=g, seed=3, replicates=128) for g in (grid, None))
+    assert 0 < in_grid.counts["rank_deficient"][0] == alone.counts["rank_deficient"] < 128

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -134,3 +135,14 @@ def test_the_manuals_coverage_recipe_counts_no_interval_as_no_miss():
     exec(recipe.replace("n_classes=2", "l2=1e-6, n_classes=2").replace("replicates=2000", "replicates=16"), names)
     assert np.isnan(names["result"].mean["coverage"]).all()
     assert np.isfinite(names["result"].mean["bias"]).all()
+
+
+@pytest.mark.parametrize("offset", [10, 100, 2000])
+def test_a_penalised_polynomial_with_more_coefficients_than_rows_far_from_0(offset):
+    x, y = offset + np.array([1.3, 3.1, 4.7, 8.2, 11.9, 15.4, 17.6, 19.8]), [0.2, -0.5, 0.9, 0.1, -0.3, 0.7, -0.8, 0.4]
+    with mpmath.workdps(200):
+        design = mpmath.matrix([[mpmath.mpf(value) ** power for power in range(10)] for value in x])
+        coef = mpmath.lu_solve(design.T * design + mpmath.diag([0] + [1] * 9), design.T * mpmath.matrix(y))
+        expected = float(sum(c * mpmath.mpf(offset + 6) ** power for power, c in enumerate(coef)))
+    fit = sl.fit(sl.LinearRegression(sl.Polynomial(9), l2=1.0), x, y)
+    assert fit.predict([offset + 6]) == pytest.approx([expected], rel=1e-10)

@@ -16,7 +16,8 @@ _LIBRARIES = (
 def info() -> None:
     """Show versions, devices and the compilation cache.
 
-    If there is an NVIDIA GPU that JAX cannot use, this says so, and what to do.
+    If there is an NVIDIA GPU that JAX cannot use, this says so, and what to do: mostly, to install jaxsl[cuda], or
+    jaxsl[cuda12] for a driver older than 580.
 
     \b
     Will a study run on the GPU?

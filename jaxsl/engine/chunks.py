@@ -22,6 +22,7 @@ _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be tol
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
+_MANY_PASSES = 100
 # They stop short of 32, because rows whose length is a power of two fall on the same lines of the cache.
 _CPU_MEMBERS = 1, 2, 3, 5, 6, 10, 15, 30
 _WARP = 32  # threads that a GPU runs in step
@@ -130,7 +131,9 @@ def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
     # compile again, so the share is rounded down to a power of two.
     share = 2 ** int(math.log2(max(memory // 2 // cpu_cores(), 1)))
     # Small enough to stay in cache, large enough for matrix products to be efficient.
-    size = limit or min(max(_CPU_CACHE // cost.largest, 256), 1024, _CPU_BUDGET // footprint)
+    # A replicate that loops over its arrays many times, as SGD does, gains most from the cache.
+    cached = 0 if cost.work > _MANY_PASSES * cost.largest else _CPU_CACHE // cost.largest
+    size = limit or min(max(cached, 256), 1024, _CPU_BUDGET // footprint)
     return min(size, share // footprint)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -85,6 +86,11 @@ class Fitter(eqx.Module):
     def readout(self) -> Float[Any, "points k"] | None:
         """If given, `predictions` holds `k` coefficients per fit, and this matrix turns them into predictions."""
         return None
+
+    @property
+    def uses_float32(self) -> bool:
+        """Some fitters compute in float64 whatever was asked for."""
+        return any(str(getattr(leaf, "dtype", leaf)) == "float32" for leaf in jax.tree.leaves(self))
 
     def equivalent_rows(self) -> tuple[Any, Any, Any] | None:
         """A few rows `(x, y, weights)` to which each cell has the same fit, and the same error, as to the pool."""

@@ -76,9 +76,13 @@ def _float32_first(entry: FastPath, models: list[Model], survey: Survey) -> Iter
 
     The more careful methods that would do in float32 are many times slower.
     """
-    single = next(iter(entry.fitters(models, survey)), None)
-    doubles = LazyList(entry.fitters(models, survey._replace(dtype="float64")))
-    if single is not None and (not doubles or single.name == doubles[0].name):
+    single, double_survey = next(iter(entry.fitters(models, survey)), None), survey._replace(dtype="float64")
+    if single and not single.uses_float32:  # it is the first in float64 too, and may have taken long to prepare
+        yield single
+        yield from (double for double in entry.fitters(models, double_survey) if double.name != single.name)
+        return
+    doubles = LazyList(entry.fitters(models, double_survey))
+    if single and (not doubles or single.name == doubles[0].name):
         yield single
     yield from doubles
 

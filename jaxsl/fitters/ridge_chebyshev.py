@@ -47,7 +47,7 @@ class RidgeChebyshev(RidgeCholesky):
         return jnp.einsum("ks,kij->sij", jnp.stack(sums), _sums_to_gram(q).astype(t.dtype))
 
 
-def _sums_to_gram(q: int) -> Float[np.ndarray, "3*q q+1 q+1"]:
+def _sums_to_gram(q: int) -> Float[np.ndarray, "sums q+1 q+1"]:
     table, (i, j) = np.zeros((3 * q, q + 1, q + 1)), np.indices((q, q))
     table[i + j, i, j] += 0.5
     table[abs(i - j), i, j] += 0.5

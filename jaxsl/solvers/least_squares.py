@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.solvers.status import Status
 
 _QR_FIRST = 2**24  # past this many operations, a blocked QR first shrinks a tall problem to a square one
+_MOST_STACKED = 256  # columns. With more than that and few rows, a row of penalty for each would cost too much
 
 
 class Coordinates(NamedTuple):
@@ -65,15 +66,19 @@ def least_squares(
     n, p = design.shape
     if p == 0:
         return jnp.zeros(0, design.dtype), Status.CONVERGED.where(True)
-    data, overflow = _reduce(design, y, weights, coordinates, rounding)
+    data, overflow = _reduce(design, y, weights, coordinates, rounding, n_padding)
     deficient: Bool[Array, ""] = (data.weight > 0).sum() < (p if n_padding is None else p - n_padding)
+    weighs_penalty, eps = coordinates.to_user.ndim == 2 and p <= _MOST_STACKED, jnp.finfo(design.dtype).eps
     if l2.ndim:  # one penalty per column: all are positive, so the solution is unique
         theta = _ridge(data, _matrix(coordinates.to_user), l2)
-    elif n < p and n_padding is None:
+    elif n < p and n_padding is None and not weighs_penalty:
         theta = _ridge_in_row_space(data, coordinates.from_user, l2)
     else:
+        # Far from 0, a polynomial's rows are hopelessly ill-conditioned in the user's coordinates. So the row space
+        # is used only if the penalty is too small to fix the coefficients above the data's rounding.
+        held = weighs_penalty and l2 * (coordinates.to_user**2).sum(axis=0).max() > eps * data.weight.max()
         theta = jax.lax.cond(
-            deficient,
+            deficient & ~jnp.asarray(held),
             lambda: _ridge_in_row_space(data, coordinates.from_user, l2),
             lambda: _ridge(data, _matrix(coordinates.to_user), l2),
         )
@@ -96,7 +101,7 @@ def orthonormaliser(
     n, p = design.shape
     if p == 0:
         return jnp.zeros((0, 0), design.dtype), jnp.zeros(0, dtype=bool)
-    data, overflow = _reduce(design, jnp.zeros_like(weights), weights, coordinates, rounding)
+    data, overflow = _reduce(design, jnp.zeros_like(weights), weights, coordinates, rounding, n_padding)
     live = data.weight > 0
     targets = jnp.diag(jnp.where(live, jax.lax.rsqrt(jnp.where(live, data.weight, 1)), 0))
 
@@ -113,13 +118,15 @@ def orthonormaliser(
 
 
 def _reduce(
-    design: Array, y: Array, weights: Array, coordinates: Coordinates, rounding: Array
+    design: Array, y: Array, weights: Array, coordinates: Coordinates, rounding: Array, n_padding: Array | None
 ) -> tuple[_Triangle, Array]:
     """The data as a triangle of their rank, and whether they overflowed."""
     n, p = design.shape
     design, y = jnp.where(weights[:, None] > 0, design, 0), jnp.where(weights > 0, y, 0)
     size = weights @ design**2
-    noise = 64 * max(n, p) * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * rounding**2
+    # Rounding grows with the longer side. Padding must not count, or a grid would change the rank of its cells.
+    longest = jnp.maximum((weights > 0).sum(), p if n_padding is None else p - n_padding).astype(design.dtype)
+    noise = 64 * longest * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * rounding**2
     if n > 2 * p and n * p * p > _QR_FIRST:
         square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
         design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)

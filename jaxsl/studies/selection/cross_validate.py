@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.precision import refuse_tracers
+from jaxsl.fitters.base import Fitter
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
@@ -81,10 +82,15 @@ def cross_validate(
     bound = validation.bind(models)
     record, fitters = validation.run(bound, cells.labelled_axes(), cells.model_index)
     result = CrossValidation(record, Live(validation, bound, fitters, cells.axes, validation.functions(bound)))
-    if validation.dtype == "float32":
+    if validation.dtype == "float32" and not _ran_in_float64(fitters, record.fitted_by):
         double = validation.first_fold_in_float64(models, cells.model_index)
         warn_if_apart(result.fold_errors[..., 0], double, _allowed_gap(result, double, validation), stacklevel=2)
     return result
+
+
+def _ran_in_float64(first_fitters: list[Fitter], fitted_by: dict[str, int]) -> bool:
+    fitters = {id(fitter): fitter for fitter in first_fitters}.values()
+    return not any(fitter.uses_float32 for fitter in fitters) and set(fitted_by) <= {one.name for one in fitters}
 
 
 def _allowed_gap(result: CrossValidation, double: np.ndarray, validation: Validation) -> np.ndarray:

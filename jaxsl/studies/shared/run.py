@@ -51,9 +51,9 @@ class Run:
             return record
 
     def trial(self, replicates: int) -> Record:
-        """The first few replicates, on this process alone. Several are compiled as the whole run will be."""
+        """The first few replicates, on this process alone. They have chunks of their own, as the run's may be long."""
         share = Share(0, 1, 0, replicates)
-        return replace(self._compute([share], self.options.size if replicates > 1 else 1), shares=(share,))
+        return replace(self._compute([share], replicates), shares=(share,))
 
     def _own_part(self, checkpoint: Checkpoint | None, relative_stderr: Callable[[Record], float] | None) -> Record:
         options = self.options
