@@ -19,6 +19,7 @@ STRETCHES = {
     "10 x grid": (0.1, [1, 10, None]),
     "300 columns": (None, [1, 1, 300]),
 }
+LEARNER_STRETCHES = {"stated size": (0.25, []), "10 x rows": (0.02, [10]), "10 x columns": (0.02, [1, 1, None, 10])}
 
 
 def measure(*call: Any) -> dict[str, Any]:
@@ -79,10 +80,10 @@ def race(name: str, rates: dict[str, float]) -> bool:
     return all(gap <= 1 for gap in gaps)
 
 
-def scale(name: str, rates: dict[str, float]) -> bool:
+def scale(name: str, rates: dict[str, float], stretches: dict[str, Any]) -> bool:
     print(f"\n{name}")
     base = None
-    for label, (share, size) in STRETCHES.items():
+    for label, (share, size) in stretches.items():
         if base and base["count"] == 1 and "replicates" in label:
             continue
         report = measure("stretch", name, share, size)
@@ -118,10 +119,10 @@ def main() -> None:
             integer_grids.report()
         elif name == "host":
             agreed.append(run_module("host", JAX_PLATFORMS="cpu") == 0)
+        elif options.scaling:
+            agreed.append(scale(name, rates, LEARNER_STRETCHES if name in machine["learners"] else STRETCHES))
         else:
-            agreed.append(
-                first_answers.race(name) if name in STUDIES else (scale if options.scaling else race)(name, rates)
-            )
+            agreed.append(first_answers.race(name) if name in STUDIES else race(name, rates))
     sys.exit(0 if all(agreed) else 1)
 
 

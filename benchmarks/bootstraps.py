@@ -11,11 +11,11 @@ from benchmarks.simulations import study
 from benchmarks.workload import Peer, Size, Work, Workload
 
 
-def _split(X: np.ndarray, y: np.ndarray, n: int, size: Size) -> tuple[np.ndarray, ...]:
+def split(X: np.ndarray, y: np.ndarray, n: int, size: Size) -> tuple[np.ndarray, ...]:
     """`(X, y, X_test, y_test)`."""
-    if size.rows > 1 or size.columns:
+    if size.rows > 1 or size.columns or size.wider > 1:
         n, n_test, rng = n * (10 if size.columns else size.rows), len(y) - n, np.random.default_rng(0)
-        X = rng.standard_normal((n + n_test, size.columns or X.shape[1]))
+        X = rng.standard_normal((n + n_test, size.columns or X.shape[1] * size.wider))
         score = X.sum(axis=1) / np.sqrt(X.shape[1]) + rng.standard_normal(len(X))
         y = score if y.dtype.kind == "f" else (score > 0).astype(int)
     return X[:n], y[:n], X[n:], y[n:]
@@ -36,7 +36,7 @@ def _stretched(key: str, value: float, size: Size) -> dict[str, np.ndarray] | No
 
 def ridge_boot(size: Size) -> Workload:
     """Diabetes, 300 training and 142 test rows, l2 = 0.1."""
-    X, y, X_test, y_test = data = _split(*datasets.load_diabetes(return_X_y=True), 300, size)
+    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300, size)
     n, q = len(y), X.shape[1] + 1
     rows = np.column_stack([np.ones(n), X, y])
     test_columns, penalty = np.column_stack([np.ones(len(X_test)), X_test]), np.diag([0.0] + [0.1] * (q - 1))
@@ -58,7 +58,7 @@ def ridge_boot(size: Size) -> Workload:
 
 def logistic_boot(size: Size) -> Workload:
     """Standardised breast cancer, 400 training and 169 test rows, l2 = 0.5."""
-    data = _split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
+    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
     n, q, steps = len(data[1]), data[0].shape[1] + 1, 6 * size.grid
     # liblinear penalises the intercept unless its column is scaled up.
     solvers = {"liblinear": {"intercept_scaling": 100}, "newton-cholesky": {}, "lbfgs": {}}
@@ -72,7 +72,7 @@ def logistic_boot(size: Size) -> Workload:
 
 def lda_boot(size: Size) -> Workload:
     """Standardised breast cancer, 400 training and 169 test rows."""
-    data = _split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
+    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
     n, d = data[0].shape
     rivals = [
         _mlxtend(name, discriminant_analysis.LinearDiscriminantAnalysis(solver=name), data, 600, 150)
@@ -84,7 +84,7 @@ def lda_boot(size: Size) -> Workload:
 
 def sgd(size: Size) -> Workload:
     """Standardised diabetes, 300 rows bootstrapped, batch size 1, 20 epochs."""
-    data = _split(*_standardised(*datasets.load_diabetes(return_X_y=True)), 300, size)
+    data = split(*_standardised(*datasets.load_diabetes(return_X_y=True)), 300, size)
     (n, d), epochs = data[0].shape, 20
     rate = 0.05 / d
     # scikit-learn's loss is half the squared error, so its rate is twice ours.

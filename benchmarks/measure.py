@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import bootstraps, folds, machine, simulations
+from benchmarks import bootstraps, folds, learners, machine, simulations
 from benchmarks.machine import fastest, timed
 from benchmarks.workload import Peer, Size, Workload, disagreement
 
@@ -24,6 +24,15 @@ WORKLOADS = {
     "mlp": simulations.mlp,
     "bumps": simulations.bumps,
 }
+LEARNERS = {
+    "neighbours": learners.neighbours,
+    "lasso": learners.lasso,
+    "depths": learners.depths,
+    "unpruned": learners.unpruned,
+    "forest": learners.forest,
+    "kernel": learners.kernel,
+}
+WORKLOADS |= LEARNERS
 _GPU_FACTOR = 50  # a GPU needs this many more training sets to be busy
 
 
@@ -76,7 +85,7 @@ def _gap_to_cpu(workload: Workload, count: int) -> float:
 def stretch(name: str, share: float | None, size: list[Any]) -> dict[str, Any]:
     """One size of a workload, with `share` of its usual training sets, or else enough for a few seconds."""
     workload = WORKLOADS[name](Size(*size))
-    count = 1 if workload.count == 1 else max(64, int(workload.count * (share or 0)))
+    count = 1 if workload.count == 1 else max(16 if name in LEARNERS else 64, int(workload.count * (share or 0)))
     workload.run(count)
     if share is None and count > 1 and (pilot := timed(lambda: workload.run(count))[0]) < 1:
         workload.run(count := int(count * 4 / pilot))
@@ -89,7 +98,7 @@ def peak_bytes() -> int:
 
 
 def describe() -> dict[str, Any]:
-    return {"name": machine.name(), "rates": machine.rates(), "workloads": list(WORKLOADS)}
+    return {"name": machine.name(), "rates": machine.rates(), "workloads": list(WORKLOADS), "learners": list(LEARNERS)}
 
 
 if __name__ == "__main__":

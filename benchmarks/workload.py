@@ -16,6 +16,8 @@ class Size(NamedTuple):
     rows: int = 1
     grid: int = 1
     columns: int | None = None
+    wider: int = 1
+    """Times the columns, for the workloads of `learners.py`, which have no other stretch but the rows."""
 
 
 class Peer(NamedTuple):

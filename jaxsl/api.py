@@ -3,15 +3,21 @@
 from jaxsl import decision
 from jaxsl.core.disk_cache import cache_compilations
 from jaxsl.decision import bayes_error, decide, posterior
+from jaxsl.models.bagging import Bagging
 from jaxsl.models.base import Model
+from jaxsl.models.best_subset import BestSubset
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.discriminants import LDA, QDA, NearestMean
 from jaxsl.models.generative.naive_bayes import NaiveBayes
+from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.bases import GaussianBumps, Polynomial
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.models.linear.poisson_regression import PoissonRegression
 from jaxsl.models.linear.random_features import RandomFeatures
 from jaxsl.models.mlp import MLP
+from jaxsl.models.neighbours import NearestNeighbors
+from jaxsl.models.tree import Tree
 from jaxsl.solvers.descent import SGD, GradientDescent
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
@@ -39,18 +45,23 @@ __all__ = [
     "MLP",
     "QDA",
     "SGD",
+    "Bagging",
     "BeliefNetwork",
+    "BestSubset",
     "Fit",
     "FitError",
     "FitWarning",
     "GaussianBumps",
     "GradientDescent",
     "Info",
+    "KernelRidge",
     "LinearRegression",
     "LogisticRegression",
     "Model",
     "NaiveBayes",
     "NearestMean",
+    "NearestNeighbors",
+    "PoissonRegression",
     "Polynomial",
     "RandomFeatures",
     "Resampled",
@@ -60,6 +71,7 @@ __all__ = [
     "Status",
     "Study",
     "TestSet",
+    "Tree",
     "Tuned",
     "bayes_error",
     "bias_variance",

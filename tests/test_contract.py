@@ -27,8 +27,16 @@ MODELS = {
     "naive-bayes": sl.NaiveBayes(n_classes=3),
     "nearest-mean": sl.NearestMean(n_classes=3),
     "belief-network": sl.BeliefNetwork(NETWORK, "y"),
+    "lasso": sl.LinearRegression(sl.Polynomial(2), l1=1.0, l2=0.1, standardize=True),
+    "logistic-lasso": sl.LogisticRegression(l1=0.5, standardize=True, n_classes=3),
+    "poisson": sl.PoissonRegression(),
+    "subset": sl.BestSubset(1),
+    "neighbours": sl.NearestNeighbors(4, "classification", n_classes=3),
+    "kernel": sl.KernelRidge(),
+    "tree": sl.Tree(4, min_leaf=2, max_features=1),
+    "ensemble": sl.Bagging(sl.LinearRegression(sl.RandomFeatures(3), l2=0.3), 3, scheme=None),
 }
-BLIND_TO_UNITS = ["least-squares", "logistic", "lda", "qda", "naive-bayes"]
+BLIND_TO_UNITS = ["least-squares", "logistic", "lda", "qda", "naive-bayes", "logistic-lasso", "poisson", "subset"]
 
 
 def data(name, seed):
@@ -36,6 +44,8 @@ def data(name, seed):
     x = rng.normal(size=(N, 2)) + np.eye(3)[y, :2]
     if name == "belief-network":
         x = np.column_stack([rng.permutation(y), rng.permutation(N) % 2]).astype(float)
+    if name == "poisson":
+        return x, rng.poisson(np.exp(1 + x[:, 0] / 2))
     return x, y if MODELS[name].is_classifier else np.sin(x[:, 0]) + 0.3 * rng.normal(size=N)
 
 
@@ -92,6 +102,7 @@ def test_the_pure_layer_keeps_float32_under_jit_and_vmap(name):
 
 
 LOSSES = {name: ["zero_one", "log", "brier"] if model.is_classifier else ["squared"] for name, model in MODELS.items()}
+LOSSES |= {"poisson": ["poisson", "squared"], "neighbours": ["zero_one", "brier"]}
 
 
 def study_of(name, loss, seed, **options):

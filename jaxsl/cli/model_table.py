@@ -21,6 +21,7 @@ class Option(NamedTuple):
     metavar: str | None = None  # the value's placeholder in the help, if not N, X or NAME as its type implies
     keyword: str | None = None  # the constructor's name for it, if that is not `name`
     convert: Callable[[Any], Any] = lambda value: value  # raises ValueError for a value that it cannot read
+    required: bool = False  # the constructor has no default, so the option or a grid must give it
 
 
 class Entry(NamedTuple):
@@ -79,11 +80,13 @@ SOLVERS = {
 }
 
 _L2 = Option("l2", float, "The ridge penalty. Default: 0.")
+_NO_INTERCEPT = Option("no_intercept", bool, "Fit no constant term.", keyword="intercept", convert=operator.not_)
 _LINEAR = (
     *BASIS,
     _L2,
+    Option("l1", float, "The lasso penalty. Default: 0."),
     Option("standardize", bool, "Standardise in each training set."),
-    Option("no_intercept", bool, "Fit no constant term.", keyword="intercept", convert=operator.not_),
+    _NO_INTERCEPT,
     Option("penalize_intercept", bool, "Penalise it too."),
     *SOLVER,
 )
@@ -91,6 +94,16 @@ _SHRINKAGE = Option("shrinkage", float, "Shrink the covariances of lda or qda, f
 _GAUSSIAN = (
     Option("priors", str, "Class priors, in the sorted order of the labels.", metavar="P,P", convert=_priors),
     Option("ddof", int, "1 for unbiased class covariances. Default: 0."),
+)
+
+_TREE = (
+    Option("max_depth", int, "A tree's depth limit. Default: none."),
+    Option("min_leaf", float, "The fewest rows, or least weight, in a tree's leaf. Default: 1."),
+    Option(
+        "max_features",
+        int,
+        "Columns that a node may split on. Default: all; in a forest a third, or for classes the root.",
+    ),
 )
 
 DEFAULT_MODEL = "linear"
@@ -116,6 +129,32 @@ MODELS = {
             *SOLVER,
         ),
         default_solver="gd",
+    ),
+    "poisson": Entry("jaxsl.models.linear.poisson_regression.PoissonRegression", "regression", _LINEAR),
+    "subset": Entry(
+        "jaxsl.models.best_subset.BestSubset",
+        "either",
+        (
+            Option("size", int, "The number of columns that subset keeps.", required=True),
+            Option("search", str, "For subset: all (default), or forward."),
+        ),
+    ),
+    "knn": Entry(
+        "jaxsl.models.neighbours.NearestNeighbors", "either", (Option("k", int, "The neighbours of knn. Default: 5."),)
+    ),
+    "kernel": Entry(
+        "jaxsl.models.kernel_ridge.KernelRidge",
+        "regression",
+        (
+            Option("kernel", str, "For kernel: gaussian (default), or laplace."),
+            Option("width", float, "The kernel's width. Default: 1."),
+            Option("l2", float, "For kernel, 1."),
+            _NO_INTERCEPT,
+        ),
+    ),
+    "tree": Entry("jaxsl.models.tree.Tree", "either", _TREE),
+    "forest": Entry(
+        "jaxsl.models.bagging.forest", "either", (*_TREE, Option("members", int, "The trees of a forest. Default: 50."))
     ),
 }
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jaxsl as sl
 from jaxsl.cli.grid import refuse_overridden, swept
 from jaxsl.cli.model_table import BASIS, DEFAULT_MODEL, MODELS, SOLVER, SOLVERS, Entry, Option
-from jaxsl.cli.options import DataOptions, ModelOptions, given, listed, refuse
+from jaxsl.cli.options import DataOptions, ModelOptions, flag, given, listed, refuse
 
 if TYPE_CHECKING:
     from jaxsl.cli.dataset import Dataset
@@ -35,11 +35,31 @@ class Models:
         if "solver" in self._given and self._given["solver"] not in SOLVERS:
             raise ValueError(f"--solver must be one of {', '.join(SOLVERS)}; got {self._given['solver']!r}.")
         refuse_overridden(self._given, grid)
+        self._bagging = self._bagging_arguments()
         self._check_effects()
+
+    def _bagging_arguments(self) -> dict[str, Any] | None:
+        """Those of `Bagging`, if the models are to be bagged."""
+        members, scheme = self._given.pop("bag", None), self._given.pop("bag_scheme", None)
+        if members is not None and "members" in self._swept:
+            raise ValueError("--bag has no effect, because --grid sets members. Keep one of them.")
+        if members is not None and "forest" in self._entries:
+            raise ValueError("A forest is bagged already. Set its size with --members, or use --model tree with --bag.")
+        if members is None and ("members" not in self._swept or "forest" in self._entries):
+            refuse(["bag_scheme"] * (scheme is not None), "without --bag")
+            return None
+        if scheme not in (None, "bootstrap", "subsample", "none"):
+            raise ValueError(f"--bag-scheme must be bootstrap, subsample or none; got {scheme!r}.")
+        return {
+            "members": 1 if members is None else members,
+            "scheme": None if scheme == "none" else scheme or "bootstrap",
+        }
 
     def build(self, data: "Dataset | None") -> Any:
         """One model, or a dict of them by name."""
         models = {name: self._model(entry, data) for name, entry in self._entries.items()}
+        if self._bagging:
+            models = {name: sl.Bagging(model, **self._bagging) for name, model in models.items()}
         return models if len(models) > 1 else models.popitem()[1]
 
     def _check_effects(self) -> None:
@@ -58,6 +78,9 @@ class Models:
         bumps = "bumps" in values or "count" in values
         if bumps and "degree" in values:
             raise ValueError("A model has one basis. Give a degree or --bumps, not both.")
+        for name, entry in self._entries.items():
+            if missing := [option.name for option in entry.options if option.required and option.name not in values]:
+                raise ValueError(f"--model {name} needs {flag(missing[0])}, or --grid {missing[0]}=...")
         if bumps and "width" not in values:
             raise ValueError("Bumps need a width, in the units of the inputs. Add --width, or --grid width=...")
         for name in "width", "low", "high":
@@ -84,6 +107,9 @@ class Models:
             for option in _own_options(entry)
             if option.name in self._given
         }
+        arguments = {
+            one.name: self._swept[one.name][0] for one in entry.options if one.required and one.name in self._swept
+        } | arguments
         if entry.task == "either":
             arguments["task"] = self._task
         if entry.takes_categorical and data and data.categorical:

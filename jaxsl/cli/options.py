@@ -56,7 +56,9 @@ class DataOptions:
 class SourceOptions:
     problem: Annotated[
         str | None,
-        _source("NAME", "Simulate instead of reading FILE: sine, linear, friedman1, fish, hyperbolas or logistic."),
+        _source(
+            "NAME", "Simulate instead of reading FILE: sine, linear, friedman1, fish, hyperbolas, logistic or poisson."
+        ),
     ] = None
     n_train: Annotated[int | None, _source("N", "Rows per training set.")] = None
     n_test: Annotated[int | None, _source("N", "A problem's number of test points.")] = None
@@ -111,13 +113,21 @@ class ModelOptions:
         _model("KEY=VALUES", "Sweep a setting over a..b, log:low:high:count or a comma list. May be repeated."),
     ] = None
     task: Annotated[str | None, _model("NAME", f"Whether {_FOLLOW_TASK} does regression or classification.")] = None
+    bag: Annotated[int | None, _model("N", "Average this many fits of each model. --grid members=... also does.")] = (
+        None
+    )
+    bag_scheme: Annotated[
+        str | None, _model("NAME", "The rows of those fits: bootstrap (default), subsample or none.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class RunOptions:
     """Each is the library's argument of the same name."""
 
-    loss: Annotated[str | None, _run("NAME", "squared; for classifiers zero-one (default), log or brier.")] = None
+    loss: Annotated[
+        str | None, _run("NAME", "squared or poisson; for classifiers zero-one (default), log or brier.")
+    ] = None
     seed: Annotated[int | None, _run("N", "The random seed. Default: 0.")] = None
     dtype: Annotated[str | None, _run("NAME", "The precision of the fits: float64 (default) or float32.")] = None
 

@@ -18,6 +18,7 @@ _PROBLEM_HAS_CLASSES = {
     "fish": True,
     "hyperbolas": True,
     "logistic": True,
+    "poisson": False,
 }
 _RESAMPLING = "n_train", "scheme", "stratify"
 

@@ -30,6 +30,17 @@ def whole(value: Any) -> Any:
     return int(number) if number.dtype.kind in "iuf" and float(number).is_integer() else value
 
 
+def count(value: Any) -> Any:
+    """Field converter for a whole number that sets no shape. As a NumPy integer it is traced, and compiles once."""
+    number = whole(value)
+    return np.int32(number) if type(number) is int and abs(number) < 2**31 else value
+
+
+def check_count(name: str, value: Any, *, low: int = 0) -> None:
+    if not is_traced(value):
+        check_whole(name, value, low=low, high=2**31 - 1)
+
+
 def check_real(
     name: str, value: Any, *, low: float = -np.inf, high: float = np.inf, strict: bool = False, ndim: int = 0
 ) -> None:
@@ -51,6 +62,14 @@ def check_whole(name: str, value: Any, *, low: int = 0, high: int | None = None)
         limit = "" if high is None else f" and <= {high:,}"
         raise ValueError(f"{name} must be a whole number >= {low:,}{limit}, got {value!r}.")
     return value
+
+
+def check_nonnegative_y(y: Any, needed_by: str) -> None:
+    if (negative := np.flatnonzero(np.asarray(y) < 0)).size:
+        raise ValueError(
+            f"{needed_by} needs y >= 0, but y holds {np.asarray(y)[negative[0]]:g}. For values that are not counts or "
+            "rates, use LinearRegression and squared loss."
+        )
 
 
 def check_seed(seed: Any) -> int:

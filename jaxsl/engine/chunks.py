@@ -71,9 +71,9 @@ def measure(signature: Hashable) -> Cost:
 
     traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
     # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
-    arrays = [array for array in computed_arrays(traced.jaxpr, USUAL_TURNS) if array.entries % _PROBE == 0]
+    arrays = list(computed_arrays(traced.jaxpr, USUAL_TURNS))
     return Cost(
-        largest=max(array.bytes for array in arrays) // _PROBE,
+        largest=max(array.bytes for array in arrays if array.entries % _PROBE == 0) // _PROBE,
         work=sum(array.work for array in arrays) // _PROBE,
         systems=max(_systems(traced.jaxpr), default=0) // _PROBE,
         outputs=jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),

@@ -65,8 +65,11 @@ _FIT += " identity"
 
 NAMES = {
     # Models, their parts and their parameters
-    "LinearRegression": Entry("models.linear.linear_regression:LinearRegression", _LINEAR),
-    "LogisticRegression": Entry("models.linear.logistic_regression:LogisticRegression", f"{_LINEAR} n_classes"),
+    "LinearRegression": Entry("models.linear.linear_regression:LinearRegression", f"{_LINEAR} l1", {"l1": 0}),
+    "LogisticRegression": Entry(
+        "models.linear.logistic_regression:LogisticRegression", f"{_LINEAR} n_classes l1", {"l1": 0}
+    ),
+    "PoissonRegression": Entry("models.linear.poisson_regression:PoissonRegression", f"{_LINEAR} l1"),
     "Polynomial": Entry("models.linear.bases:Polynomial", "degree"),
     "GaussianBumps": Entry("models.linear.bases:GaussianBumps", "count width low high"),
     "RandomFeatures": Entry("models.linear.random_features:RandomFeatures", "count activation scale offset"),
@@ -85,6 +88,15 @@ NAMES = {
     "_Node": Entry("models.generative.belief_network:_Node", "name family states column levels declared"),
     "MLP": Entry("models.mlp:MLP", "hidden activation l2 solver task n_classes"),
     "Layer": Entry("models.mlp:Layer", "weights biases"),
+    "NearestNeighbors": Entry("models.neighbours:NearestNeighbors", "k task n_classes dtype"),
+    "Neighbours": Entry("models.neighbours:Neighbours", "x targets weights"),
+    "BestSubset": Entry("models.best_subset:BestSubset", "size search task n_classes dtype"),
+    "SubsetParams": Entry("models.best_subset:SubsetParams", "centre level slope chosen"),
+    "KernelRidge": Entry("models.kernel_ridge:KernelRidge", "width l2 kernel intercept dtype"),
+    "KernelParams": Entry("models.kernel_ridge:KernelParams", "x dual_coef intercept"),
+    "Tree": Entry("models.tree:Tree", "max_depth min_leaf max_features task n_classes dtype"),
+    "Nodes": Entry("solvers.cart:Nodes", "column threshold left mean"),
+    "Bagging": Entry("models.bagging:Bagging", "model members scheme dtype"),
     "Tuned": Entry(
         "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks=_groups folds scoring keep_copies dtype"
     ),
@@ -99,6 +111,7 @@ NAMES = {
     # Sources, and their functions. A file holds only their settings, as text.
     "Simulated": Entry("sources.simulated:Simulated", "truth inputs noise_sd n_train x_test errors n_test"),
     "SimulatedClasses": Entry("sources.simulated:SimulatedClasses", "proba inputs n_train x_test n_test"),
+    "SimulatedCounts": Entry("sources.counts:SimulatedCounts", "truth inputs n_train n_test x_test"),
     "Resampled": Entry(
         "sources.resampled:Resampled",
         "_x _y _weights _x_test _y_test _by_class scheme n_train stratify _schema _classes _class_sizes",
@@ -111,6 +124,7 @@ NAMES = {
     "_GaussianInputs": Entry("sources.problems:_GaussianInputs", "n_features covariance"),
     "_EqualSlopes": Entry("sources.problems:_EqualSlopes", "signal"),
     "_LogisticTruth": Entry("sources.problems:_LogisticTruth", "coef intercept"),
+    "_PoissonTruth": Entry("sources.problems:_PoissonTruth", "coef intercept"),
     "_unit_interval": Entry("sources.problems:_unit_interval"),
     "_sine": Entry("sources.problems:_sine"),
     "_friedman1": Entry("sources.problems:_friedman1"),

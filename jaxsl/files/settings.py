@@ -48,7 +48,9 @@ def holds_code(thing: Any) -> bool:
 def _fields(thing: Any) -> dict[str, Any]:
     if name := saved_name(type(thing)):
         return NAMES[name].values(thing)
-    return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    # A user's subclass inherits the fields that were added later, and older files lack those too.
+    values = {field: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    return {f.name: v for f, v in values.items() if not (f.metadata.get("added_later") and v is f.default)}
 
 
 def _line(thing: Any) -> str:

@@ -53,6 +53,11 @@ class Survey(NamedTuple):
         return getattr(self.loss, "name", None) == "zero_one"
 
     @property
+    def squares_errors(self) -> bool:
+        """Whether a residual sum of squares gives the loss."""
+        return getattr(self.loss, "name", None) == "squared"
+
+    @property
     def needs_probabilities(self) -> bool:
         """If not, a classifier's fitter may give any scores with the same winner. A fold's go back to the user."""
         return self.splits is not None or not self.counts_votes
@@ -70,7 +75,10 @@ class Fits(NamedTuple):
     accepted: Bool[Array, " sets"]
     """False for a set whose answer the fitter cannot vouch for. The next fitter gets it, for all cells."""
     extras: Mapping[str, Array] = {}
-    """More by name. Cross-validation reads `test_error`, `(sets, cells)`, and otherwise scores the predictions."""
+    """More by name. Cross-validation reads `test_error`, `(sets, cells)`, and otherwise scores the predictions.
+
+    A study reads an ensemble's `diversity`, `(sets, cells, points)`.
+    """
 
 
 class Fitter(eqx.Module):

@@ -14,8 +14,10 @@ from jaxsl.fitters.padding import basis_size, padded, without_basis_size
 from jaxsl.models import traits
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite
+from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.mlp import MLP
+from jaxsl.models.task import EitherTask
 from jaxsl.solvers.descent import Descent
 
 Member = TypeVar("Member")
@@ -37,12 +39,14 @@ def buckets(largest_first: Sequence[Member], may_join: Callable[[Member, Member]
 def seconds_per_row(model: Any, n_inputs: int) -> float:
     """A rough cost of one row in one fit on a CPU, drawing included. It decides only how much to pad."""
     if isinstance(model, Composite):
-        return getattr(model, "folds", 1) * sum(seconds_per_row(part, n_inputs) for part in model.parts)
+        return getattr(model, "folds", getattr(model, "members", 1)) * sum(
+            seconds_per_row(part, n_inputs) for part in model.parts
+        )
     units = max(model.widths, default=1) if type(model) is MLP else 1
     width = traits.n_coefficients(model, n_inputs) or (n_inputs + 1) * units
     if isinstance(solver := getattr(model, "solver", None), Descent):
         nanoseconds = width * solver.limit
-    elif not is_builtin(type(model)):
+    elif not is_builtin(type(model)) or isinstance(model, EitherTask | KernelRidge):
         nanoseconds = 1000 * width
     else:
         slow = model.is_classifier or as_basis(getattr(model, "basis", None)).is_random

@@ -62,7 +62,7 @@ def _train_error(loss: Any, outputs: Any, y: Any, weights: Any) -> Array:
     return jax.vmap(jax.vmap(one_fit, (0, None, None)))(outputs, y, weights)
 
 
-@fast_path(Estimator, sweeps=("_held",))
+@fast_path(Estimator, sweeps=("_held",), for_any_source=True)
 def estimator_fitters(models: Sequence[Estimator], survey: Survey) -> Iterator[Fitter]:
     probabilities = models[0].is_classifier and survey.needs_probabilities
     if probabilities and (lacking := [model for model in models if not hasattr(model.estimator, "predict_proba")]):

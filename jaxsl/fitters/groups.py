@@ -67,7 +67,7 @@ def count_programs(models: Sequence[Model]) -> int:
 def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
     if runs_by_descent(models[0]):
         yield from descent_fitters(models, survey)
-    elif (entry := FAST_PATHS.get(type(models[0]))) and (fast_paths or runs_on_host(models[0])):
+    elif (entry := FAST_PATHS.get(type(models[0]))) and (fast_paths or entry.for_any_source):
         yield from _float32_first(entry, models, survey) if survey.dtype == "float32" else entry.fitters(models, survey)
 
 

@@ -15,18 +15,24 @@ from jaxsl.core.trees import replace, signature
 from jaxsl.core.users_code import is_builtin, library_name, users_code
 from jaxsl.fitters.base import Survey
 from jaxsl.models import traits
+from jaxsl.models.bagging import Bagging
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite
+from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.bases import Basis
 from jaxsl.models.linear.padded_bases import SIZE_FIELDS, padded_basis, padded_inputs
 from jaxsl.models.mlp import MLP, PaddedMLP
+from jaxsl.models.neighbours import NearestNeighbors
+from jaxsl.models.tree import Tree
 from jaxsl.solvers.descent import SGD, GradientDescent, PaddedSGD
 
 
 def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     if n_rows < traits.least_rows(model):
         return False
+    if type(model) is Bagging and model.scheme == "subsample" and n_rows > 1:
+        n_rows, padded_rows = n_rows // 2, padded_rows // 2
     if isinstance(model, Composite) and is_builtin(type(model)):
         return all(takes_padded_rows(part, n_rows, padded_rows) for part in model.parts)
     solver = getattr(model, "solver", None)
@@ -37,8 +43,10 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     if not is_builtin(type(own)):  # the default of a user's model says nothing of its `init`, which sees the rows
         declared = any("heeds_weights" in vars(cls) for cls in type(own).__mro__ if not is_builtin(cls))
         return declared and model.heeds_weights
-    # A user's basis or activation might mix the rows, as a batch normalisation does.
-    return model.heeds_weights and not users_code([getattr(model, name, None) for name in ("basis", "activation")])
+    # A user's basis, activation or kernel might mix the rows, as a batch normalisation does.
+    return model.heeds_weights and not users_code(
+        [getattr(model, name, None) for name in ("basis", "activation", "kernel")]
+    )
 
 
 def hashes_rows(model: Any) -> bool:
@@ -62,7 +70,9 @@ def takes_padded_columns(model: Any) -> bool:
     if isinstance(model, LinearModel):
         known_basis = model.basis is None or (type(model.basis) in SIZE_FIELDS and not users_code(model.basis))
         return known_basis and np.ndim(model.l2) == 0
-    return isinstance(model, MLP)
+    if isinstance(model, KernelRidge):
+        return not callable(model.kernel)
+    return isinstance(model, MLP | NearestNeighbors) or (isinstance(model, Tree) and model.max_features is None)
 
 
 def basis_size(model: Any) -> int | None:
@@ -82,6 +92,8 @@ def without_basis_size(model: Any) -> Hashable:
 def padded(model: Any, survey: Survey, size: int | None = None) -> Model:
     """The model for the survey's padded training sets, and with its basis padded to this `degree` or `count`."""
     if isinstance(model, Composite) and is_builtin(type(model)) and (survey.padded_rows or survey.unpadded_inputs):
+        if type(model) is Bagging and model.scheme == "subsample":
+            survey = survey._replace(n_train=max(survey.n_train // 2, 1))
         return model.with_parts(tuple(padded(part, survey) for part in model.parts))
     if isinstance(model, LinearModel) and (size is not None or survey.unpadded_inputs):
         model = replace(model, basis=_padded_basis(model, survey, basis_size(model) if size is None else size))

@@ -1,7 +1,7 @@
 """Least squares and ridge: which fitters a grid over `l2` and a polynomial's degree gets, and in what order.
 
-The cells must have no `solver`, one number as `l2`, and a basis that is not random. `standardize` needs a free
-intercept. The files named here give each fitter's formula, and say when it declines a training set.
+With `l1`, they get `lasso.py`. Otherwise the cells must have no `solver`, one number as `l2`, and a basis that is not
+random. `standardize` needs a free intercept. The files named here give each fitter's formula, and say when it declines.
 
 | Training sets | Fitter |
 |---|---|
@@ -15,6 +15,7 @@ intercept. The files named here give each fitter's formula, and say when it decl
 from collections.abc import Iterator, Sequence
 
 from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.lasso import lasso_fitters
 from jaxsl.fitters.ridge_chebyshev import chebyshev_fitter
 from jaxsl.fitters.ridge_dual import dual_fitter
 from jaxsl.fitters.ridge_folds import fold_grams_fitter
@@ -26,8 +27,12 @@ from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.linear_regression import LinearRegression
 
 
-@fast_path(LinearRegression, sweeps=("l2", "basis.degree"))
+@fast_path(LinearRegression, sweeps=("l2", "l1", "basis.degree"))
 def ridge_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
+    if not survey.squares_errors:
+        return
+    if models[0].is_lasso:
+        yield from lasso_fitters(models, survey)
     if models[0].solver is not None or not shares_a_frame(models[0]):
         return
     if (splits := survey.splits) is not None and (

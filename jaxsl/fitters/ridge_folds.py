@@ -168,7 +168,9 @@ def subset_fitters(models: Sequence[OnColumns], survey: Survey) -> Iterator[Fitt
     model, splits, subsets = models[0].model, survey.splits, np.stack([one.columns for one in models])
     if type(model) is not LinearRegression or model.solver is not None or model.basis is not None:
         return
-    if splits is None or not shares_a_frame(model) or not _applies(model, survey.x.shape[1], splits):
+    if splits is None or not survey.squares_errors:
+        return
+    if not shares_a_frame(model) or not _applies(model, survey.x.shape[1], splits):
         return
     padded = np.pad(subsets, ((0, 0), (0, -subsets.shape[1] % _WIDTH_STEP)), constant_values=UNUSED)
     blocks, layout = _blocks(survey.x, survey, splits)

@@ -16,16 +16,20 @@ class FastPath(NamedTuple):
     """
     sweeps: tuple[str, ...]
     """The fields, by dotted path, in which the models of a group may differ. They agree in all others."""
+    for_any_source: bool = False
+    """Whether it also serves a user's subclass of `Resampled`, whose survey may not be like its training sets."""
 
 
 FAST_PATHS: dict[type, FastPath] = {}
 
 
-def fast_path(model_type: type, sweeps: tuple[str, ...] = ()) -> Callable[[Prepare], Prepare]:
+def fast_path(
+    model_type: type, sweeps: tuple[str, ...] = (), for_any_source: bool = False
+) -> Callable[[Prepare], Prepare]:
     """A decorator that enters a function in the table. `groups.py` imports every file of this folder."""
 
     def enter(fitters: Prepare) -> Prepare:
-        FAST_PATHS[model_type] = FastPath(fitters, sweeps)
+        FAST_PATHS[model_type] = FastPath(fitters, sweeps, for_any_source)
         return fitters
 
     return enter

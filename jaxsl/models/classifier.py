@@ -25,14 +25,11 @@ class Classifier(Model):
 
     def counting_classes(self, y: Int[Array, " n"]) -> Self:
         """This model with `n_classes` taken from concrete labels if it was left out, and the labels checked."""
-        if is_traced(y):
-            return self
-        with jax.ensure_compile_time_eval():
-            low, high, whole = int(y.min()), int(y.max()), bool((y % 1 == 0).all())
-        model = replace(self, n_classes=max(high + 1, 2)) if self.n_classes is None else self
-        if low < 0 or high >= class_count(model) or not whole:
-            raise ValueError(f"In the pure layer, y must hold class numbers 0..K-1, got {low}..{high}. Use jaxsl.fit.")
-        return model
+        return (
+            self
+            if is_traced(y) or (count := count_classes(self, y)) == self.n_classes
+            else replace(self, n_classes=count)
+        )
 
     def loss(self, output: Float[Array, "n K"], y: Int[Array, " n"]) -> Float[Array, " n"]:
         """The negative log-likelihood."""
@@ -41,6 +38,18 @@ class Classifier(Model):
     def discriminants(self, params: PyTree, x: Float[Array, "n d"]) -> Float[Array, "n K"]:
         """One score per class, the largest winning. They are the log-probabilities up to a constant in each row."""
         return self.apply(params, x)
+
+
+def count_classes(model: Any, y: Int[Array, " n"]) -> int:
+    """The model's `n_classes`. Concrete labels are checked against it, or give it if it was left out."""
+    if is_traced(y):
+        return class_count(model)
+    with jax.ensure_compile_time_eval():
+        low, high, whole = int(y.min()), int(y.max()), bool((y % 1 == 0).all())
+    count = model.n_classes or max(high + 1, 2)
+    if low < 0 or high >= count or not whole:
+        raise ValueError(f"In the pure layer, y must hold class numbers 0..K-1, got {low}..{high}. Use jaxsl.fit.")
+    return count
 
 
 def membership(y: Int[Array, "*rows"], n_classes: int) -> Array:

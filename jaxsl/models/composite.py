@@ -62,3 +62,10 @@ class Composite(Model):
     def check_width(self, n_inputs: int) -> None:
         for part in self.parts:
             traits.check_width(part, n_inputs)
+
+    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
+        for part in self.parts:
+            traits.check_training_set(part, n_rows, total_weight, y)
+
+    def default_loss(self) -> str | None:
+        return traits.common_default_loss(self.parts)

@@ -5,7 +5,7 @@ To answer, a model defines a method of the same name, less the first argument. O
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from jaxsl.core.data import Schema, encode
 from jaxsl.core.lazy import optax
 from jaxsl.core.trees import own_method, replace
 from jaxsl.solvers.descent import GradientDescent
+
+ADDED_LATER = {"added_later": True}
+"""The metadata of a field whose name older code may use for one of its own. A bare grid key prefers that one."""
 
 
 def _unless_the_model_says(default: Callable[..., Any]) -> Any:
@@ -71,6 +74,22 @@ def check_labels(model: Any, labels: tuple[Any, ...] | None) -> None:
 @_unless_the_model_says
 def check_width(model: Any, n_inputs: int) -> None:
     """Raise if the model cannot take so many inputs. A study asks before it draws any data."""
+
+
+@_unless_the_model_says
+def check_training_set(model: Any, n_rows: int, total_weight: float, y: Any) -> None:
+    """Raise if the model cannot be fitted to so many rows, of at most this total weight, with labels like these."""
+
+
+@_unless_the_model_says
+def default_loss(model: Any) -> str | None:
+    """The name of the loss that it is scored by, if that is not the usual one for its task."""
+    return None
+
+
+def common_default_loss(models: Iterable[Any]) -> str | None:
+    names = set(map(default_loss, models))
+    return names.pop() if len(names) == 1 else None
 
 
 @_unless_the_model_says

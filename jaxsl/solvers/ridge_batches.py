@@ -108,9 +108,17 @@ def solve_dual(
         v = whitener(kernel + l2[0] * jnp.eye(y.shape[1], dtype=y.dtype)[None])
         mix, lowest = (v * (v * y[:, :, None]).sum(axis=1)[:, None]).sum(axis=2)[:, None], 1 / (v**2).sum(axis=(1, 2))
     else:
-        gram = jnp.block([[kernel, y[:, :, None]], [y[:, None], jnp.zeros_like(y[:, :1, None])]])
-        mix, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
+        mix, lowest = solve_penalised(kernel, y, l2)
     return mix @ rows, l2[None] ** 2 * (mix**2).sum(axis=-1), scale / jnp.maximum(lowest, 0)
+
+
+def solve_penalised(
+    matrix: Float[Array, "sets n n"], right: Float[Array, "sets n"], l2: Float[Array, " penalties"]
+) -> tuple[Float[Array, "sets penalties n"], Float[Array, " sets"]]:
+    """The solutions of `(matrix + l2 I) x = right`, and a lower bound on the eigenvalues of those matrices."""
+    gram = jnp.block([[matrix, right[:, :, None]], [right[:, None], jnp.zeros_like(right[:, :1, None])]])
+    solutions, _, lowest = jax.lax.platform_dependent(gram, l2, cpu=_by_tridiagonal, default=_by_eigenvectors)
+    return solutions, lowest
 
 
 def _by_eigenvectors(gram: Array, l2: Array) -> tuple[Array, Array, Array]:

@@ -43,7 +43,8 @@ _ADVICE = {
     Status.MAX_STEPS: (
         "The solver reached its step limit before it had settled at a minimum. "
         "Raise max_steps or max_epochs, set standardize=True, or set tol=None to take a fixed number of steps. "
-        "If the learning rate follows a schedule, check that it does not fall to 0 too soon."
+        "If the learning rate follows a schedule, check that it does not fall to 0 too soon. "
+        "With l1, the columns are too nearly dependent: raise l1, or add a little l2."
     ),
     Status.RANK_DEFICIENT: (
         "The data do not determine every coefficient, so a regression took the solution of least norm, and LDA or QDA "
@@ -51,8 +52,8 @@ _ADVICE = {
         "set l2 > 0."
     ),
     Status.SEPARATED: (
-        "A hyperplane separates classes, so the likelihood has no maximum and the size of the coefficients "
-        "means nothing. Set l2 > 0."
+        "A hyperplane separates classes, or sets apart counts of 0, so the likelihood has no maximum and the size of "
+        "the coefficients means nothing. Set l2 > 0."
     ),
     Status.MISSING_CLASS: (
         "A class has no training rows, so it gets probability 0. Add rows of it, or resample with stratify=True."

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.core.trees import is_traceable, replace, signature
 from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.problems import has_nested_draws, truth_on_padded_inputs
 from jaxsl.sources.resampled import Resampled, Slots
@@ -38,7 +39,7 @@ class Rows(NamedTuple):
 
 def family_key(source: Any) -> Hashable:
     """Equal for the sources of one family. A user's class, whose fields may mean anything, is a family by itself."""
-    known = type(source) in (Simulated, SimulatedClasses, GaussianClasses, Resampled)
+    known = type(source) in (Simulated, SimulatedClasses, SimulatedCounts, GaussianClasses, Resampled)
     if not known or source.n_train is None or getattr(source, "scheme", None) == "disjoint":
         return id(source)
     if not jax.threefry_partitionable.value:  # JAX's older layout of random bits depends on the array's size

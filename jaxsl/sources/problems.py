@@ -10,10 +10,11 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_covariance, check_real, check_whole, real, whole
 from jaxsl.core.memory import check_room
+from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 
-__all__ = ["fish", "friedman1", "gaussian_classes", "hyperbolas", "linear", "logistic", "sine"]
+__all__ = ["fish", "friedman1", "gaussian_classes", "hyperbolas", "linear", "logistic", "poisson", "sine"]
 
 
 class _UniformInputs(eqx.Module):
@@ -47,7 +48,7 @@ class _EqualSlopes(eqx.Module):
         return self.signal * x.sum(axis=1) / x.shape[1] ** 0.5
 
 
-class _LogisticTruth(eqx.Module):
+class _LinearScore(eqx.Module):
     coef: Any = eqx.field(converter=real)
     intercept: float = eqx.field(converter=real)
 
@@ -55,12 +56,22 @@ class _LogisticTruth(eqx.Module):
         check_real("coef", self.coef, ndim=1)
         check_real("intercept", self.intercept)
 
-    def __call__(self, x: Array) -> Array:
+    def score(self, x: Array) -> Array:
         coef = jnp.asarray(self.coef, x.dtype).reshape(-1)
         if len(coef) != x.shape[1]:
             raise ValueError(f"coef has {len(coef)} value(s), but the inputs have {x.shape[1]} column(s).")
-        logit = x @ coef + self.intercept
+        return x @ coef + self.intercept
+
+
+class _LogisticTruth(_LinearScore):
+    def __call__(self, x: Array) -> Array:
+        logit = self.score(x)
         return jax.nn.sigmoid(jnp.stack([-logit, logit], axis=1))
+
+
+class _PoissonTruth(_LinearScore):
+    def __call__(self, x: Array) -> Array:
+        return jnp.exp(self.score(x))
 
 
 def _unit_interval(key: PRNGKeyArray, n: int) -> Array:
@@ -85,9 +96,11 @@ def has_nested_draws(source: Any) -> bool:
         return not source.stratify
     inputs, truth = getattr(source, "inputs", None), getattr(source, "truth", getattr(source, "proba", None))
     known_inputs = inputs is _unit_interval or type(inputs) in (_UniformInputs, _GaussianInputs)
-    known_truth = truth is _sine or truth is _friedman1 or type(truth) in (_EqualSlopes, _LogisticTruth)
+    known_truth = truth is _sine or truth is _friedman1 or type(truth) in (_EqualSlopes, _LogisticTruth, _PoissonTruth)
     plain_noise = getattr(source, "errors", None) is None and not callable(getattr(source, "noise_sd", None))
-    return type(source) in (Simulated, SimulatedClasses) and known_inputs and known_truth and plain_noise
+    return (
+        type(source) in (Simulated, SimulatedClasses, SimulatedCounts) and known_inputs and known_truth and plain_noise
+    )
 
 
 def truth_on_padded_inputs(source: Any, columns: int) -> Any:
@@ -170,3 +183,10 @@ def logistic(
     """Two classes whose log-odds are `intercept + x @ coef`, with Gaussian `x` of mean 0."""
     inputs = _GaussianInputs(np.size(coef), covariance)
     return SimulatedClasses(proba=_LogisticTruth(coef, intercept), inputs=inputs, n_train=n_train, n_test=n_test)
+
+
+def poisson(
+    n_train: int = 100, coef: Any = (0.5, -0.25), intercept: float = 1.0, n_test: int = 1000
+) -> SimulatedCounts:
+    """Poisson counts whose mean is `exp(intercept + x @ coef)`, with independent standard Gaussian `x`."""
+    return SimulatedCounts(_PoissonTruth(coef, intercept), _GaussianInputs(np.size(coef)), n_train, n_test)

@@ -32,7 +32,7 @@ def _points(name: str) -> Callable[[Any], Any]:
     return convert
 
 
-class _Design(Source):
+class Design(Source):
     """Where the inputs come from: a function that draws them, or a fixed array."""
 
     inputs: eqx.AbstractVar[Inputs]
@@ -86,7 +86,7 @@ class _Design(Source):
         return x
 
 
-class Simulated(_Design):
+class Simulated(Design):
     """Regression data `y = truth(x) + noise_sd * errors(key, n)`. Write the functions with `jax.numpy`.
 
     Args:
@@ -130,7 +130,7 @@ class Simulated(_Design):
         return jnp.full(len(x), self.noise_sd, x.dtype)
 
 
-class SimulatedClasses(_Design):
+class SimulatedClasses(Design):
     """Classification data with labels `0..K-1` drawn from `proba(x)`, which maps `(n, d)` inputs to `(n, K)`.
 
     The other arguments are as for `Simulated`.

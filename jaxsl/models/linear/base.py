@@ -17,6 +17,7 @@ from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.models.linear.own_objective import check_objective
+from jaxsl.models.traits import ADDED_LATER
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
@@ -44,6 +45,11 @@ class LinearParams(NamedTuple):
     """For a classifier, 0 for a class that the training set had, and minus infinity for one that it lacked."""
 
 
+def _traced_unless_0(value: Any) -> Any:
+    """An integer is part of the program, so a model with no `l1` compiles no lasso."""
+    return 0 if not is_traced(value) and np.ndim(value) == 0 and value == 0 else real(value)
+
+
 class LinearModel(Model):
     basis: Basis | Callable[[Array], Any] | None = None
     l2: float | Float[Array, " p"] = eqx.field(default=0.0, converter=real)
@@ -51,6 +57,7 @@ class LinearModel(Model):
     penalize_intercept: bool = False
     standardize: bool = False
     solver: Any = None
+    l1: float = eqx.field(default=0, converter=_traced_unless_0, kw_only=True, metadata=ADDED_LATER)
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
@@ -66,6 +73,19 @@ class LinearModel(Model):
             raise ValueError("With one l2 per column, penalize_intercept must be False.")
         for flag in ("intercept", "penalize_intercept", "standardize"):
             check_choice(flag, getattr(self, flag), (False, True))
+        if self.is_lasso:
+            check_real("l1", self.l1, low=0)
+            if self.solver is not None:
+                raise ValueError("l1 needs solver=None: descent never sets a coefficient to exactly 0. Leave one out.")
+
+    @property
+    def is_lasso(self) -> bool:
+        """A subclass that declares an `l1` of its own also gives it its meaning."""
+        is_ours = ADDED_LATER.keys() <= type(self).__dataclass_fields__["l1"].metadata.keys()
+        return is_ours and not (type(self.l1) is int and self.l1 == 0)
+
+    def complexity(self) -> float:
+        return -float(np.mean(self.l2) + self.l1 * self.is_lasso)
 
     def check_width(self, n_inputs: int) -> None:
         if (p := as_basis(self.basis).n_columns(n_inputs)) > MAX_COLUMNS:
@@ -132,7 +152,7 @@ class LinearModel(Model):
         own = type(self)
         if own.describe is not LinearModel.describe or own.coefficient_stderr is not LinearModel.coefficient_stderr:
             return [own.describe]
-        return [own._describe_coefficients] if np.any(self.l2) else [own._describe_coefficients, own._describe_stderr]
+        return [own._describe_coefficients, *[own._describe_stderr] * (not self.is_lasso and not np.any(self.l2))]
 
     def _describe_coefficients(self, params: LinearParams, *_data: Array) -> dict[str, Any]:
         coef, intercept = self.coefficients(params)
@@ -156,7 +176,7 @@ class LinearModel(Model):
         x, y, weights = training_arrays(x, y, weights)
         unknown = jax.tree.map(lambda value: jnp.full_like(value, jnp.nan), self.coefficients(params))
         p, has_level = len(params.slope), params.level is not None
-        if self.score_shape or p + has_level > len(x):
+        if self.score_shape or self.is_lasso or p + has_level > len(x):
             return unknown
 
         def stderr() -> tuple[Array, Array]:
@@ -189,6 +209,7 @@ class LinearModel(Model):
             coef = coef * jnp.broadcast_to(params.frame.spread, coef.shape)
         l2 = jnp.asarray(self.l2, coef.dtype)
         total = (jnp.broadcast_to(l2, coef.shape) * coef**2).sum()
+        total = total + self.l1 * jnp.abs(coef).sum() if self.is_lasso else total
         return total + l2 * jnp.square(constant).sum() if self.penalize_intercept else total
 
     def columns(self, frame: Frame, x: Array) -> Float[Array, "n p"]:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Num, PRNGKeyArray
 from jaxsl.core.arrays import mean_loss, training_arrays, weighted_mean
 from jaxsl.core.trees import cast
 from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.lasso import fit_lasso
 from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.solvers.least_squares import least_squares
 from jaxsl.solvers.status import Info
@@ -25,6 +26,8 @@ class LinearRegression(LinearModel):
         standardize: Work on columns standardised within each training set, so that `l2` treats them alike.
             `coef` is still reported in the user's units. With no free intercept, they are scaled but not centred.
         solver: `None` for the exact solution, or `GradientDescent` or `SGD`.
+        l1: Adds `l1 * sum(|coef|)`: the lasso, or with `l2` the elastic net. Zeros are exact. On `n` rows,
+            scikit-learn's `Lasso.alpha` is `l1 / (2 n)`. It needs `solver=None`.
 
     >>> x = jnp.array([[0.0], [1.0], [2.0]])
     >>> model = LinearRegression()
@@ -40,6 +43,9 @@ class LinearRegression(LinearModel):
         y = y.astype(x.dtype)
         if self.solver is not None:
             return self.descend(key, x, y, weights)
+        if self.is_lasso:
+            y, level = jnp.where(weights > 0, y, 0), weighted_mean(y, weights)
+            return fit_lasso(self, jax.random.split(key)[0], x, weights, _squared_error, y, level, is_quadratic=True)
 
         check_objective(self, x.shape[1])
         frame = self.frame(jax.random.split(key)[0], x, weights)
@@ -71,3 +77,7 @@ class LinearRegression(LinearModel):
         spare = weights.sum() - len(params.slope) - self.intercept
         variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
         return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
+
+
+def _squared_error(score: Array, y: Array) -> Array:
+    return ((score - y) ** 2).sum()

@@ -15,11 +15,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.core.trees import cast, replace
-from jaxsl.models.linear.base import Frame, LinearModel, LinearParams
-from jaxsl.solvers.least_squares import orthonormaliser
+from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.whitened import whitened
 from jaxsl.solvers.newton import Likelihood, contrasts, differentiable_newton
 from jaxsl.solvers.status import Info, Status
-from jaxsl.solvers.whitening import whitener
 
 _MOST_FITS = 8
 _SAFE_MARGIN = 100  # a row whose own class wins by this much in log-odds has no effect on the fit
@@ -58,44 +57,17 @@ class _Training(NamedTuple):
         frame = replace(model, standardize=False).frame(self.key, self.x, weights)
         if model.standardize:  # the penalty is that of the whole training set
             frame = frame._replace(spread=model.spread(self.key, frame.state, self.x, self.weights))
-        problem, mix, live = self.whitened(frame, weights)
+        design, root, strength, mix, live = columns = whitened(model, frame, self.x, weights)
+        problem = cast(Likelihood(design, self.labels, weights, root, strength), model.dtype or self.x.dtype)
         theta, info = differentiable_newton(problem, can_separate)
         far = problem.far_rows(theta) & ~(can_separate & problem.all_correct(theta))
 
         theta = (mix @ theta.T).astype(theta.dtype)
         theta = theta @ contrasts(len(self.labels)).astype(theta.dtype) if model.score_shape else theta[:, 0]
         params = LinearParams(theta[1:], theta[0], frame) if model.intercept else LinearParams(theta, None, frame)
-        full_rank = len(mix) if (n_padding := model.n_padding_columns) is None else len(mix) - n_padding
-        status = Status.RANK_DEFICIENT.where(self.unpenalised & (live.sum() < full_rank), info.status)
+        status = Status.RANK_DEFICIENT.where(self.unpenalised & columns.lacks_rank(model), info.status)
         safe = self.safely_correct(params, problem.present)
         return _Fit(params, info._replace(status=status), rank=live.sum(), classes=problem.present, far=far, safe=safe)
-
-    def whitened(self, frame: Frame, weights: Array) -> tuple[Likelihood, Array, Array]:
-        """The problem on orthonormal columns, the matrix that gives them, and which of them are not 0."""
-        model, dtype, n_padding = self.model, self.x.dtype, self.model.n_padding_columns
-        columns = jnp.where(weights[:, None] > 0, model.columns(frame, self.x), 0)
-        p, first = columns.shape[1], 0 if model.intercept else 1
-        design = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1)[:, first:]
-        coordinates = jax.tree.map(lambda m: m[first:, first:], model.coordinates_with_level(frame, p, dtype))
-        to_user = coordinates.to_user
-        l2 = jnp.asarray(model.l2, dtype)
-        strength = jnp.concatenate([(l2.sum() * model.penalize_intercept)[None], jnp.broadcast_to(l2, p)])[first:]
-        rounding = jnp.pad(model.centring_error(frame, p, dtype), (1, 0))[first:]
-        if l2.ndim:  # all positive, so rank is no concern
-            mix = whitener((design.T * weights[None]) @ design + (to_user.T * strength[None]) @ to_user)
-            live = jnp.ones(len(mix), dtype=bool)
-        elif model.has_free_intercept:  # centred columns are orthogonal to the constant
-            mix, live = orthonormaliser(columns, weights, model.coordinates(frame, p, dtype), rounding[1:], n_padding)
-            mix = jnp.pad(mix, ((1, 0), (1, 0))).at[0, 0].set(jax.lax.rsqrt(weights.sum()))
-            live = jnp.pad(live, (1, 0), constant_values=True)
-        else:
-            mix, live = orthonormaliser(design, weights, coordinates, rounding, n_padding)
-        mix = mix * jnp.sqrt(weights.sum())
-
-        # Directions past the rank are columns of zeros; a penalty of their own keeps them at 0.
-        root = jnp.concatenate([to_user @ mix, jnp.diag(~live)])
-        strength = jnp.concatenate([strength, jnp.full(len(live), weights.sum())])
-        return cast(Likelihood(design @ mix, self.labels, weights, root, strength), model.dtype or dtype), mix, live
 
     def safely_correct(self, params: LinearParams, present: Bool[Array, " K"]) -> Bool[Array, " n"]:
         scores = self.model.scores(params, self.x).T

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Num, PRNGKeyArray
 from jaxsl.core.arrays import training_arrays
 from jaxsl.models.classifier import Classifier, membership, of_class
 from jaxsl.models.linear.base import LinearModel, LinearParams
+from jaxsl.models.linear.lasso import fit_lasso
 from jaxsl.models.linear.logistic_newton import fit_by_newton
 from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.models.probabilities import log_probabilities
@@ -20,7 +21,7 @@ class LogisticRegression(LinearModel, Classifier):
 
     The arguments are those of `LinearRegression`, and `solver=None` is Newton's method with a line search.
     Two classes have one row of coefficients, for the log-odds of the second. More have one penalised row each,
-    and intercepts that sum to zero.
+    and intercepts that sum to zero. With `l1` alone, scikit-learn's `C` is `1 / l1`.
 
     >>> import jaxsl as sl
     >>> fit = sl.fit(sl.LogisticRegression(), [0, 0, 0, 1, 1, 1], ["no", "no", "yes", "no", "yes", "yes"])
@@ -42,7 +43,12 @@ class LogisticRegression(LinearModel, Classifier):
         labels = membership(y, class_count(model)).T
         present = (labels & (weights[None] > 0)).any(axis=1)
         unpenalised = jnp.all(jnp.asarray(self.l2) == 0)
-        if self.solver is None:
+        if self.is_lasso:
+            rows = labels.T & (weights > 0)[:, None], jnp.broadcast_to(present, labels.T.shape)
+            params, info = fit_lasso(model, jax.random.split(key)[0], x, weights, _log_loss, rows, level=0.0)
+            if params.level is not None and model.score_shape and not self.penalize_intercept:
+                params = params._replace(level=params.level - params.level.mean())
+        elif self.solver is None:
             check_objective(model, x.shape[1])
             params, info = fit_by_newton(model, jax.random.split(key)[0], x, labels, weights)
         else:
@@ -65,3 +71,10 @@ class LogisticRegression(LinearModel, Classifier):
 
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         return weights * jnp.exp(self.apply(params, x).sum(axis=1))
+
+
+def _log_loss(scores: Array, row: tuple[Array, Array]) -> Array:
+    """Of one row, given its flags for its own class and for the classes that are present."""
+    own, present = row
+    scores = jnp.pad(scores, (len(own) - len(scores), 0))
+    return -jnp.where(own, jax.nn.log_softmax(jnp.where(present, scores, -jnp.inf)), 0).sum()

@@ -28,7 +28,7 @@ from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
-from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import TRIAL_ROWS, warn_if_apart
 
@@ -69,6 +69,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     x, schema = read_features(X)
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))
+    traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
     with full_precision(), explain_tracing():
 
         def train(data: TrainingSet, dtype: str) -> Fit:
@@ -155,6 +156,8 @@ def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
         return NetworkFit
     if model.is_classifier:
         return ClassifierFit
+    if traits.default_loss(model) or traits.default_loss(chosen):
+        return Fit
     own = getattr(chosen, "inner", chosen)
     has_own_loss = not is_builtin(type(own)) and getattr(type(own), "loss", Model.loss) is not Model.loss
     is_gaussian = not has_own_loss or not callable(own.loss) or call_compiled(_is_squared_error, chosen, np.shape(y))
@@ -176,7 +179,7 @@ def _train(
     output = adopt.apply(model, dtype, params, x)
     broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
-    error = mean_loss(choose_loss(None, model.is_classifier)(output, y), weights)
+    error = mean_loss(loss_for(None, [model])(output, y), weights)
     return params, info, error, describe(model, params, x, y, weights)
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxsl.core.compiled import call_compiled
 from jaxsl.decision.optimum import Estimate, expectations
 from jaxsl.sources.base import Source, TestSet
-from jaxsl.studies.shared.losses import Loss, choose_loss
+from jaxsl.studies.shared.losses import Loss, loss_for
 from jaxsl.studies.shared.sampling import check_source, explain_tracing
 
 
@@ -22,12 +22,13 @@ class Generalization(NamedTuple):
 
 
 def generalization(fit: Any, problem: Source, loss_name: str | None, draws: int, seed: int) -> Generalization:
-    loss = choose_loss(loss_name, fit.model.is_classifier)
+    loss = loss_for(loss_name, [fit.model])
     check_matches(fit, check_source(problem).for_task(loss.classifies))
 
     def terms(test: TestSet) -> list[np.ndarray]:
         if test.x.shape[1] != fit.schema.width:
             raise ValueError(f"The problem has {test.x.shape[1]} input(s), but the fit has {fit.schema.width}.")
+        test = loss.test_set(test, problem)
         error, bayes = map(np.asarray, call_compiled(_losses, loss, fit.on_codes(test.x), test.target, test.noise))
         return [error, bayes, error - bayes]
 

@@ -43,7 +43,7 @@ class Fit(Tabular):
     history: np.ndarray | None
     """With the solver's `history=True`, the objective over the total weight, at the start and after each step."""
     train_error: float
-    """On the training rows, the weighted mean squared error, or for a classifier the error rate."""
+    """On the training rows, the weighted mean squared error; or a classifier's error rate, or the Poisson deviance."""
     total_weight: float
     schema: Schema
     dtype: str

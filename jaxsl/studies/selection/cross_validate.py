@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsl.core.precision import refuse_tracers
 from jaxsl.fitters.base import Fitter
-from jaxsl.models.adopt import as_model, classifies
+from jaxsl.models.adopt import as_model
 from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
@@ -40,7 +40,8 @@ def cross_validate(
         model: A model, or a dict of models by name.
         folds: A number, `"loo"` to leave one out, an array with each row's fold number, or a scikit-learn splitter.
         grid: Maps fields of the model, its basis or its solver to their values.
-        loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
+        loss: For a regressor `"squared"`, or `"poisson"`, which is the default for `PoissonRegression`. For a
+            classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
         weights: One per row, for training and for scoring. A fold counts by the mean weight of its rows. A row of
             weight 0 is in no fold.
         shuffle: False makes each fold a run of consecutive rows.
@@ -63,7 +64,7 @@ def cross_validate(
     cells = Grid(model, None, grid)
     models = [as_model(cell) for cell in cells.models]
     validation = Validation(
-        classifies(models),
+        models,
         X,
         y,
         folds=folds,

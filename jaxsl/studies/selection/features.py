@@ -123,7 +123,7 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
 def _prepare(model: Any, X: Any, y: Any, options: dict[str, Any]) -> tuple[Model, Validation]:
     refuse_tracers(model)
     model = Copies().of(as_model(model))
-    return model, Validation(model.is_classifier, X, y, **options)
+    return model, Validation([model], X, y, **options)
 
 
 def _score(model: Model, validation: Validation, subsets: list[list[Any]]) -> CrossValidation:

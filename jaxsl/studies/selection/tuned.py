@@ -21,7 +21,7 @@ from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
 from jaxsl.studies.shared.grid import Grid
-from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.losses import loss_for
 
 
 class TunedParams(NamedTuple):
@@ -82,7 +82,7 @@ class Tuned(Composite):
     def __check_init__(self) -> None:
         check_whole("folds", self.folds, low=2)
         check_choice("keep_copies", self.keep_copies, (False, True))
-        choose_loss(self.scoring, adopt.classifies(self._models))
+        loss_for(self.scoring, self._models)
 
     def __repr__(self) -> str:
         return f"{self.name} over {' and '.join(name for name, _ in self._axes)}, {self.folds} folds"
@@ -101,9 +101,17 @@ class Tuned(Composite):
     def least_rows(self) -> int:
         return self.folds
 
+    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
+        loss_for(self.scoring, self._models).check_labels(y)
+        super().check_training_set(n_rows, total_weight, y)
+
+    def tuned_keys(self) -> list[str]:
+        """A study's grid reaches the fields of its models, but for these."""
+        return [name for name, _ in self._axes]
+
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[TunedParams, Info]:
         data, (fold_key, key) = TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
-        loss, dtype = choose_loss(self.scoring, self.is_classifier), self.dtype or data.x.dtype.name
+        loss, dtype = loss_for(self.scoring, self._models), self.dtype or data.x.dtype.name
         numbers = draw_folds(fold_key, data, self.folds, self.is_classifier, self.keep_copies)
 
         def fit(group: _Group, held: Array, place: Array) -> tuple[Array, PyTree, Info]:

@@ -26,7 +26,7 @@ from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
 from jaxsl.studies.selection.validation import Validation
-from jaxsl.studies.shared.losses import Loss, choose_loss
+from jaxsl.studies.shared.losses import Loss, loss_for
 from jaxsl.studies.shared.sampling import explain_tracing
 
 __all__ = ["Penalties", "cv_loss", "tune_penalties"]
@@ -65,7 +65,7 @@ def cv_loss(
 def _smooth_loss(name: str | None, model: Model) -> Loss:
     if model.is_classifier:
         check_choice("For a gradient, loss", name := name or "log", ("log", "brier"))
-    return choose_loss(name, model.is_classifier)
+    return loss_for(name, [model])
 
 
 class Penalties(Tabular):
@@ -115,10 +115,11 @@ def tune_penalties(
     refuse_tracers(model)
     if not isinstance(model, LinearModel) or model.solver is not None or model.penalize_intercept:
         raise ValueError(
-            "model must be a LinearRegression or LogisticRegression with solver=None and penalize_intercept=False."
+            "model must be a LinearRegression, LogisticRegression or PoissonRegression with solver=None and "
+            "penalize_intercept=False."
         )
     limit = {"maxiter": check_whole("max_steps", max_steps, low=1), "ftol": 1e-7, "gtol": 1e-6}
-    validation = Validation(model.is_classifier, X, y, loss=_smooth_loss(loss, model).name, **options)
+    validation = Validation([model], X, y, loss=_smooth_loss(loss, model).name, **options)
     bound, data, splits = validation.bind([model])[0], validation.data, validation.splits
     with full_precision(), explain_tracing():
         key = root_key(validation.seed)

@@ -24,6 +24,7 @@ from jaxsl.engine.record import Record
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.groups import count_programs, group_cells
 from jaxsl.models import traits
+from jaxsl.models.adopt import classifies
 from jaxsl.models.base import Model
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
@@ -32,7 +33,7 @@ from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
 from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import explain_tracing
@@ -46,7 +47,7 @@ class Validation:
 
     def __init__(
         self,
-        classify: bool,
+        models: Sequence[Model],
         X: Any,
         y: Any,
         *,
@@ -59,12 +60,14 @@ class Validation:
         progress: bool | None = None,
         **folding: Any,
     ) -> None:
+        classify = classifies(models)
         check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
-        self.loss, self.dtype = choose_loss(loss, classify), check_dtype(dtype)
+        self.loss, self.dtype = loss_for(loss, models), check_dtype(dtype)
         self.seed = check_seed(seed)
         warn_if_reordered(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
         x, self.schema = read_features(X)
         y, self.labels = read_target(y, len(x), classify)
+        self.loss.check_labels(y)
         self._copies = Copies()
         self.data = TrainingSet(self._copies.of(x, is_data=True), y, read_weights(weights, len(x)))
         self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
@@ -84,13 +87,18 @@ class Validation:
                 bound[first] = models[first].bind(self.schema, x, self.n_classes, self.dtype)
                 leaves, structure = jax.tree.flatten(bound[first])
                 only_static = list(map(id, leaves)) == list(map(id, jax.tree.leaves(models[first])))
-                shared = only_static and not users_code(models[first])
+                has_counts = any(isinstance(leaf, np.integer) for leaf in leaves)  # `bind` may refuse some values
+                shared = only_static and not has_counts and not users_code(models[first])
                 for i in rest:
                     if shared:
                         bound[i] = jax.tree.unflatten(structure, jax.tree.leaves(models[i]))
                     else:
                         bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
+        weights, held = np.asarray(self.data.weights), self.splits.held
+        most_held_out = np.sum(weights[held], axis=1, where=held != UNUSED).max()
+        total_weight = float(min(weights.sum() - most_held_out, self._sizes[0] * weights.max()))
         for model in bound:
+            traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
             traits.check_labels(model, self.labels)
         return bound
 

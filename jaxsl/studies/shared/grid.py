@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from jaxsl.core.copies import Copies
+from jaxsl.core.trees import own_method
+from jaxsl.models.traits import ADDED_LATER
 from jaxsl.studies.shared.constructors import with_field
 
 MAX_CELLS = 100_000
@@ -117,6 +119,29 @@ def fields_of(thing: Any) -> Iterator[tuple[Path, Any]]:
         yield from (((name, *path), inner) for path, inner in fields_of(value))
 
 
+class _Field(NamedTuple):
+    path: Path
+    yields: bool
+    """Whether a bare key passes it over for any other of its name. Studies that were written without it then stay."""
+    is_tuned: bool = False
+
+
+def _fields(thing: Any) -> Iterator[_Field]:
+    """Those that a grid key can name. The models of a `Tuned` are its field `model`."""
+    marks = {field.name: field.metadata for field in dataclasses.fields(thing)} if isinstance(thing, eqx.Module) else {}
+    for name, value in _own_fields(thing).items():
+        yield _Field((name,), ADDED_LATER.keys() <= marks.get(name, {}).keys())
+        yield from (field._replace(path=(name, *field.path)) for field in _fields(value))
+    if tuned_keys := own_method(thing, "tuned_keys"):
+        inner = {("model", *field.path): field.is_tuned for part in thing.parts for field in _fields(part)}
+        for path, is_tuned in inner.items():
+            yield _Field(path, True, is_tuned or any(_names(key, path) for key in tuned_keys()))
+
+
+def _names(key: str, path: Path) -> bool:
+    return path[-len(wanted := tuple(key.split("."))) :] == wanted
+
+
 def _own_fields(thing: Any) -> dict[str, Any]:
     if not isinstance(thing, eqx.Module):
         return thing if isinstance(thing, dict) else {}
@@ -126,13 +151,23 @@ def _own_fields(thing: Any) -> dict[str, Any]:
 
 def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any], Path]:
     """The path that `key` names within each model or source that has it."""
-    wanted = tuple(key.split("."))
-    known = [(side, name, path) for side in named for name, base in named[side].items() for path, _ in fields_of(base)]
-    matches = [(side, name, path) for side, name, path in known if (side, *path)[-len(wanted) :] == wanted]
-    if not matches:
-        hint = " To sweep the degree, give the model basis=Polynomial(1)." if wanted[-1] == "degree" else ""
-        fields = ", ".join(dict.fromkeys(path[-1] for _, _, path in known))
-        raise ValueError(f"The grid key {key!r} is not a field of the model or the source, which have: {fields}.{hint}")
+    known = [(side, name, field) for side in named for name, base in named[side].items() for field in _fields(base)]
+    fields = [(side, name, field) for side, name, field in known if _names(key, (side, *field.path))]
+    if not fields:
+        hint = " To sweep the degree, give the model basis=Polynomial(1)." if key.endswith("degree") else ""
+        names = ", ".join(dict.fromkeys(field.path[-1] for _, _, field in known))
+        raise ValueError(f"The grid key {key!r} is not a field of the model or the source, which have: {names}.{hint}")
+    if firm := {(side, name) for side, name, field in fields if not field.yields}:
+        fields = [
+            (side, name, field)
+            for side, name, field in fields
+            if not field.yields or ("." in key and not field.is_tuned and (side, name) not in firm)
+        ]
+    if any(field.is_tuned for _, _, field in fields):
+        raise ValueError(
+            f"The grid key {key!r} would have no effect, because Tuned chooses it. Leave it out of one grid."
+        )
+    matches = [(side, name, field.path) for side, name, field in fields]
     found = {(side, name): path for side, name, path in matches}
     if len(found) < len(matches) or len({side for side, _ in found}) > 1:
         options = " or ".join(dict.fromkeys(repr(".".join((side, *path))) for side, _, path in matches))
@@ -143,6 +178,13 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
 def _set(thing: Any, path: Sequence[str], value: Any, all_paths: Sequence[Path]) -> Any:
     """`all_paths` are those within `thing` that the grid sets."""
     name, *rest = path
+    if name == "model" and own_method(thing, "tuned_keys"):
+        within = [other[1:] for other in all_paths if other[:1] == (name,)]
+        has_it = (any(field.path == tuple(rest) for field in _fields(part)) for part in thing.parts)
+        parts = (
+            _set(part, rest, value, within) if has else part for part, has in zip(thing.parts, has_it, strict=True)
+        )
+        return thing.with_parts(tuple(parts))
     current = _own_fields(thing).get(name, dataclasses.MISSING)
     if current is dataclasses.MISSING:
         raise ValueError(f"The grid sets {name!r} on {thing!r}, which has no such field. Use a dict of models instead.")

@@ -4,6 +4,7 @@ The split works on NumPy moments whose last axes are the test points, and then t
 """
 
 import abc
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -12,9 +13,13 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
-from jaxsl.core.checks import check_choice
+from jaxsl.core.checks import check_choice, check_nonnegative_y
 from jaxsl.engine.tallies import Moments
+from jaxsl.models.adopt import classifies
 from jaxsl.models.classifier import membership, of_class, winner
+from jaxsl.models.traits import common_default_loss
+from jaxsl.sources.base import TestSet
+from jaxsl.sources.counts import SimulatedCounts, expected_deviance
 
 
 class Loss(eqx.Module):
@@ -47,6 +52,13 @@ class Loss(eqx.Module):
     def central(self, moments: Moments) -> np.ndarray:
         """The prediction that bias is measured from."""
         return moments.mean
+
+    def check_labels(self, y: Any) -> None:
+        """Raise if the loss is not defined for these."""
+
+    def test_set(self, test: TestSet, source: Any) -> TestSet:
+        """The test set with the `noise` that `expected` and `split` take, or an error if that is not known."""
+        return test
 
 
 class Squared(Loss):
@@ -172,7 +184,58 @@ class ZeroOne(Loss):
         return np.zeros(encoded.shape[:-1])  # a vote is bounded, so it has no tail
 
 
-LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), ZeroOne(), Log(), Brier())}
+class Poisson(Loss):
+    """The deviance `D(y, m) = 2 (y log(y / m) - y + m)`. Bias is measured from the predictions' geometric mean."""
+
+    name = "poisson"
+    classifies = False
+
+    def __call__(self, output: Array, y: Array) -> Array:
+        safe = jnp.where(output > 0, output, 1)
+        deviance = 2 * (y * jnp.log(jnp.where(y > 0, y, 1) / safe) - y + safe)
+        return jnp.where(output <= 0, jnp.inf, jnp.where((y < 0) | jnp.isnan(output), jnp.nan, deviance))
+
+    def expected(self, output: Array, target: Array, noise: Array) -> Array:
+        return self(output, target) + noise
+
+    def encode(self, output: Array) -> Array:
+        """The prediction, its logarithm, and a mark where it has none."""
+        return jnp.stack([output, jnp.log(jnp.where(output > 0, output, 1)), output <= 0], axis=-1)
+
+    def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        centre = self.central(moments)
+        # The mean of D(q, m) is 2 (mean(m) - q), where q is the geometric mean.
+        bias2, variance = 2 * scipy.special.kl_div(target, centre), 2 * (moments.mean[..., 0] - centre)
+        error = np.where(moments.mean[..., 2] > 0, np.inf, bias2 + variance + noise)
+        return {"bias2": bias2, "variance": variance, "noise": noise + np.zeros(error.shape), "error": error}
+
+    def central(self, moments: Moments) -> np.ndarray:
+        return np.where(moments.mean[..., 2] > 0, np.nan, np.exp(moments.mean[..., 1]))
+
+    def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
+        return 2 * scipy.special.kl_div(self.central(moments), encoded[..., 0]) / moments.n[..., 0]
+
+    def check_labels(self, y: Any) -> None:
+        check_nonnegative_y(y, "The Poisson loss")
+
+    def test_set(self, test: TestSet, source: Any) -> TestSet:
+        if test.observed:
+            self.check_labels(test.target)
+            return test
+        if type(source) is not SimulatedCounts:
+            raise ValueError(
+                "The Poisson loss needs real data, or problems.poisson: for any other truth, the noise's share of the "
+                "deviance is not known. Use loss='squared'."
+            )
+        return test._replace(noise=expected_deviance(np.asarray(test.target)))
+
+
+LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Poisson(), ZeroOne(), Log(), Brier())}
+
+
+def loss_for(name: Any, models: Sequence[Any]) -> Loss:
+    """The loss of this name, or else the one that these models are usually scored by."""
+    return choose_loss(common_default_loss(models) if name is None else name, classifies(models))
 
 
 def choose_loss(name: Any, classify: bool) -> Loss:
@@ -184,4 +247,4 @@ def choose_loss(name: Any, classify: bool) -> Loss:
 
 
 def loss_title(name: str) -> str:
-    return f"{name.replace('_', '-')} loss"
+    return f"{'Poisson' if name == 'poisson' else name.replace('_', '-')} loss"

@@ -11,8 +11,9 @@ from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
 from jaxsl.models import traits
+from jaxsl.models.bagging import Bagging
 from jaxsl.models.base import Model
-from jaxsl.sources.resampled import Resampled
+from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import tried_run
@@ -48,7 +49,8 @@ def bias_variance(
         grid: Maps fields of the model, its basis, its solver or the source to their values. A dotted path such as
             `"solver.tol"` settles an ambiguous name.
         replicates: The number of training sets.
-        loss: `"squared"` for a regressor. For a classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
+        loss: For a regressor `"squared"`, or `"poisson"`, which is the default for `PoissonRegression`. For a
+            classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
         seed: Replicate `i` draws from `fold_in(key(seed), i)` alone.
         dtype: The precision of the fits. Data are drawn, and moments kept, in float64 either way.
         chunk_size: The most replicates to compute at once. It changes the result only by rounding.
@@ -71,9 +73,16 @@ def bias_variance(
         plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
         for cells in plan.cells:
             _warn_of_moved_peak(cells[0].source, [cell.model for cell in cells], cells[0].survey.x.shape[1])
-        job = functools.partial(study_job, loss=plan.loss, excluded=plan.excluded)
+        job = functools.partial(study_job, loss=plan.loss, excluded=plan.excluded, diversity=_has_diversity(plan))
         run = tried_run(plan.dtype, lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job), _figures)
         return Study(run.execute(_relative_stderr), plan)
+
+
+def _has_diversity(plan: Plan) -> bool:
+    """It is defined under squared and Brier loss, for replicates that are one training set."""
+    has_ensemble = any(type(cell.model) is Bagging for cell in plan.cells[0])
+    one_set_each = all(sets_per_replicate(cell.source) == 1 for cell in plan.first_cells)
+    return has_ensemble and one_set_each and plan.loss.squares_the_mean
 
 
 def _relative_stderr(record: Record) -> float:

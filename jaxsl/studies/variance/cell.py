@@ -80,7 +80,10 @@ def _cells(
     _check_widths(test, rows.x.shape[1])
     schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
     models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
+    loss.check_labels(rows.y)
+    test = loss.test_set(test, source)
     for model in models:
+        traits.check_training_set(model, n_train, n_train * float(np.max(rows.weights)), rows.y)
         traits.check_labels(model, classes or None)
         traits.check_categories(model, test.x, "The test set", schema)  # `bind` sees only the training rows
     pooled = type(source) is Resampled and sets_per_replicate(source) == 1

@@ -92,6 +92,7 @@ def decompose(
     noise = np.zeros(points) if noise_sd is None else _noise(noise_sd, points)
     x, observed = np.arange(points, dtype=float)[:, None], truth is None
     test = TestSet(x, target, noise, observed, observed, read_weights(weights, points))
+    test = rule.test_set(test, None)
 
     axes = [["model", [label(name) for name in named], False]] if named is predictions else []
     index = np.arange(len(named)).reshape([-1] * len(axes))

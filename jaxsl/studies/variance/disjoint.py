@@ -106,11 +106,11 @@ class WithinPartitions:
         return values.sum(axis=-1) if self.loss.classifies else values
 
 
-def study_job(fitter: Fitter, cell: Cell, loss: Loss, excluded: np.ndarray) -> Predictions:
+def study_job(fitter: Fitter, cell: Cell, loss: Loss, excluded: np.ndarray, diversity: bool = False) -> Predictions:
     test, sets = cell.test._replace(x=None), sets_per_replicate(cell.source)
     fields: dict[str, Any] = dict(loss=loss, excluded=excluded, pool=pool_of(cell.source))
     if sets == 1:
-        return prediction_job(fitter, test, draws=cell.draws, **fields)
+        return prediction_job(fitter, test, draws=cell.draws, tallies_diversity=diversity, **fields)
     draws = (_DrawPartitions(cell.source, probes.keys_of(cell.functions[:1])),)
     return Partitions(fitter, test, draws=draws, sets_per_replicate=sets, **fields)
 

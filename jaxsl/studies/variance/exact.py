@@ -1,4 +1,4 @@
-"""The bias and variance of least squares and ridge on a fixed design, with no simulation."""
+"""The bias and variance of a model that is linear in `y`, on a fixed design, with no simulation."""
 
 import inspect
 from collections.abc import Mapping
@@ -12,8 +12,11 @@ from jaxtyping import Array
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.trees import replace
+from jaxsl.models.base import Model
+from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
+from jaxsl.models.neighbours import NearestNeighbors
 from jaxsl.report.table import Table, show
 from jaxsl.sources.simulated import Simulated
 from jaxsl.studies.shared.grid import least
@@ -22,8 +25,6 @@ from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.variance.cell import Cell
 from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.terms import HEADINGS, Terms
-
-_LINEAR_METHODS = [name for name, _ in inspect.getmembers(LinearRegression, inspect.isfunction) if name[0] != "_"]
 
 
 class ExactStudy(GridResult):
@@ -54,7 +55,9 @@ class ExactStudy(GridResult):
 
 
 def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | None = None) -> ExactStudy:
-    """What `bias_variance` converges to, for `LinearRegression` on a `Simulated` source with a fixed design.
+    """What `bias_variance` converges to, on a `Simulated` source with a fixed design.
+
+    The model is a `LinearRegression` without `l1`, a `KernelRidge`, or `NearestNeighbors` for regression.
 
     Predictions are `H @ y` for a fixed `H`, so their mean is `H @ truth` and their variance `H^2 @ noise_sd^2`.
     That holds for any independent errors of mean 0 and variance 1.
@@ -66,7 +69,7 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
     """
     refuse_tracers(model, source, grid)
     with full_precision(), explain_tracing():
-        plan = Plan(model, source, grid, None, "float64", 0)
+        plan = Plan(model, source, grid, "squared", "float64", 0)
         terms = [list(map(_exact, cells)) for cells in plan.cells]
     index = plan.grid.source_index, plan.grid.model_index
     by_source = [jax.tree.map(lambda *cells: np.stack(cells), *cells) for cells in terms]
@@ -75,20 +78,38 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
 
 def _exact(cell: Cell) -> Terms:
     model, source = cell.model, cell.source
-    if not isinstance(model, LinearRegression) or model.solver is not None or as_basis(model.basis).is_random:
+    parent = next((cls for cls in (LinearRegression, KernelRidge, NearestNeighbors) if isinstance(model, cls)), None)
+    is_linear = isinstance(model, LinearRegression)
+    if parent is None or (
+        is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).is_random)
+    ):
         raise ValueError(
-            "model must be a LinearRegression with a fixed basis and solver=None. Use bias_variance for others."
+            "model must be linear in y: a LinearRegression with a fixed basis, solver=None and no l1; a KernelRidge; "
+            "or NearestNeighbors. Use bias_variance for others."
         )
     if not isinstance(source, Simulated) or callable(source.inputs):
         raise ValueError(
             "source must be Simulated with an array as inputs, a fixed design. Use bias_variance for others."
         )
-    for thing, parent, methods in (model, LinearRegression, _LINEAR_METHODS), (source, Simulated, ["sample"]):
-        if changed := [name for name in methods if getattr(type(thing), name) is not getattr(parent, name)]:
+    public = [name for name, _ in inspect.getmembers(parent, inspect.isfunction) if name[0] != "_"]
+    for thing, cls, methods in (model, parent, public), (source, Simulated, ["sample"]):
+        if changed := [name for name in methods if getattr(type(thing), name) is not getattr(cls, name)]:
             raise ValueError(
                 f"{type(thing).__name__} defines {changed[0]}, so the formulas may not hold. Use bias_variance."
             )
-    return jax.device_get(call_compiled(_terms, model, source))
+    return jax.device_get(call_compiled(_terms if is_linear else _smoother_terms, model, source))
+
+
+def _smoother_terms(model: Model, source: Simulated) -> Terms:
+    """Column `j` of `H` holds the predictions of the fit to a `y` that is 1 in row `j`, and 0 elsewhere."""
+    key = jax.random.key(0)
+    test, train = source.test_set(key), replace(source, x_test=None).test_set(key)
+    noise, train_noise, n = jnp.asarray(test.noise), jnp.asarray(train.noise), len(train.x)
+    points, targets = (jnp.concatenate([getattr(part, name) for part in (train, test)]) for name in ("x", "target"))
+    hat = jax.vmap(lambda y: model.apply(model.train(key, train.x, y)[0], points), out_axes=1)(jnp.eye(n))
+    bias2, variance = (hat @ train.target - targets) ** 2, hat**2 @ train_noise
+    train_error = bias2[:n] + variance[:n] + train_noise * (1 - 2 * jnp.diagonal(hat))
+    return Terms(bias2[n:], variance[n:], noise, bias2[n:] + noise, bias2[n:] + variance[n:] + noise, train_error)
 
 
 def _terms(model: LinearRegression, source: Simulated) -> Terms:

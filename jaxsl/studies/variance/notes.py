@@ -61,6 +61,15 @@ def notes(study: "Study", axes: Sequence[Axis], doubts: Doubts, observed: bool, 
             "are undefined. A fit that lacks a class does that: use stratify=True, or loss='brier'.",
         ),
         (
+            study.loss == "poisson" and np.isposinf(study.error).any(),
+            "Where the error is infinite, some fit predicted 0 or less, so bias and variance are undefined. Use "
+            "PoissonRegression, or loss='squared'.",
+        ),
+        (
+            "diversity" in study.details,
+            "diversity is the members' spread about their ensemble. One member alone has the variance plus that.",
+        ),
+        (
             study.loss == "zero_one",
             "Under zero-one loss, variance is what scatter adds to the error, and can be negative. disagreement is "
             "the share of predictions that differ from the most common one.",

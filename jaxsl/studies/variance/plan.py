@@ -29,7 +29,7 @@ from jaxsl.sources.padded import family_key, largest_of, size_of
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.grid import Grid
-from jaxsl.studies.shared.losses import choose_loss
+from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import check_source
@@ -51,7 +51,7 @@ class Plan:
         self.grid = Grid(adopt_estimators(model), source, grid)
         self._models = [as_model(model) for model in self.grid.models]
         classify = classifies(self._models)
-        self.loss = choose_loss(loss, classify)
+        self.loss = loss_for(loss, self._models)
         sources = [source.for_task(classify) for source in self.grid.sources]
         self._families = grouped(map(family_key, sources), most=len(sources))
         families = [[sources[s] for s in family] for family in self._families]

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +29,7 @@ class Outputs(NamedTuple):
     status: Array
     scored: Bool[Array, "sets points"] | None
     """Out of bag, the points that each training set left out."""
+    diversity: Float[Array, "*sets cells points"] | None = None
 
 
 class Predictions(FittingJob):
@@ -40,13 +42,17 @@ class Predictions(FittingJob):
     """Without its `x`, so that inputs of any width share a program."""
     loss: Loss
     excluded: Bool[Any, " statuses"]
+    tallies_diversity: bool = eqx.field(default=False, kw_only=True)
+    """Whether the study has an ensemble. All its jobs must have the same tallies, and the others' is NaN."""
 
     def __call__(self, drawn: Drawn, numbers: Array) -> tuple[Outputs, Array]:
         sets = drawn.training_sets(self.pool)
         fits = self.fit(sets)
         predictions = jnp.asarray(fits.predictions)
         status = with_overflow(fits.status, predictions, self.loss.classifies)
-        return Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, drawn)), fits.accepted
+        diversity = fits.extras.get("diversity") if self.tallies_diversity else None
+        outputs = Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, drawn), diversity)
+        return outputs, fits.accepted
 
     def _out_of_bag(self, sets: TrainingSets, drawn: Drawn) -> Array | None:
         if self.test.out_of_bag and self.pool is not None and drawn.rows is not None:
@@ -65,7 +71,15 @@ class Predictions(FittingJob):
             "status": Total.of(jax.nn.one_hot(outputs.status, len(Status)), used),
             "train_error": Moments.of(outputs.train_error, usable),
             **self.tally_values(outputs, usable, numbers),
+            **({"diversity": self._tally_diversity(outputs, usable)} if self.tallies_diversity else {}),
         }
+
+    def _tally_diversity(self, outputs: Outputs, usable: Array) -> Moments:
+        counted = usable if outputs.scored is None else usable[:, :, None] & outputs.scored[:, None]
+        if outputs.diversity is not None:
+            return Moments.of(outputs.diversity, counted)
+        unknown = jnp.full((usable.shape[1], len(self.test.target)), jnp.nan)
+        return Moments(aligned(counted, unknown[None]).sum(axis=0, dtype=float), unknown, unknown)
 
     def tally_values(self, outputs: Outputs, usable: Array, numbers: Array) -> Tallies:
         encoded, counted = self.loss.encode(outputs.values), usable

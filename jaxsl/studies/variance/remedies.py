@@ -16,17 +16,24 @@ Remedy = Literal["rows", "simplicity", "penalty"]
 SETTINGS: dict[str, tuple[Remedy, int]] = {
     "n_train": ("rows", +1),
     "l2": ("penalty", +1),
+    "l1": ("penalty", +1),
     "shrinkage": ("penalty", +1),
     "smoothing": ("penalty", +1),
     "degree": ("simplicity", -1),
     "count": ("simplicity", -1),
     "hidden": ("simplicity", -1),
     "n_features": ("simplicity", -1),
+    "k": ("simplicity", +1),
+    "size": ("simplicity", -1),
+    "width": ("simplicity", +1),
+    "max_depth": ("simplicity", -1),
+    "min_leaf": ("simplicity", +1),
+    "max_features": ("simplicity", -1),
 }
 """By grid key: the remedy for variance that it sets, and whether a larger value gives more of it (+1) or less (-1)."""
 
-_NOT_REMEDIES = {"noise_sd", "signal", "n_test"}
-"""Keys that are known to change neither the model nor the number of rows."""
+_NOT_REMEDIES = {"noise_sd", "signal", "n_test", "members"}
+"""Keys that are known to change neither how simple the model is, nor the number of rows."""
 
 
 class Evidence(NamedTuple):
@@ -49,6 +56,7 @@ def penalised(axes: Sequence[Axis], settings: Mapping[str, str]) -> np.ndarray:
         cell = {axis.name.rpartition(".")[2]: axis.values[i] for axis, i in zip(axes, index, strict=True)}
         model = f"model.{cell['model']}" if "model" in cell else "model"
         values = [cell.get(key, settings[path]) for key in penalties if (path := f"{model}.{key}") in settings]
+        values += [cell["l1"]] if "l1" in cell and f"{model}.intercept" in settings else []  # at 0, it is not written
         marked[index] = any(str(value) not in ("0", "0.0", "None") for value in values)
     return marked
 
@@ -65,10 +73,11 @@ def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, m
         key = axis.name.rpartition(".")[2]
         if len(axis.values) == 1 or key in _NOT_REMEDIES:
             continue
-        if key in SETTINGS and all(isinstance(value, int | float) for value in axis.values):
+        values = [np.inf if value is None and key in ("max_depth", "max_features") else value for value in axis.values]
+        if key in SETTINGS and all(isinstance(value, int | float) for value in values):
             remedy, sign = SETTINGS[key]
             tried.add(remedy)
-            order = np.argsort(np.array(axis.values, dtype=float) * (sign if more else -sign))
+            order = np.argsort(np.array(values, dtype=float) * (sign if more else -sign))
             if _fails(evidence, cells, position, order):
                 failed.add(remedy)
         else:

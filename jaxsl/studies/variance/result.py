@@ -41,7 +41,8 @@ class Study(GridResult):
         pointwise: The terms at each test point, on a last axis.
         central: The prediction that bias is measured from, at each test point.
         x_test: The test points; a list with one array per setting of the source, if they differ.
-        details: For zero-one loss, `disagreement` and the three `kohavi_wolpert_*` terms.
+        details: For zero-one loss, `disagreement` and the three `kohavi_wolpert_*` terms. For `Bagging` under squared
+            or Brier loss, `diversity` and `member_variance`.
         details_stderr: Their standard errors.
         counts: The number of fits by status.
         used: The number of fits that were not left out.
@@ -99,8 +100,8 @@ class Study(GridResult):
 
     def table(self) -> Table:
         columns = {name: estimates(*term) for name, term in self._shown().items()}
-        if "disagreement" in self.details:
-            columns["disagreement"] = estimates(self.details["disagreement"], self.details_stderr["disagreement"])
+        for name in filter(self.details.__contains__, ("disagreement", "diversity")):
+            columns[name] = estimates(self.details[name], self.details_stderr[name])
         if self.test_stderr is not None:
             columns["test ±"] = [f"{float(f'{value:.2g}'):g}" for value in self.test_stderr.error.flat]
         if (self.used < self.replicates).any():

@@ -114,7 +114,17 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
     bias = {}
     if loss.jumps:
         bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
-    return Estimates(weights, pointwise, terms, without=variants(all_but_one(groups)), draws=draws, own_bias=bias)
+    without = variants(all_but_one(groups))
+    if "diversity" in tallies:
+        diversity, others = total(tallies["diversity"]).mean, all_but_one(tallies["diversity"])
+        found = (
+            diversity,
+            over_points(diversity, weights),
+            over_points(np.where(others.n > 0, others.mean, diversity), weights),
+        )
+        for part, values in zip((pointwise, terms, without), found, strict=True):
+            part.update(diversity=values, member_variance=part["variance"] + values)
+    return Estimates(weights, pointwise, terms, without=without, draws=draws, own_bias=bias)
 
 
 def difference(first: Estimates, second: Estimates) -> Estimates:

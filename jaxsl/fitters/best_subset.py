@@ -1,0 +1,55 @@
+"""Best subsets: one search finds the columns of every size, and each size is solved by its normal equations.
+
+It applies to any training sets, and declines one in which some size's columns are ill-conditioned or dependent.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from jaxsl.core.precision import condition_limit
+from jaxsl.core.trees import replace
+from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
+from jaxsl.fitters.table import fast_path
+from jaxsl.models.best_subset import BestSubset, Centred
+from jaxsl.solvers.whitening import solve_checked
+from jaxsl.sources.base import TrainingSet
+
+
+class SubsetSizes(OneFit):
+    name = "subset_sizes"
+
+    model: BestSubset
+    sizes: Int[Any, " cells"]
+    largest: int
+
+    def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Cells:
+        centred = Centred.of(data.x, targets := self.model.targets(data.y, data.weights), data.weights)
+        weighted = centred.columns.T * data.weights[None]
+        gram, right = weighted @ centred.columns, weighted @ centred.targets
+
+        def solve(chosen: Array) -> tuple[Array, Array]:
+            columns, is_real = jnp.nonzero(chosen, size=self.largest)[0], jnp.arange(self.largest) < chosen.sum()
+            own = jnp.where(
+                is_real[:, None] & is_real[None], gram[columns[:, None], columns[None]], jnp.eye(self.largest)
+            )
+            slope, condition = solve_checked(own, (right[columns] * is_real[:, None]).T, jnp.diagonal(own))
+            return jnp.zeros_like(right).at[columns].add(slope.T), condition
+
+        slopes, condition = jax.vmap(solve)(self.model.choose(centred, data.weights, self.sizes))
+        means = jnp.einsum("pd,cdk->cpk", points - centred.centre[None], slopes) + centred.level[None, None]
+        return Cells(
+            self.model.output(means), self.model.status_of(targets), (condition <= condition_limit(float)).all()
+        )
+
+
+@fast_path(BestSubset, sweeps=("size",))
+def best_subset_fitters(models: Sequence[BestSubset], survey: Survey) -> Iterator[Fitter]:
+    sizes = np.array([model.size for model in models])
+    if (largest := max(int(sizes.max()), 1)) < survey.n_train:
+        yield SubsetSizes(**fields_for(survey), model=replace(models[0], size=0), sizes=sizes, largest=largest)
