@@ -1,5 +1,6 @@
 """The devices that a study will run on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -47,3 +48,8 @@ def memory_of(device: Any) -> int:
 def cpu_barrier(arrays: Any) -> Any:
     """Keeps a CPU from fusing these into their users, where its fused loop is slow. A GPU would pay a pass for it."""
     return jax.lax.optimization_barrier(arrays) if on_cpu() else arrays
+
+
+def in_turn_on_cpu(function: Callable[..., Any], *batches: Any) -> Any:
+    """Like `vmap`. A CPU takes one at a time, so that its arrays stay in the cache and its loops end when they can."""
+    return jax.lax.map(lambda one: function(*one), batches) if on_cpu() else jax.vmap(function)(*batches)

@@ -7,13 +7,13 @@ declines a training set whose active columns are ill-conditioned, or whose solut
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.core.arrays import weighted_mean
 from jaxsl.core.compiled import call_compiled
+from jaxsl.core.devices import in_turn_on_cpu
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import replace, signature
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -42,7 +42,7 @@ class LassoPath(Fitter):
         return self.test_columns
 
     def __call__(self, sets: TrainingSets) -> Fits:
-        return jax.vmap(self._fit_one)(sets.keys, sets.arrays())
+        return in_turn_on_cpu(self._fit_one, sets.keys, sets.arrays())
 
     def _fit_one(self, key: PRNGKeyArray, data: TrainingSet) -> Fits:
         x, y, weights = data
@@ -58,7 +58,7 @@ class LassoPath(Fitter):
             is_optimal = (missed <= 1e-11 * jnp.sqrt(jnp.diagonal(gram) * (weights @ y**2))[None]).all()
             return path.theta, path.finished & is_optimal & (path.condition <= condition_limit(float))
 
-        theta, accepted = jax.vmap(path_for)(self.l2)
+        theta, accepted = in_turn_on_cpu(path_for, self.l2)
         theta = theta.reshape(-1, len(b))[self.place_of_cell]
         train_error = (theta @ columns.T - y[None]) ** 2 @ weights / weights.sum()
         if frame.centre is not None:

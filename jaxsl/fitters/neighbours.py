@@ -11,6 +11,7 @@ A row with `below` units of weight strictly nearer, and `tied` at its own distan
 The first and the last keep only so many rows at each point, and decline a set whose weight on those falls short of `k`.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,19 +21,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import weighted_mean
 from jaxsl.core.compiled import call_compiled
+from jaxsl.core.devices import cpu_barrier, in_turn_on_cpu
 from jaxsl.core.trees import replace
-from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
+from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.neighbours import SLACK, NearestNeighbors, tied_distances
-from jaxsl.solvers.distances import in_blocks
+from jaxsl.solvers.distances import in_blocks, squared_distances
 from jaxsl.sources.base import TrainingSet
 
 _MOST_COUNTED = 400  # rows. Counting takes their square at each point
-_COUNTED_AT_ONCE = 40
+_COUNTED_AT_ONCE = 100
 _MOST_PRESORTED = 2**24  # entries of the ranking
 _LEVELS = 2**30
+_COLUMNS_FOR_A_PRODUCT = 8
 
 
 class _Ranking(NamedTuple):
@@ -102,19 +107,34 @@ class Counted(OneFit):
     model: NearestNeighbors
     k: Float[Any, " cells"]
 
+    def __call__(self, sets: TrainingSets) -> Fits:
+        return in_turn_on_cpu(lambda key, data: self._fit_one(key, data, self.x_test), sets.keys, sets.arrays())
+
+    def _squared_distances(self, points: Array, data: TrainingSet) -> Float[Array, "points n"]:
+        if points.shape[1] < _COLUMNS_FOR_A_PRODUCT:
+            return squared_distances(points, data.x)
+        # About the rows' mean, a product is exact to rounding of the farthest distance, which is finer than a level.
+        centre = weighted_mean(data.x, data.weights)[None]
+        points, rows = points - centre, data.x - centre
+        return jnp.maximum((points**2).sum(axis=1)[:, None] + (rows**2).sum(axis=1)[None] - 2 * points @ rows.T, 0)
+
     def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Cells:
         n, targets, present = len(data.y), self.model.targets(data.y, data.weights), data.weights > 0
-        distances = jnp.sqrt(tied_distances(points, data.x, data.weights))
-        farthest = jnp.where(present[None], distances, 0).max(axis=1, keepdims=True)
+        squares = cpu_barrier(self._squared_distances(points, data))
+        farthest = jnp.where(present[None], squares, 0).max(axis=1, keepdims=True)
         # Integers of 32 bits are compared twice as fast. Distances that they cannot tell apart count as a tie.
         levels = jnp.where(
             present[None],
-            (distances * (_LEVELS / farthest)).astype(jnp.int32),
+            jnp.sqrt(squares * (_LEVELS**2.0 / farthest)).astype(jnp.int32),
             _LEVELS + 1 + np.arange(n, dtype=np.int32)[None],
         )
         ranks = _count_lower(levels)
         has_no_ties = (ranks.sum(axis=1) == n * (n - 1) // 2).all() & ((farthest > 0) & (farthest < jnp.inf)).all()
-        accepted = has_no_ties & (data.weights == present).all() & (present.sum() >= self.k.max())
+        # Close to a point, the root magnifies a product's rounding. One row may be there, as nothing can overtake it.
+        is_blurred = points.shape[1] >= _COLUMNS_FOR_A_PRODUCT and ((ranks == 1) & (levels < _LEVELS >> 16)).any()
+        accepted = (
+            has_no_ties & ~jnp.asarray(is_blurred) & (data.weights == present).all() & (present.sum() >= self.k.max())
+        )
 
         places = (ranks + n * jnp.arange(len(points), dtype=jnp.int32)[:, None]).reshape(-1)
         y = jnp.broadcast_to(jnp.where(present, data.y, 0), ranks.shape).reshape(-1)
@@ -126,13 +146,15 @@ class Counted(OneFit):
 
 def _count_lower(levels: Int[Array, "points n"]) -> Int[Array, "points n"]:
     """For each entry, how many of its row are lower. The sums are written out, so that they are vectorised."""
-    turns = math.ceil(levels.shape[1] / _COUNTED_AT_ONCE)
+    turns, levels = math.ceil(levels.shape[1] / _COUNTED_AT_ONCE), cpu_barrier(levels)
     padded = jnp.pad(levels.T, ((0, -levels.shape[1] % turns), (0, 0)), constant_values=2**31 - 1)
 
-    def add(counts: Array, others: Array) -> tuple[Array, None]:
-        return sum(((other[:, None] < levels).astype(jnp.int32) for other in others), counts), None
+    def count(others: Array) -> Array:
+        return functools.reduce(jnp.add, ((other[:, None] < levels).astype(jnp.int32) for other in others))
 
-    return jax.lax.scan(add, jnp.zeros_like(levels), padded.reshape(turns, -1, len(levels)))[0]
+    # A loop that added to its counts in place would not be vectorised.
+    blocks = cpu_barrier(padded).reshape(turns, -1, len(levels))
+    return cpu_barrier(count(blocks[0]) if turns == 1 else functools.reduce(jnp.add, jax.lax.map(count, blocks)))
 
 
 @fast_path(NearestNeighbors, sweeps=("k",))

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxsl.core.devices import cpu_barrier
+
 _BLOCK_ENTRIES = 2**20
 _COLUMNS_AT_ONCE = 32
 
@@ -29,7 +31,7 @@ def squared_distances(points: Float[Array, "m d"], rows: Float[Array, "n d"]) ->
         jnp.pad(a.T, ((0, -d % _COLUMNS_AT_ONCE), (0, 0))).reshape(-1, _COLUMNS_AT_ONCE, len(a)) for a in (points, rows)
     ]
     zeros = jnp.zeros((len(points), len(rows)), rows.dtype)
-    return jax.lax.scan(lambda total, part: (total + of_columns(*part), None), zeros, parts)[0]
+    return jax.lax.scan(lambda total, part: (total + cpu_barrier(of_columns(*part)), None), zeros, parts)[0]
 
 
 def in_blocks(function: Callable[[Array], Any], points: Float[Array, "m d"], n_rows: int) -> Any:
