@@ -17,6 +17,8 @@ from jaxsl.models.linear.poisson_regression import PoissonRegression
 from jaxsl.models.linear.random_features import RandomFeatures
 from jaxsl.models.mlp import MLP
 from jaxsl.models.neighbours import NearestNeighbors
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.steps import PCA, Columns, Impute, OneHot, Standardize
 from jaxsl.models.tree import Tree
 from jaxsl.solvers.descent import SGD, GradientDescent
 from jaxsl.solvers.status import Info, Status
@@ -43,16 +45,19 @@ from jaxsl.studies.variance.variance_sources import variance_sources
 __all__ = [
     "LDA",
     "MLP",
+    "PCA",
     "QDA",
     "SGD",
     "Bagging",
     "BeliefNetwork",
     "BestSubset",
+    "Columns",
     "Fit",
     "FitError",
     "FitWarning",
     "GaussianBumps",
     "GradientDescent",
+    "Impute",
     "Info",
     "KernelRidge",
     "LinearRegression",
@@ -61,6 +66,8 @@ __all__ = [
     "NaiveBayes",
     "NearestMean",
     "NearestNeighbors",
+    "OneHot",
+    "Pipeline",
     "PoissonRegression",
     "Polynomial",
     "RandomFeatures",
@@ -68,6 +75,7 @@ __all__ = [
     "Simulated",
     "SimulatedClasses",
     "Source",
+    "Standardize",
     "Status",
     "Study",
     "TestSet",

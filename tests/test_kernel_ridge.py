@@ -63,7 +63,7 @@ def test_the_gradient_in_the_width_is_the_finite_difference(x64):
     def loss(width):
         return sl.tuning.cv_loss(sl.KernelRidge(width, kernel="laplace"), jax.random.key(0), X, Y, folds=2)
 
-    assert jax.grad(loss)(1.0) == pytest.approx((loss(1 + 1e-6) - loss(1 - 1e-6)) / 2e-6, rel=1e-6)
+    assert jax.grad(loss)(1.0) == pytest.approx(float(loss(1 + 1e-6) - loss(1 - 1e-6)) / 2e-6, rel=1e-6)
 
 
 def test_too_many_rows_are_refused_with_the_alternative():

@@ -98,7 +98,7 @@ def test_the_gradient_in_l1_is_the_finite_difference(x64):
     def loss(l1):
         return sl.tuning.cv_loss(sl.LinearRegression(l1=l1), jax.random.key(0), X, Y, folds=2)
 
-    assert jax.grad(loss)(2.0) == pytest.approx((loss(2 + 1e-6) - loss(2 - 1e-6)) / 2e-6, rel=1e-6)
+    assert jax.grad(loss)(2.0) == pytest.approx(float(loss(2 + 1e-6) - loss(2 - 1e-6)) / 2e-6, rel=1e-6)
 
 
 def test_l1_is_refused_where_it_cannot_work():

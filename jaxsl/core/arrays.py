@@ -1,5 +1,6 @@
 """JAX arrays in the shapes that the pure layer works with, and the check of those that a user's code hands over."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -51,3 +52,9 @@ def weighted_mean(values: Float[Array, "n *d"], weights: Float[Array, " n"]) -> 
 def mean_loss(losses: Float[Array, "*sets n"], weights: Float[Array, "*#sets n"]) -> Float[Array, "*sets"]:
     """A weighted mean in which a row of weight 0 does not count, even if its loss is infinite."""
     return jnp.where(weights > 0, weights * losses, 0).sum(axis=-1) / weights.sum(axis=-1)
+
+
+def error_of(loss: Callable[[Array, Array], Array], output: Array, y: Array, weights: Float[Array, " n"]) -> Array:
+    """One fit's weighted mean loss. A loss that compares the rows with each other, as AUC does, has its own `mean`."""
+    own_mean = getattr(loss, "mean", None)
+    return own_mean(output, y, weights) if own_mean else mean_loss(loss(output, y), weights)

@@ -1,6 +1,6 @@
 """Checks of single arguments. Traced values pass, so constructors work under `jit`, `vmap` and `grad`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any
 
@@ -22,6 +22,11 @@ def real(value: Any) -> Any:
     return value
 
 
+def traced_unless_0(value: Any) -> Any:
+    """Field converter: as `real`, but 0 stays an integer, which is part of the program. It then compiles no code."""
+    return 0 if not is_traced(value) and np.ndim(value) == 0 and value == 0 else real(value)
+
+
 def whole(value: Any) -> Any:
     """Field converter: NumPy integers and floats like 1e5 become `int`, so that they are static."""
     if isinstance(value, bool) or is_traced(value) or np.ndim(value) != 0:
@@ -34,6 +39,12 @@ def count(value: Any) -> Any:
     """Field converter for a whole number that sets no shape. As a NumPy integer it is traced, and compiles once."""
     number = whole(value)
     return np.int32(number) if type(number) is int and abs(number) < 2**31 else value
+
+
+def column_list(value: Any) -> tuple[Any, ...]:
+    """Field converter: names or positions of columns, or just one, become a tuple."""
+    listed = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(column.item() if isinstance(column, np.generic) else column for column in listed)
 
 
 def check_count(name: str, value: Any, *, low: int = 0) -> None:

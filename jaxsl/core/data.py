@@ -1,11 +1,13 @@
 """Users' lists, arrays and frames as checked NumPy arrays. Rows are taken by position, and counted from 0."""
 
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from jaxsl.core.columns import Column, empty_like, frame_like, has_mixed_types, read_column
 from jaxsl.core.cores import over_rows
 from jaxsl.core.precision import refuse_tracers
 
@@ -18,6 +20,13 @@ class Schema:
 
     names: tuple[Any, ...] | None
     levels: tuple[tuple[Any, ...] | None, ...]
+    declared: tuple[tuple[int, tuple[Any, ...]], ...] = ()
+    """The columns of category or boolean type, each with the values that it may hold besides its `levels`.
+
+    A text column's further values have the next codes. Those that only a test set holds are among them.
+    """
+    empty_frame: Any = field(default=None, compare=False, repr=False)
+    """The user's frame without its rows, if they gave one."""
 
     @property
     def width(self) -> int:
@@ -26,32 +35,91 @@ class Schema:
     def label(self, column: int) -> str:
         return f"column {column}" if self.names is None else f"column {self.names[column]!r}"
 
+    def name(self, column: int) -> str:
+        return f"x{column}" if self.names is None else str(self.names[column])
+
+    def position(self, column: Any, argument: str) -> int:
+        """Of a column that `argument` gives by its name or its position."""
+        if self.names is not None and isinstance(column, str) and column in self.names:
+            return self.names.index(column)
+        if isinstance(column, Integral) and not isinstance(column, bool) and -self.width <= int(column) < self.width:
+            return int(column) % self.width
+        names = "" if self.names is None else f" or names among {list(self.names)}"
+        raise ValueError(f"{argument} must list positions in 0..{self.width - 1}{names}, got {column!r}.")
+
+    def texts(self, column: int) -> tuple[Any, ...] | None:
+        """What each code stands for, or `None` for a column of numbers."""
+        levels = self.levels[column]
+        return None if levels is None else levels + dict(self.declared).get(column, ())
+
+    def categorical(self) -> tuple[int, ...]:
+        """The columns of text, category or boolean type."""
+        declared = dict(self.declared)
+        return tuple(j for j, text in enumerate(self.levels) if (isinstance(text[0], str) if text else j in declared))
+
+    def select(self, columns: Sequence[int]) -> "Schema":
+        """That of these columns alone."""
+        declared = dict(self.declared)
+        return Schema(
+            tuple(map(self.name, columns)),
+            tuple(self.levels[j] for j in columns),
+            tuple((place, declared[j]) for place, j in enumerate(columns) if j in declared),
+        )
+
+    def decoded(self, x: np.ndarray) -> Any:
+        """Rows in the form that the user gave: a frame if it was one, and with text in place of its codes."""
+        if self.empty_frame is None and not any(self.levels):
+            return x
+        columns = [
+            values if text is None else np.array([*text, None], object)[np.nan_to_num(values, nan=-1).astype(int)]
+            for values, text in zip(x.T, map(self.texts, range(self.width)), strict=True)
+        ]
+        return np.column_stack(columns) if self.empty_frame is None else frame_like(self.empty_frame, columns)
+
     def refuse_text(self, allowed: tuple[int, ...] = ()) -> None:
         """Raise if a column outside `allowed` holds text."""
         for column, levels in enumerate(self.levels):
             if levels is not None and column not in allowed:
-                raise ValueError(
-                    f"X must hold numbers, but {self.label(column)} holds text such as {levels[-1]!r}. "
-                    "Convert it to numbers, encode it (pandas.get_dummies), or leave it out."
-                )
+                found = f"text such as {levels[-1]!r}. Code it, with Pipeline(OneHot(), model)"
+                found = found if isinstance(levels[0], str) else f"times such as {levels[-1]}. Convert them to numbers"
+                raise ValueError(f"X must hold numbers, but {self.label(column)} holds {found}.")
+
+    def refuse_gaps(self, x: np.ndarray, name: str = "X") -> None:
+        if over_rows(lambda rows: np.isnan(rows).any(), x).any():
+            row, column = np.argwhere(np.isnan(x))[0]
+            raise ValueError(
+                f"{name} holds nan in row {row}, {self.label(column)}. Every value must be present: drop the row, or "
+                "fill the gap, as Pipeline(Impute(), model) does."
+            )
 
 
-def read_features(data: Any, name: str = "X", like: Schema | None = None) -> tuple[np.ndarray, Schema]:
-    """An `(n, d)` float64 array and its schema. With `like`, columns are matched to it, by name if both have names."""
+def read_features(
+    data: Any, name: str = "X", like: Schema | None = None, gaps: bool = False, new_levels: bool = False
+) -> tuple[np.ndarray, Schema]:
+    """An `(n, d)` float64 array and its schema.
+
+    Args:
+        like: Match the columns to this schema, by name if both have names.
+        gaps: Let a missing value pass, as NaN.
+        new_levels: Add text that `like` lacks to the schema that is returned.
+    """
     refuse_tracers(data)
     columns, names = _columns(data, name)
     if like is not None:
         columns = _align(columns, names, like, name)
-    schema = like or Schema(names, (None,) * len(columns))
+    schema = like or Schema(names, (None,) * len(columns), empty_frame=empty_like(data))
     if isinstance(columns, np.ndarray) and not any(schema.levels):
         x = columns.T.astype(float, copy=False)
     else:
-        coded = [_encode(values, f"{name} ({schema.label(j)})", like, j) for j, values in enumerate(columns)]
-        x = np.stack([values for values, _ in coded], axis=1)
-        schema = Schema(schema.names, tuple(levels for _, levels in coded))
+        read = [read_column(values, f"{name} ({schema.label(j)})") for j, values in enumerate(columns)]
+        schema = _with_types(schema, read) if like is None else _with_new_levels(like, read) if new_levels else like
+        x = np.stack([_coded(column, schema, j, name) for j, column in enumerate(read)]).T
     if not over_rows(lambda rows: np.isfinite(rows).all(), x).all():
-        row, column = np.argwhere(~np.isfinite(x))[0]
-        raise _not_finite(name, x[row, column], f"row {row}, {schema.label(column)}")
+        if np.isinf(x).any():
+            row, column = np.argwhere(np.isinf(x))[0]
+            raise _not_finite(name, x[row, column], f"row {row}, {schema.label(column)}")
+        if not gaps:
+            schema.refuse_gaps(x, name)
     return x, schema
 
 
@@ -136,6 +204,8 @@ def _columns(data: Any, name: str) -> tuple[Any, tuple[Any, ...] | None]:
     names = tuple(data.columns) if hasattr(data, "columns") else None
     if names is not None and len(set(names)) < len(names):
         raise ValueError(f"{name} has several columns named {max(names, key=names.count)!r}. Rename or drop them.")
+    if has_mixed_types(data) and len(data):
+        return [data[column] for column in names or ()], names
     values = _array(data, name)
     if values.ndim == 1:
         values = values[:, None]
@@ -146,8 +216,11 @@ def _columns(data: Any, name: str) -> tuple[Any, tuple[Any, ...] | None]:
 
 def _align(columns: Any, names: tuple[Any, ...] | None, like: Schema, name: str) -> Any:
     if names is not None and like.names is not None and names != like.names:
-        if set(names) != set(like.names):
-            raise ValueError(f"{name} has the columns {list(names)}, but the training data had {list(like.names)}.")
+        if lacking := [wanted for wanted in like.names if wanted not in names]:
+            raise ValueError(
+                f"{name} lacks the column {lacking[0]!r}. It has the columns {list(names)}, but the training data had "
+                f"{list(like.names)}."
+            )
         return [columns[names.index(wanted)] for wanted in like.names]
     if len(columns) != like.width:
         raise ValueError(
@@ -157,14 +230,52 @@ def _align(columns: Any, names: tuple[Any, ...] | None, like: Schema, name: str)
     return columns
 
 
-def _encode(values: np.ndarray, name: str, like: Schema | None, column: int) -> tuple[np.ndarray, Any]:
-    """One column as floats, and its levels if it is text."""
-    values = _uniform(values, name)
-    levels = None if like is None else like.levels[column]
-    if levels is None and (like is not None or values.dtype != object):
-        return read_numbers(values, name), None
-    levels = levels or tuple(np.unique(values))
-    return encode(values, levels, name).astype(float), levels
+def _with_types(schema: Schema, columns: list[Column]) -> Schema:
+    declared = [(j, column) for j, column in enumerate(columns) if column.declared is not None]
+    return replace(
+        schema,
+        levels=tuple(column.levels for column in columns),
+        declared=tuple((j, _besides(column.declared or (), column.levels or ())) for j, column in declared),
+    )
+
+
+def _with_new_levels(schema: Schema, columns: list[Column]) -> Schema:
+    declared = dict(schema.declared)
+    for j, column in enumerate(columns):
+        if (known := schema.texts(j)) and (new := _besides(column.levels or (), known)):
+            declared[j] = declared.get(j, ()) + new
+    return replace(schema, declared=tuple(sorted(declared.items())))
+
+
+def _besides(values: tuple[Any, ...], known: tuple[Any, ...]) -> tuple[Any, ...]:
+    seen = set(known)
+    return tuple(value for value in values if value not in seen)
+
+
+def _coded(column: Column, schema: Schema, j: int, name: str) -> np.ndarray:
+    """The column in the codes of the schema."""
+    known, present = schema.texts(j), ~np.isnan(column.values)
+    if column.levels == schema.levels[j] or not present.any():
+        return column.values
+    position = {level: code for code, level in enumerate(known or ())}
+    codes = np.full(len(present), -1.0)
+    if column.levels is not None:
+        new_codes = np.array([position.get(level, -1.0) for level in column.levels])
+        codes[present] = new_codes[column.values[present].astype(int)]
+    if (unknown := present & (codes < 0)).any():
+        row = int(np.argmax(unknown))
+        value = column.values[row].item() if column.levels is None else column.levels[int(column.values[row])]
+        if known is None:
+            raise ValueError(f"{name} ({schema.label(j)}) must hold numbers, but row {row} holds the text {value!r}.")
+        raise new_level(f"{name} ({schema.label(j)})", value, row, schema.levels[j])
+    return np.where(present, codes, np.nan)
+
+
+def new_level(name: str, value: Any, row: Any, levels: Any) -> ValueError:
+    return ValueError(
+        f"{name} holds {value!r} in row {row}, which the training data lack. "
+        f"They hold {np.asarray(levels[:20]).tolist()}."
+    )
 
 
 def encode(values: np.ndarray, levels: Any, name: str) -> np.ndarray:
@@ -174,10 +285,7 @@ def encode(values: np.ndarray, levels: Any, name: str) -> np.ndarray:
     codes = np.array([position.get(value, -1) for value in distinct.tolist()], dtype=np.int32)[inverse]
     if (codes < 0).any():
         row = np.argmax(codes < 0)
-        raise ValueError(
-            f"{name} holds {values.tolist()[row]!r} in row {row}, which the training data lack. "
-            f"They hold {np.asarray(levels).tolist()[:20]}."
-        )
+        raise new_level(name, values.tolist()[row], row, list(levels))
     return codes
 
 

@@ -14,7 +14,7 @@ from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 
 
 class HostStage:
-    """Compiles what comes before and after a job's work on the host. It keeps no outputs.
+    """Compiles what comes before and after a job's work on the host.
 
     A chunk has a place for one replicate of each group. Those that are wanted come first, and the host sees only them.
     """
@@ -41,9 +41,11 @@ class HostStage:
         chunk = np.resize(numbers, GROUPS)
         with full_precision(), np.errstate(all="ignore"):
             drawn = call_compiled(_draw, self.job.draws, np.int64(seed), chunk)
-            job = self.job.after_host_work(drawn, len(numbers))
-            new, done = jax.device_get(call_compiled(_compute_and_tally, job, drawn, chunk, place, wanted))
+            job = self.job.after_host_work(drawn, numbers)
+            new, done, kept = jax.device_get(call_compiled(_compute_and_tally, job, drawn, chunk, place, wanted))
             self._tallies = [merge([*self._tallies, new])]
+        if kept is not None and len(groups):
+            self.kept.append((numbers, take(kept, slice(len(numbers)))))
         return numbers[~done[: len(numbers)]]
 
     def tallies(self) -> Tallies:
@@ -56,6 +58,6 @@ def _draw(draws: tuple[Any, ...], seed: Array, numbers: Array) -> Any:
     return drawn_by(draws, chunk_keys(seed, numbers))
 
 
-def _compute_and_tally(job: Job, drawn: Any, numbers: Array, place: Array, wanted: Array) -> tuple[Tallies, Array]:
+def _compute_and_tally(job: Job, drawn: Any, numbers: Array, place: Array, wanted: Array) -> tuple[Any, ...]:
     outputs, done = job(drawn, numbers)
-    return jax.vmap(job.tally)(take(outputs, place), wanted & done[place], numbers[place]), done
+    return jax.vmap(job.tally)(take(outputs, place), wanted & done[place], numbers[place]), done, job.keep(outputs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
 from jaxsl.core.compiled import call_compiled
@@ -60,8 +61,8 @@ class Job(eqx.Module):
     def tally(self, outputs: PyTree, used: Bool[Array, " members"], numbers: UInt32[Array, " members"]) -> Tallies:
         """Summarise some replicates of one group."""
 
-    def after_host_work(self, drawn: Any, count: int) -> Self:
-        """Do what cannot be traced, for the first `count` replicates, and return a job that holds the results."""
+    def after_host_work(self, drawn: Any, numbers: np.ndarray) -> Self:
+        """Do what cannot be traced for these replicates, the first of the chunk. The new job holds the results."""
         return replace(self, draws=())
 
     def for_tallying(self) -> Self:

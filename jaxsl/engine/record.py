@@ -68,6 +68,8 @@ class Record:
     """The models, the sources and the grid, to compare with those of another run."""
     fitted_by: dict[str, int] = field(default_factory=dict)
     """The number of training sets that each fitter has fitted."""
+    provenance: dict[str, str] = field(default_factory=dict)
+    """The `model` and the `source`, in words."""
 
     @property
     def replicates(self) -> int:

@@ -96,6 +96,13 @@ NAMES = {
     "KernelParams": Entry("models.kernel_ridge:KernelParams", "x dual_coef intercept"),
     "Tree": Entry("models.tree:Tree", "max_depth min_leaf max_features task n_classes dtype"),
     "Nodes": Entry("solvers.cart:Nodes", "column threshold left mean"),
+    "Pipeline": Entry("models.pipeline:Pipeline", "steps model inputs dtype"),
+    "PipelineParams": Entry("models.pipeline:PipelineParams", "steps model"),
+    "OneHot": Entry("models.steps:OneHot", "columns drop_first dummies allowed"),
+    "Impute": Entry("models.steps:Impute", "categories"),
+    "Standardize": Entry("models.steps:Standardize", "skipped"),
+    "PCA": Entry("models.steps:PCA", "count"),
+    "Columns": Entry("models.steps:Columns", "count"),
     "Bagging": Entry("models.bagging:Bagging", "model members scheme dtype"),
     "Tuned": Entry(
         "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks=_groups folds scoring keep_copies dtype"
@@ -121,7 +128,11 @@ NAMES = {
     ),
     "FittedClasses": Entry("studies.fits.generative:FittedClasses", f"{_CLASSES} _model _params _labels _schema"),
     "_UniformInputs": Entry("sources.problems:_UniformInputs", "n_features"),
-    "_GaussianInputs": Entry("sources.problems:_GaussianInputs", "n_features covariance"),
+    "_GaussianInputs": Entry(
+        "sources.problems:_GaussianInputs", "n_features covariance correlation", {"correlation": 0}
+    ),
+    "_Slopes": Entry("sources.problems:_Slopes", "coef"),
+    "_NoiseBySnr": Entry("sources.problems:_NoiseBySnr", "snr"),
     "_EqualSlopes": Entry("sources.problems:_EqualSlopes", "signal"),
     "_LogisticTruth": Entry("sources.problems:_LogisticTruth", "coef intercept"),
     "_PoissonTruth": Entry("sources.problems:_PoissonTruth", "coef intercept"),
@@ -135,11 +146,11 @@ NAMES = {
     "ClassifierFit": Entry("studies.fits.result:ClassifierFit", _FIT),
     "GaussianFit": Entry("studies.fits.generative:GaussianFit", _FIT),
     "NetworkFit": Entry("studies.fits.generative:NetworkFit", _FIT),
-    "Schema": Entry("core.data:Schema", "names levels"),
+    "Schema": Entry("core.data:Schema", "names levels declared", {"declared": ()}),
     # Studies
     "Record": Entry(
         "engine.record:Record",
-        "kind settings arrays seed shares tallies kept requested streams stopped_by identity fitted_by",
+        "kind settings arrays seed shares tallies kept requested streams stopped_by identity fitted_by provenance",
     ),
     "Share": Entry("engine.record:Share", "shard shards start stop"),
     "Total": Entry("engine.tallies:Total", "value"),

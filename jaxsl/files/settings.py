@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from jaxsl.core.data import Schema
 from jaxsl.core.traces import as_numpy
 from jaxsl.core.users_code import is_builtin, library_name
 from jaxsl.files.names import NAMES, saved_name
@@ -46,6 +47,8 @@ def holds_code(thing: Any) -> bool:
 
 
 def _fields(thing: Any) -> dict[str, Any]:
+    if isinstance(thing, Schema):  # older files lack the columns' types. A study records what a pipeline made of them
+        thing = Schema(thing.names, thing.levels)
     if name := saved_name(type(thing)):
         return NAMES[name].values(thing)
     # A user's subclass inherits the fields that were added later, and older files lack those too.

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -41,6 +41,10 @@ class Survey(NamedTuple):
     """The length that the training sets are padded to, with rows of weight 0 past `n_train`."""
     unpadded_inputs: int | None = None
     """The true number of inputs, if `x`, `x_test` and the training sets are padded with columns of zeros."""
+    extra: Literal["coefficients", "noise"] | None = None
+    """What the study asks for besides predictions: see `Fits.extras`. Only fast paths that give it are used."""
+    noise_sd: Any = None
+    """With the extra `noise`: a number, or a function of the inputs. `y` is then the true mean."""
 
     @property
     def n_rows(self) -> int:
@@ -78,6 +82,10 @@ class Fits(NamedTuple):
     """More by name. Cross-validation reads `test_error`, `(sets, cells)`, and otherwise scores the predictions.
 
     A study reads an ensemble's `diversity`, `(sets, cells, points)`.
+
+    For the extra `coefficients`: `coef` and `coef_stderr`, `(sets, cells, p)`. Nothing else but `status` is then read.
+    For the extra `noise`: `noise_variance`, the variance that label noise adds to `predictions`, in their shape; or,
+    with a `readout`, their `noise_covariance`, `(sets, cells, k, k)`. `train_error` is then averaged over the noise.
     """
 
 

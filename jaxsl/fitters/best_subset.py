@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.coefficients import SubsetEstimates
 from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.best_subset import BestSubset, Centred
@@ -48,8 +49,10 @@ class SubsetSizes(OneFit):
         )
 
 
-@fast_path(BestSubset, sweeps=("size",))
+@fast_path(BestSubset, sweeps=("size",), extras=("coefficients",))
 def best_subset_fitters(models: Sequence[BestSubset], survey: Survey) -> Iterator[Fitter]:
     sizes = np.array([model.size for model in models])
-    if (largest := max(int(sizes.max()), 1)) < survey.n_train:
+    if survey.extra:
+        yield from [] if models[0].is_classifier else [SubsetEstimates(replace(models[0], size=0), sizes)]
+    elif (largest := max(int(sizes.max()), 1)) < survey.n_train:
         yield SubsetSizes(**fields_for(survey), model=replace(models[0], size=0), sizes=sizes, largest=largest)

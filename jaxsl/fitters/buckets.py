@@ -57,7 +57,7 @@ def seconds_per_row(model: Any, n_inputs: int) -> float:
 def padded_by_bucket(models: Sequence[Model], survey: Survey) -> list[Model]:
     """Each model for the survey's training sets, with its basis padded as far as saves time."""
     sizes, padded_sizes = list(map(basis_size, models)), dict[int, int]()
-    if len(set(sizes) - {None}) > 1:
+    if len(set(sizes) - {None}) > 1 and survey.extra != "coefficients":
         for family in grouped(map(without_basis_size, models), most=len(models)):
             padded_sizes |= _padded_sizes(models, [i for i in family if sizes[i] is not None], survey)
     return [padded(model, survey, padded_sizes.get(i)) for i, model in enumerate(models)]

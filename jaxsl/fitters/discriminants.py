@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of, mean_loss
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import cast
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -79,15 +79,15 @@ class _Discriminant(Fitter):
             signs, lead = np.array([-1, 1], scores.dtype).reshape(1, 1, 1, 2), logits[..., 1:] - logits[..., :1]
             margins = jnp.split(scores[:, :, 0], [n], axis=2)
             fitted, output = (jnp.minimum((margin + lead)[..., None] * signs, 0) for margin in margins)
-            losses = self.loss(fitted, self.y[None, None])
+            errors = mean_loss(self.loss(fitted, self.y[None, None]), weights[:, None])
         else:
             output = jnp.pad(scores, ((0, 0), (0, 0), (1, 0), (0, 0))).mT + logits[:, :, None]
             fitted, output = output[:, :, :n], output[:, :, n:]
-            labels = jnp.broadcast_to(self.y, fitted.shape[:-1])
-            losses = self.loss(fitted if votes else log_probabilities(fitted), labels)
+            of_cells = jax.vmap(lambda one, weights: error_of(self.loss, one, self.y, weights), (0, None))
+            errors = jax.vmap(of_cells)(fitted if votes else log_probabilities(fitted), weights)
         output = log_probabilities(output) if self.needs_probabilities else output
         status = jnp.broadcast_to(Status.MISSING_CLASS.where((counts == 0).any(axis=1))[:, None], output.shape[:2])
-        return Fits(output, mean_loss(losses, weights[:, None]), status, accepted)
+        return Fits(output, errors, status, accepted)
 
     @abc.abstractmethod
     def fit(self, weights: Array) -> tuple[Float[Array, "sets K"], Float[Array, "sets cells K-1 rows"], Array]:

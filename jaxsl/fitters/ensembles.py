@@ -39,7 +39,7 @@ class Prefixes(OneFit):
         return Cells(outputs, jax.lax.cummax(statuses)[self.members - 1], diversity=diversity.sum(axis=-1))
 
 
-@fast_path(Bagging, sweeps=("members",), for_any_source=True)
+@fast_path(Bagging, sweeps=("members",), for_any_source=True, extras=("noise",))
 def ensemble_fitters(models: Sequence[Bagging], survey: Survey) -> Iterator[Fitter]:
     members = np.array([model.members for model in models])
     largest = models[int(members.argmax())]

@@ -3,6 +3,8 @@
 It applies to every estimator, declines nothing, and is the only way to fit one.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,61 +12,94 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import OnHost
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.table import fast_path
-from jaxsl.fitters.training_sets import TrainingSets
-from jaxsl.models.estimator import Estimator
-from jaxsl.models.estimator_fit import fit_and_predict
+from jaxsl.fitters.training_sets import OneSet, TrainingSets
+from jaxsl.models import adopt
+from jaxsl.models.estimator import Estimator, check_outputs
+from jaxsl.models.estimator_fit import Wanted, fit_and_predict
 from jaxsl.solvers.status import Status
+from jaxsl.sources.base import TrainingSet
 
 
 class HostFits(Fitter, OnHost):
     name = "scikit-learn"
 
-    estimators: list[Any]
+    models: list[Any]
     survey: Survey
-    probabilities: bool
 
     def __call__(self, sets: TrainingSets) -> Fits:
+        each = list(sets.one_by_one(self.survey.x_test))
+        fits = self._by_joblib(each) if type(self.models[0]) is Estimator else self._in_turn(each)
+        outputs, status = zip(*fits, strict=True)
+
+        # Folds may differ in size. Rows of weight 0 bring them to one shape, so that their errors compile once.
+        cells, longest = len(self.models), max(len(data.y) for _, data, _ in each)
+        fitted, predictions, y, weights = [], [], [], []
+        for i, (_, data, _) in enumerate(each):
+            own, rows = np.stack(outputs[i * cells : (i + 1) * cells]), np.arange(longest) % len(data.y)
+            fitted.append(own[:, rows])
+            predictions.append(own[:, len(data.y) :])
+            y.append(data.y[rows])
+            weights.append(np.pad(data.weights, (0, longest - len(data.y))))
+        return Fits(
+            predictions=jax.device_put(np.stack(predictions)),
+            train_error=call_compiled(_train_error, self.survey.loss, *map(np.stack, (fitted, y, weights))),
+            status=jax.device_put(np.reshape(status, (-1, cells))),
+            accepted=jax.device_put(np.ones(len(each), bool)),
+        )
+
+    def _by_joblib(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int]]:
+        """For each set and then each cell: the outputs at its training rows and test points, and its status."""
         import joblib
         from sklearn import get_config
 
-        seeds, (x, y, weights) = jax.device_get((jax.random.key_data(sets.keys), sets.arrays()))
-        x, x_test = (np.asarray(points, self.survey.dtype) for points in (x, self.survey.x_test))
-        classes = None if self.survey.classes is None else np.array(self.survey.classes)
+        survey, inputs = self.survey, self.models[0].inputs
+        classes = None if survey.classes is None else np.array(survey.classes)
         config = get_config()  # it belongs to this thread, so a worker would not see it
-        fits: Any = joblib.Parallel()(
-            joblib.delayed(fit_and_predict)(estimator, seed, data, x_test, classes, self.probabilities, config)
-            for seed, data in zip(seeds, zip(x, y, weights, strict=True), strict=True)
-            for estimator in self.estimators
-        )
-        shape, n = (len(x), len(self.estimators)), x.shape[1]
-        outputs, converged = (np.reshape(part, (*shape, *np.shape(part[0]))) for part in zip(*fits, strict=True))
-        status = np.where(converged, Status.CONVERGED.code, Status.MAX_STEPS.code)
-        if classes is not None:
-            counts = np.array([len(np.unique(labels[used > 0])) for labels, used in zip(y, weights, strict=True)])
-            status[counts < len(classes)] = Status.MISSING_CLASS.code
-        return Fits(
-            predictions=jax.device_put(outputs[:, :, n:]),
-            train_error=call_compiled(_train_error, self.survey.loss, outputs[:, :, :n], y, weights),
-            status=jax.device_put(status),
-            accepted=jax.device_put(np.ones(len(x), bool)),
-        )
+
+        def calls(seed: np.ndarray, data: TrainingSet, x_test: np.ndarray) -> Iterator[Any]:
+            points = np.concatenate([data.x, x_test])
+            points = points if any(self.models[0].schema.levels) else points.astype(survey.dtype)
+            rows, points = (inputs(points[: len(data.y)]), data.y, data.weights), inputs(points)
+            for model in self.models:
+                wanted = _wanted(model, survey)
+                yield joblib.delayed(fit_and_predict)(model.estimator, seed, rows, points, classes, wanted, config)
+
+        fits: Any = joblib.Parallel()(call for one in each for call in calls(*one))
+        lacks_a_class = [classes is not None and len(set(d.y[d.weights > 0])) < len(classes) for _, d, _ in each]
+        for (output, converged), lacks in zip(fits, np.repeat(lacks_a_class, len(self.models)), strict=True):
+            yield output, (Status.MISSING_CLASS if lacks else Status.CONVERGED if converged else Status.MAX_STEPS).code
+
+    def _in_turn(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int]]:
+        """The same for a model that holds estimators, such as `Tuned`."""
+        for (seed, data, x_test), model in itertools.product(each, self.models):
+            params, info = adopt.train(
+                model, self.survey.dtype, jax.random.wrap_key_data(seed, impl="threefry2x32"), *data
+            )
+            output = adopt.apply(model, self.survey.dtype, params, np.concatenate([data.x, x_test]))
+            yield np.asarray(output), int(info.status)
+
+
+def _wanted(model: Estimator, survey: Survey) -> Wanted:
+    """A fold's probabilities go back to the user. But `SVC` gets its own from another fit than its votes."""
+    if not survey.counts_votes:
+        return "best"
+    if survey.splits is None or not hasattr(model.estimator, "predict_proba"):
+        return "votes"
+    settings = model.estimator.get_params().items()
+    return "votes" if any(name.endswith("probability") and value is True for name, value in settings) else "best"
 
 
 def _train_error(loss: Any, outputs: Any, y: Any, weights: Any) -> Array:
-    def one_fit(output: Array, y: Array, weights: Array) -> Array:
-        return mean_loss(loss(output, y), weights)
-
-    return jax.vmap(jax.vmap(one_fit, (0, None, None)))(outputs, y, weights)
+    return jax.vmap(jax.vmap(functools.partial(error_of, loss), (0, None, None)))(outputs, y, weights)
 
 
 @fast_path(Estimator, sweeps=("_held",), for_any_source=True)
-def estimator_fitters(models: Sequence[Estimator], survey: Survey) -> Iterator[Fitter]:
-    probabilities = models[0].is_classifier and survey.needs_probabilities
-    if probabilities and (lacking := [model for model in models if not hasattr(model.estimator, "predict_proba")]):
-        raise ValueError(f"This loss needs predict_proba, which {lacking[0].name} lacks. Use loss='zero_one'.")
-    yield HostFits([model.estimator for model in models], survey, probabilities)
+def estimator_fitters(models: Sequence[Any], survey: Survey) -> Iterator[Fitter]:
+    for model in models:
+        check_outputs(model, getattr(survey.loss, "name", ""))
+    yield HostFits(list(models), survey)

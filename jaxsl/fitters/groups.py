@@ -13,15 +13,18 @@ import numpy as np
 import jaxsl.fitters
 from jaxsl.core.lazy import LazyList
 from jaxsl.core.stacks import alike, grouped
-from jaxsl.core.trees import is_traceable, runs_on_host, signature
+from jaxsl.core.trees import is_traceable, replace, runs_on_host, signature
 from jaxsl.core.users_code import is_builtin
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.buckets import padded_by_bucket
 from jaxsl.fitters.descent import descent_fitters, runs_by_descent, without_limit
+from jaxsl.fitters.estimators import estimator_fitters
 from jaxsl.fitters.padding import basis_size, padded, without_basis_size
+from jaxsl.fitters.pipelines import BehindFixedSteps, behind_learnt_steps, shared_steps, taken_apart
 from jaxsl.fitters.plain import Plain
 from jaxsl.fitters.table import FAST_PATHS, FastPath
 from jaxsl.models.base import Model
+from jaxsl.models.pipeline import Pipeline
 
 for _module in pkgutil.iter_modules(jaxsl.fitters.__path__, "jaxsl.fitters."):  # each enters its fast paths
     importlib.import_module(_module.name)
@@ -37,6 +40,44 @@ class CellGroup(NamedTuple):
 
 def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True) -> list[CellGroup]:
     """Groups as large as the fast paths can sweep. The cells that none serves are grouped as `vmap` allows."""
+    is_pipeline = [type(model) is Pipeline and not runs_on_host(model) for model in models]
+    if not any(is_pipeline):
+        return _groups(models, survey, fast_paths)
+    others = [i for i, flag in enumerate(is_pipeline) if not flag]
+    found = [(others, group) for group in _groups([models[i] for i in others], survey, fast_paths)]
+    pipelines = [i for i, flag in enumerate(is_pipeline) if flag]
+    keys = (shared_steps(models[i], pads=survey.extra != "coefficients") for i in pipelines)
+    for indices in grouped(keys, pipelines, most=len(models)):
+        found += [(indices, group) for group in _pipeline_groups([models[i] for i in indices], survey, fast_paths)]
+    return [CellGroup([indices[i] for i in places], fitters) for indices, (places, fitters) in found]
+
+
+def _pipeline_groups(family: list[Any], survey: Survey, fast_paths: bool) -> list[CellGroup]:
+    """The fitters of the models that they end in, behind the steps that the pipelines share."""
+    fixed, learnt, models, inner = taken_apart(family, survey)
+    if not learnt.steps:
+        groups = _groups(models, inner, fast_paths)
+    else:
+        groups, whole = [], [replace(learnt, model=model) for model in models]
+        # What can be traced through learnt steps is grouped by the last model, and the rest as whole pipelines.
+        for indices in grouped(map(_sweep_key, models)):
+            members = [whole[i] for i in indices]
+            fast = LazyList(
+                behind_learnt_steps(members, inner, functools.partial(_fast_fitters, fast_paths=fast_paths))
+            )
+            if fast:
+                plain = _plain_fitter([padded(model, inner) for model in members], inner)
+                groups.append(CellGroup(indices, LazyList(itertools.chain(fast, plain))))
+        rest = sorted(set(range(len(models))) - {i for group in groups for i in group.cell_indices})
+        for places, fitters in _groups([whole[i] for i in rest], inner, fast_paths):
+            groups.append(CellGroup([rest[i] for i in places], fitters))
+    if not fixed.steps:
+        return groups
+    wrap = functools.partial(BehindFixedSteps, fixed, inner.x if survey.pooled else None)
+    return [CellGroup(indices, LazyList(map(wrap, fitters))) for indices, fitters in groups]
+
+
+def _groups(models: Sequence[Model], survey: Survey, fast_paths: bool) -> list[CellGroup]:
     groups, unserved, bucketed = [], [], padded_by_bucket(models, survey)
     waiting = grouped(map(_sweep_key, bucketed if survey.unpadded_inputs else models))
     while waiting:
@@ -58,16 +99,21 @@ def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True
 def count_programs(models: Sequence[Model]) -> int:
     """The fewest compiled programs that these models need for one source."""
 
-    def program(model: Model) -> Hashable:
+    def program(model: Any) -> Hashable:
+        if type(model) is Pipeline:
+            return shared_steps(model), program(model.model)
         return _sweep_key(model)[0] if basis_size(model) is None else without_basis_size(model)
 
     return len({None if runs_on_host(model) else program(model) for model in models})
 
 
 def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
-    if runs_by_descent(models[0]):
-        yield from descent_fitters(models, survey)
-    elif (entry := FAST_PATHS.get(type(models[0]))) and (fast_paths or entry.for_any_source):
+    entry = FAST_PATHS.get(type(models[0]))
+    if runs_on_host(models[0]):
+        yield from estimator_fitters(models, survey)
+    elif runs_by_descent(models[0]):
+        yield from () if survey.extra else descent_fitters(models, survey)
+    elif entry and (fast_paths or entry.for_any_source) and survey.extra in (None, *entry.extras):
         yield from _float32_first(entry, models, survey) if survey.dtype == "float32" else entry.fitters(models, survey)
 
 

@@ -39,7 +39,7 @@ class KernelPath(OneFit):
         return Cells(outputs, jnp.int32(0), accepted)
 
 
-@fast_path(KernelRidge, sweeps=("l2",))
+@fast_path(KernelRidge, sweeps=("l2",), extras=("noise",))
 def kernel_fitters(models: Sequence[KernelRidge], survey: Survey) -> Iterator[Fitter]:
     l2 = np.array([model.l2 for model in models], float)
     if len(l2) >= 3 and l2.min() > 0:

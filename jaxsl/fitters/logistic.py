@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -112,7 +112,7 @@ class FullNewton(Fitter):
 
             fitted = output(columns)
             predictions = fitted if self.test_columns is None else output(self.test_columns)
-            return Fits(predictions, mean_loss(self.loss(fitted, y), weights), status, accepted)
+            return Fits(predictions, error_of(self.loss, fitted, y, weights), status, accepted)
 
         fits = jax.vmap(fit_cell)(self.l2, jnp.arange(len(self.l2)))
         accepted = fits.accepted.all() & self.well_conditioned(problem)

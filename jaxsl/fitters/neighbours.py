@@ -108,7 +108,7 @@ class Counted(OneFit):
     k: Float[Any, " cells"]
 
     def __call__(self, sets: TrainingSets) -> Fits:
-        return in_turn_on_cpu(lambda key, data: self._fit_one(key, data, self.x_test), sets.keys, sets.arrays())
+        return in_turn_on_cpu(lambda key, data: self.fit_one(key, data, self.x_test), sets.keys, sets.arrays())
 
     def _squared_distances(self, points: Array, data: TrainingSet) -> Float[Array, "points n"]:
         if points.shape[1] < _COLUMNS_FOR_A_PRODUCT:
@@ -157,7 +157,7 @@ def _count_lower(levels: Int[Array, "points n"]) -> Int[Array, "points n"]:
     return cpu_barrier(count(blocks[0]) if turns == 1 else functools.reduce(jnp.add, jax.lax.map(count, blocks)))
 
 
-@fast_path(NearestNeighbors, sweeps=("k",))
+@fast_path(NearestNeighbors, sweeps=("k",), extras=("noise",))
 def neighbours_fitters(models: Sequence[NearestNeighbors], survey: Survey) -> Iterator[Fitter]:
     k, (n_pool, n) = np.array([model.k for model in models], float), (len(survey.x), survey.n_rows)
     fields: dict[str, Any] = dict(model=replace(models[0], k=1), k=k)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of
 from jaxsl.fitters.base import Fits, Fitter, Survey
+from jaxsl.fitters.noise import integrated
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.sources.base import TrainingSet
 
@@ -30,6 +31,8 @@ class OneFit(Fitter):
     """`x` and `y`, if the training sets are taken as weights on these rows."""
     loss: Callable[[Array, Array], Array]
     may_pad: bool
+    noise_sd: Any
+    """If given, the label noise is integrated."""
 
     @abc.abstractmethod
     def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Float[Array, "points d"]) -> Cells:
@@ -37,22 +40,35 @@ class OneFit(Fitter):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         if (pool := self.pool) is None:
-            return sets.map(self._fit_one, self.x_test, self.may_pad)
-        return jax.vmap(lambda key, weights: self._fit_one(key, TrainingSet(*pool, weights), self.x_test))(
+            return sets.map(self.fit_one, self.x_test, self.may_pad)
+        return jax.vmap(lambda key, weights: self.fit_one(key, TrainingSet(*pool, weights), self.x_test))(
             sets.keys, sets.pool_weights()
         )
 
-    def _fit_one(self, key: PRNGKeyArray, data: TrainingSet, x_test: Array | None) -> Fits:
+    def fit_one(self, key: PRNGKeyArray, data: TrainingSet, x_test: Array | None) -> Fits:
         n = len(data.y)
-        found = self.fit_cells(key, data, data.x if x_test is None else jnp.concatenate([data.x, x_test]))
+        points = data.x if x_test is None else jnp.concatenate([data.x, x_test])
+        if self.noise_sd is not None:
+            return self._integrated(key, data, points)
+        found = self.fit_cells(key, data, points)
         tested = slice(0 if x_test is None else n, None)
-        errors = jax.vmap(lambda fitted: mean_loss(self.loss(fitted, data.y), data.weights))(found.outputs[:, :n])
+        errors = jax.vmap(lambda fitted: error_of(self.loss, fitted, data.y, data.weights))(found.outputs[:, :n])
         extras = {} if found.diversity is None else {"diversity": found.diversity[:, tested]}
         status = jnp.broadcast_to(found.status, errors.shape)
         return Fits(found.outputs[:, tested], errors, status, jnp.asarray(found.accepted), extras)
+
+    def _integrated(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Fits:
+        def predict(y: Array) -> tuple[Array, Any]:
+            cells = self.fit_cells(key, data._replace(y=y), points)
+            return cells.outputs, (cells.status, cells.accepted)
+
+        found, (status, accepted) = integrated(predict, data, self.noise_sd)
+        status = jnp.broadcast_to(status, found.train_error.shape)
+        return Fits(found.mean, found.train_error, status, accepted, {"noise_variance": found.variance})
 
 
 def fields_for(survey: Survey, pooled: bool = False, may_pad: bool = True) -> dict[str, Any]:
     """Those of `OneFit`. Only a model to which a weight of 2 is the row twice may be `pooled`."""
     x_test = None if pooled and survey.x_test is survey.x else survey.x_test
-    return dict(x_test=x_test, pool=(survey.x, survey.y) if pooled else None, loss=survey.loss, may_pad=may_pad)
+    pool = (survey.x, survey.y) if pooled else None
+    return dict(x_test=x_test, pool=pool, loss=survey.loss, may_pad=may_pad, noise_sd=survey.noise_sd)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.trees import replace, signature
+from jaxsl.core.trees import replace, runs_on_host, signature
 from jaxsl.core.users_code import is_builtin, library_name, users_code
 from jaxsl.fitters.base import Survey
 from jaxsl.models import traits
@@ -24,12 +24,13 @@ from jaxsl.models.linear.bases import Basis
 from jaxsl.models.linear.padded_bases import SIZE_FIELDS, padded_basis, padded_inputs
 from jaxsl.models.mlp import MLP, PaddedMLP
 from jaxsl.models.neighbours import NearestNeighbors
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.tree import Tree
 from jaxsl.solvers.descent import SGD, GradientDescent, PaddedSGD
 
 
 def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
-    if n_rows < traits.least_rows(model):
+    if n_rows < traits.least_rows(model) or runs_on_host(model):
         return False
     if type(model) is Bagging and model.scheme == "subsample" and n_rows > 1:
         n_rows, padded_rows = n_rows // 2, padded_rows // 2
@@ -57,7 +58,7 @@ def hashes_rows(model: Any) -> bool:
 
 
 def takes_padded_columns(model: Any) -> bool:
-    if not is_builtin(type(model)) or hashes_rows(model):
+    if not is_builtin(type(model)) or hashes_rows(model) or isinstance(model, Pipeline):
         return False
     if isinstance(model, Composite):
         return all(map(takes_padded_columns, model.parts))

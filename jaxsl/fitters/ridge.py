@@ -10,16 +10,22 @@ random. `standardize` needs a free intercept. The files named here give each fit
 | more coefficients than rows | `ridge_dual.py` |
 | of polynomials in one input, on a GPU | `ridge_chebyshev.py`, then the last row |
 | any | `ridge_primal.py` |
+
+Folds under another loss get `other_losses.py`. The extras come from `coefficients.py` and `ridge_noise.py`.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from jaxsl.fitters.base import Fitter, Survey
+from jaxsl.fitters.coefficients import normal_equations
 from jaxsl.fitters.lasso import lasso_fitters
+from jaxsl.fitters.other_losses import rescored
 from jaxsl.fitters.ridge_chebyshev import chebyshev_fitter
 from jaxsl.fitters.ridge_dual import dual_fitter
 from jaxsl.fitters.ridge_folds import fold_grams_fitter
 from jaxsl.fitters.ridge_leverage import leverage_fitter
+from jaxsl.fitters.ridge_noise import noise_fitter
 from jaxsl.fitters.ridge_primal import Sweep, primal_fitters
 from jaxsl.fitters.shared_frame import shares_a_frame
 from jaxsl.fitters.table import fast_path
@@ -27,13 +33,18 @@ from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.linear_regression import LinearRegression
 
 
-@fast_path(LinearRegression, sweeps=("l2", "l1", "basis.degree"))
+@fast_path(LinearRegression, sweeps=("l2", "l1", "basis.degree"), extras=("coefficients", "noise"))
 def ridge_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
     if not survey.squares_errors:
+        yield from rescored(functools.partial(ridge_fitters, models), survey)
         return
     if models[0].is_lasso:
         yield from lasso_fitters(models, survey)
     if models[0].solver is not None or not shares_a_frame(models[0]):
+        return
+    if survey.extra:
+        sweep = Sweep(models, survey._replace(dtype="float64"))
+        yield from filter(None, [noise_fitter(sweep) if survey.extra == "noise" else normal_equations(models, survey)])
         return
     if (splits := survey.splits) is not None and (
         for_folds := leverage_fitter(models, survey, splits) or fold_grams_fitter(models, survey, splits)

@@ -52,10 +52,15 @@ class _Primal(Fitter):
         x, y, weights = sets.arrays() if self.pool_grams is None else (None, None, sets.pool_weights())
         theta, rss, condition = self.solve(x, y, weights.astype(self.l2.dtype))
         theta = theta.reshape(len(weights), -1, theta.shape[-1])[:, self.place_of_cell].astype(float)
-        if self.design.model.intercept:  # the first column is constant, and gives `y_centre` back
-            theta = theta + jnp.eye(1, theta.shape[-1])[None] * (self.y_centre / self.design.mix[0, 0])
         train_error = rss.reshape(len(weights), -1)[:, self.place_of_cell] / weights.sum(axis=1, keepdims=True)
-        return Fits(theta, train_error, jnp.zeros(train_error.shape, jnp.int32), condition <= self.max_condition)
+        status = jnp.zeros(train_error.shape, jnp.int32)
+        return Fits(self.with_y_centre(theta), train_error, status, condition <= self.max_condition)
+
+    def with_y_centre(self, theta: Float[Array, "sets cells q"]) -> Float[Array, "sets cells q"]:
+        """The first column is constant, and gives back what was subtracted from `y`."""
+        if not self.design.model.intercept:
+            return theta
+        return theta + jnp.eye(1, theta.shape[-1])[None] * (self.y_centre / self.design.mix[0, 0])
 
     @abc.abstractmethod
     def solve(self, x: Any, y: Any, weights: Array) -> Solutions: ...

@@ -4,8 +4,9 @@ Each form is computed only if a fitter asks for it, so one that reads the pool n
 """
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from jaxsl.sources.folds import UNUSED, Splits, training_rows
 
 FitOne = Callable[[PRNGKeyArray, TrainingSet, Array], Any]
 """`fit_one(key, data, x_test)`, for one training set."""
+OneSet = tuple[np.ndarray, TrainingSet, np.ndarray]
+"""In NumPy: the words of its key, its rows, and its test points."""
 
 
 @dataclass
@@ -38,6 +41,18 @@ class TrainingSets(abc.ABC):
     def map(self, fit_one: FitOne, x_test: Any, may_pad: bool = True) -> Any:
         """`fit_one` of each set, stacked. A fold gets its own rows of `x_test`, and padding only if `may_pad`."""
         return jax.vmap(fit_one, (0, 0, None))(self.keys, self.arrays(), x_test)
+
+    def one_by_one(self, x_test: np.ndarray) -> Iterator[OneSet]:
+        """For a fitter on the host. A fold has no padding among its training rows."""
+        seeds, data = jax.device_get((jax.random.key_data(self.keys), self.arrays()))
+        return ((seed, TrainingSet(*rows), x_test) for seed, *rows in zip(seeds, *data, strict=True))
+
+    def with_inputs(self, transform: Callable[[Array], Array], pool_x: Any) -> "TrainingSets":
+        """The same sets with each row's inputs transformed. `pool_x` is the pool's, if that has been done already."""
+        if pool_x is not None and isinstance(self, Resamples | Folds):
+            return dataclasses.replace(self, pool=self.pool._replace(x=pool_x))
+        data = self.arrays()
+        return DrawnSets(self.keys, data._replace(x=jax.vmap(transform)(data.x)))
 
 
 @dataclass
@@ -102,6 +117,12 @@ class Folds(TrainingSets):
             return jax.lax.switch((self.splits.trains(one[1]).sum() > np.array(self.sizes)).sum(), branches, *one)
 
         return jax.lax.map(fit_at_its_size, each)  # under vmap, every fold would run every branch
+
+    def one_by_one(self, x_test: np.ndarray) -> Iterator[OneSet]:
+        for seed, fold in zip(np.asarray(jax.random.key_data(self.keys)), self.folds, strict=True):
+            rows, held = np.flatnonzero(self.splits.trains(fold)), self.splits.held[fold]
+            held = np.where(held == UNUSED, held[0], held)
+            yield seed, TrainingSet(*(np.asarray(column)[rows] for column in self.pool)), x_test[held]
 
     def held_out(self) -> tuple[Int[Array, "sets most"], Float[Array, "sets most"]]:
         """The rows that each fold is scored on, and their weights. Padding repeats a row at weight 0."""

@@ -7,9 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import check_shape, mean_loss, training_arrays
-from jaxsl.core.trees import cast, replace
+from jaxsl.core.arrays import check_shape, error_of, training_arrays
+from jaxsl.core.trees import cast, own_method, replace
 from jaxsl.models.base import Model
+from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Info, Status
 
 
@@ -53,6 +54,9 @@ class _Adopted(Model):
     def apply(self, params: PyTree, x: Array) -> Array:
         return self.inner.apply(params, x)
 
+    def describe(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        return own(params, x, y, weights) if (own := own_method(self.inner, "describe")) else {}
+
     def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
         return self.inner.init(key, x)
 
@@ -76,10 +80,7 @@ def as_model(model: Any) -> Model:
     if isinstance(model, eqx.Module) and trains and hasattr(model, "apply"):
         return _Adopted(model)
     if hasattr(model, "get_params"):
-        raise ValueError(
-            f"{type(model).__name__} is a scikit-learn estimator, which only bias_variance and variance_sources take. "
-            "Use a jaxsl model here, or scikit-learn's own tools."
-        )
+        return adopt_estimators(model)
     raise ValueError(
         "model must be an equinox.Module with apply and train methods, or with apply, init and loss; "
         f"got {type(model).__name__}."
@@ -123,7 +124,7 @@ def train_and_predict(
     """One fit to `(x, y, weights)`: its predictions, its training error and its status."""
     x, y, weights = data
     params, info = train(model, dtype, key, x, y, weights)
-    train_error = mean_loss(loss(apply(model, dtype, params, x), y), weights)
+    train_error = error_of(loss, apply(model, dtype, params, x), y, weights)
     return apply(model, dtype, params, x_test), train_error, info.status
 
 

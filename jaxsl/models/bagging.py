@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, whole
-from jaxsl.core.trees import replace
+from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import count_classes, membership
@@ -60,6 +60,9 @@ class Bagging(Composite):
     def complexity(self) -> float | None:
         return traits.complexity(self.model)
 
+    def why_not_linear_in_y(self) -> str | None:
+        return traits.why_not_linear_in_y(self.model)
+
     def least_rows(self) -> int:
         return traits.least_rows(self.model) * (2 if self.scheme == "subsample" else 1)
 
@@ -84,7 +87,11 @@ class Bagging(Composite):
             status = jnp.where(info.status == Status.MISSING_CLASS.code, 0, info.status)
             return params, Status.MISSING_CLASS.where(lacks_a_class, status), jnp.asarray(info.steps)
 
-        return self._each_member(train, jnp.arange(self.members, dtype=jnp.uint32), len(data.y))
+        members = jnp.arange(self.members, dtype=jnp.uint32)
+        if runs_on_host(model):  # fitted estimators cannot be stacked
+            params, statuses, steps = zip(*map(train, members), strict=True)
+            return list(params), jnp.stack(statuses), jnp.stack(steps)
+        return self._each_member(train, members, len(data.y))
 
     def apply(self, params: PyTree, x: Array) -> Array:
         mean = self.member_predictions(params, input_matrix(x)).mean(axis=0)
@@ -97,6 +104,8 @@ class Bagging(Composite):
             output = adopt.apply(self.model, self.dtype or x.dtype.name, member[1], x).astype(x.dtype)
             return jnp.exp(output) if self.is_classifier else output
 
+        if runs_on_host(self.model):
+            return jnp.stack([predict((x, member)) for member in params])
         longest = max([len(x), *(leaf.shape[1] for leaf in jax.tree.leaves(params) if leaf.ndim > 1)])
         return self._each_member(predict, (jnp.arange(self.members), params), longest)
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
-from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
+from jaxsl.core.arrays import input_matrix, mean_loss, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_count, count
 from jaxsl.models.linear.base import ROUNDING
 from jaxsl.models.task import EitherTask
 from jaxsl.solvers import subsets
-from jaxsl.solvers.least_squares import Coordinates, least_squares
+from jaxsl.solvers.least_squares import Coordinates, least_squares, orthonormaliser
 from jaxsl.solvers.status import Info
 
 MOST_COLUMNS = 22
@@ -118,4 +118,22 @@ class BestSubset(EitherTask):
         coef, intercept = params.slope.T, params.level - params.centre @ params.slope
         if len(coef) <= 2:  # two classes have one score, the second's lead
             coef, intercept = (part[1] - part[0] if self.is_classifier else part[0] for part in (coef, intercept))
-        return {"coef": coef, "intercept": intercept, "chosen": params.chosen}
+        found = {"coef": coef, "intercept": intercept, "chosen": params.chosen}
+        return found if self.is_classifier else found | self._naive_stderr(params, *training_arrays(x, y, weights))
+
+    def used_degrees_of_freedom(self, n_coefficients: int) -> Any:
+        return self.size + 1
+
+    def _naive_stderr(self, params: SubsetParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        """Those of least squares on the chosen columns, as if they had been fixed beforehand. NaN for the others."""
+        (_, d), size = x.shape, params.chosen.sum()
+        columns, ones = Centred.of(x, y[:, None], weights).columns * params.chosen[None], jnp.ones(d, x.dtype)
+        rounding = 2 * jnp.finfo(x.dtype).eps * jnp.abs(params.centre)
+        root, live = orthonormaliser(columns, weights, Coordinates(ones, ones), rounding, n_padding=d - size)
+        spare = weights.sum() - size - 1
+        variance = mean_loss((self.apply(params, x) - y) ** 2, weights) * weights.sum() / spare
+        variance = jnp.where((live.sum() == size) & (spare > 0), variance, jnp.nan)
+        return {
+            "coef_stderr": jnp.where(params.chosen, jnp.sqrt(variance * (root**2).sum(axis=1)), jnp.nan),
+            "intercept_stderr": jnp.sqrt(variance * (1 / weights.sum() + ((params.centre @ root) ** 2).sum())),
+        }

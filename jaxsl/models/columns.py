@@ -9,9 +9,10 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.models import adopt, traits
+from jaxsl.models import adopt
 from jaxsl.models.base import Model
-from jaxsl.models.composite import Composite
+from jaxsl.models.composite import Composite, holds
+from jaxsl.models.steps import OneHot
 from jaxsl.solvers.status import Info
 
 
@@ -30,16 +31,24 @@ class OnColumns(Composite):
         return replace(self, model=parts[0])
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        if traits.categorical_columns(self.model, schema):
+        if holds(self.model, _names_columns):
             raise ValueError(
                 f"This {self.model.name} names particular columns, so it cannot be fitted to subsets of them. "
-                "Encode those columns as numbers, and name none."
+                "Encode those columns as numbers, or with a OneHot that lists none."
             )
-        schema.refuse_text()
-        return super().bind(Schema(None, (None,) * len(self.columns)), x[:, self.columns], n_classes, dtype)
+        chosen = schema.select(np.asarray(self.columns).tolist())
+        # Without their names, numeric subsets of one size share a program.
+        nameless = chosen if any(chosen.levels) else Schema(None, chosen.levels, chosen.declared)
+        return super().bind(nameless, x[:, self.columns], n_classes, dtype)
 
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None) -> tuple[PyTree, Info]:
         return adopt.train(self.model, self.dtype, key, jnp.asarray(x)[:, self.columns], y, weights)
 
     def apply(self, params: PyTree, x: Array) -> Array:
         return adopt.apply(self.model, self.dtype, params, jnp.asarray(x)[:, self.columns])
+
+
+def _names_columns(model: Model) -> bool:
+    if isinstance(model, OneHot):
+        return bool(model.columns)
+    return bool(getattr(model, "categorical", ())) or hasattr(model, "network")

@@ -1,6 +1,7 @@
 """The base of a model that holds other models."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -10,6 +11,11 @@ from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models import traits
 from jaxsl.models.base import Model
+
+
+def holds(model: Model, test: Callable[[Model], bool]) -> bool:
+    """Whether the model, or any within it, passes the test."""
+    return test(model) or (isinstance(model, Composite) and any(holds(part, test) for part in model.parts))
 
 
 class Composite(Model):
@@ -54,6 +60,9 @@ class Composite(Model):
 
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return {column: levels for part in self.parts for column, levels in traits.levels_by_column(part).items()}
+
+    def takes_gaps(self) -> bool:
+        return all(map(traits.takes_gaps, self.parts))
 
     def check_labels(self, labels: tuple[Any, ...] | None) -> None:
         for part in self.parts:

@@ -1,16 +1,22 @@
-"""scikit-learn estimators as the models of a study. They are fitted on the host, to the usual training sets."""
+"""scikit-learn estimators as models. They run on the host, so their `train` and `apply` need concrete arrays."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.core.checks import is_traced
 from jaxsl.core.data import Schema
-from jaxsl.core.trees import OnHost, replace
+from jaxsl.core.trees import OnHost, replace, runs_on_host
 from jaxsl.models.base import Model
+from jaxsl.models.composite import Composite
+from jaxsl.models.estimator_fit import Wanted, fit_one, outputs_of
 from jaxsl.models.estimator_parts import cloned, seeded_parameters
+from jaxsl.solvers.status import Info, Status
 
 _AS_GIVEN = ...
 
@@ -23,12 +29,17 @@ class _Held:
 
 
 class Estimator(Model, OnHost):
-    """Only `fitters/estimators.py` can fit it."""
-
     _held: _Held | None
     parameters: dict[str, Any]
     """What a grid can set. The estimator's own values are not copied here, or a float would turn 2 into 2.0."""
     _classifies: bool = eqx.field(static=True)
+    schema: Schema | None = eqx.field(default=None, static=True, repr=False)
+    """Once bound, how to give the rows back their names, types and text."""
+    labels: tuple[Any, ...] | None = eqx.field(default=None, static=True, repr=False)
+    """The labels that the estimator is given for `y = 0..K-1`."""
+
+    heeds_weights = True  # rows of weight 0 are not handed over
+    narrows_inputs: ClassVar[bool] = True
 
     @property
     def estimator(self) -> Any:
@@ -42,18 +53,66 @@ class Estimator(Model, OnHost):
     def is_classifier(self) -> bool:
         return self._classifies
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError(
-            f"{self.name} is a scikit-learn estimator, which only a study can fit. For one fit, call its own fit "
-            "method on the training set from jaxsl.replay(source, replicate, seed=...)."
-        )
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.labels is None else len(self.labels)
 
-    train = apply = _refuse
+    def with_classes(self, n_classes: int | None) -> Self:
+        return self if n_classes == self.n_classes else replace(self, labels=tuple(range(n_classes or 0)))
+
+    def takes_gaps(self) -> bool:
+        return True
+
+    def why_not_linear_in_y(self) -> str:
+        return "nothing shows that a scikit-learn estimator is"
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        schema.refuse_text()
         estimator, chosen = cloned([self.estimator, {k: v for k, v in self.parameters.items() if v is not _AS_GIVEN}])
-        return replace(self, _held=_Held(estimator.set_params(**chosen)), parameters={})
+        bound = replace(self, _held=_Held(estimator.set_params(**chosen)), parameters={}, schema=schema)
+        return bound.with_classes(n_classes) if self.is_classifier else bound
+
+    def inputs(self, x: Any) -> Any:
+        """Coded rows as the estimator receives them."""
+        return np.array(x) if self.schema is None else self.schema.decoded(np.array(x))
+
+    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[_Held, Info]:
+        from sklearn import get_config
+
+        if is_traced((key, x, y, weights)):
+            raise ValueError(f"{self.name} is a scikit-learn estimator, so it cannot run under jit, vmap or grad.")
+        weights = np.ones(len(y)) if weights is None else np.asarray(weights)
+        x, y, weights = (np.asarray(part)[weights > 0] for part in (x, y, weights))
+        seed, classes = np.asarray(jax.random.key_data(key)), None if self.labels is None else np.array(self.labels)
+        fitted, converged = fit_one(self.estimator, seed, (self.inputs(x), y, weights), classes, get_config())
+        lacks_a_class = classes is not None and len(np.unique(y)) < len(classes)
+        status = Status.MISSING_CLASS if lacks_a_class else Status.CONVERGED if converged else Status.MAX_STEPS
+        return _Held(fitted), Info(status.code)
+
+    def apply(self, params: _Held, x: Array) -> Any:
+        return self.outputs(params, self.inputs(x))
+
+    def outputs(self, params: _Held, X: Any, wanted: Wanted = "best") -> np.ndarray:
+        """Those of `apply`, for rows in the user's own form."""
+        return outputs_of(params.estimator, X, None if self.labels is None else np.array(self.labels), wanted)
+
+
+def with_labels(model: Any, labels: tuple[Any, ...] | None) -> Any:
+    """A bound model whose estimators see the user's own labels, which their `class_weight` may name."""
+    if labels is None or not runs_on_host(model):
+        return model
+    if isinstance(model, Composite):
+        return model.with_parts(tuple(with_labels(part, labels) for part in model.parts))
+    return replace(model, labels=labels) if isinstance(model, Estimator) else model
+
+
+def check_outputs(model: Any, loss_name: str) -> None:
+    """Raise if the loss needs probabilities, or a ranking, that an estimator within the model does not give."""
+    for part in model.parts if isinstance(model, Composite) else ():
+        check_outputs(part, loss_name)
+    if isinstance(model, Estimator) and model.is_classifier and loss_name != "zero_one":
+        methods = ["predict_proba", *["decision_function"] * (loss_name == "auc")]
+        if not any(hasattr(model.estimator, method) for method in methods):
+            raise ValueError(f"This loss needs predict_proba, which {model.name} lacks. Use loss='zero_one'.")
 
 
 def adopt_estimators(model: Any) -> Any:

@@ -1,10 +1,11 @@
 """One fit of a scikit-learn estimator. joblib's workers import this module, so it must not import JAX."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -32,30 +33,72 @@ def _own_process_state(seeds: np.random.SeedSequence, config: dict[str, Any]) ->
             np.random.set_state(before)
 
 
+Wanted = Literal["votes", "best"]
+"""`votes` are the classes that `predict` gives. `best` are the finest scores that the estimator has."""
+
+
+class Fitted(NamedTuple):
+    estimator: Any
+    """Or the only class of a training set, since many estimators refuse one."""
+    takes_arrays: bool = False
+
+
+def fit_one(
+    estimator: Any, seed: np.ndarray, data: tuple[Any, ...], classes: np.ndarray | None, config: dict[str, Any]
+) -> tuple[Fitted, bool]:
+    """A fitted clone, and whether it converged."""
+    with _own_process_state(seeds := np.random.SeedSequence(seed.tolist()), config):
+        return _fitted(estimator, seeds, data, classes)
+
+
 def fit_and_predict(
     estimator: Any,
     seed: np.ndarray,
-    data: tuple[np.ndarray, np.ndarray, np.ndarray],
-    x_test: np.ndarray,
+    data: tuple[Any, ...],
+    points: Any,
     classes: np.ndarray | None,
-    probabilities: bool,
+    wanted: Wanted,
     config: dict[str, Any],
 ) -> tuple[np.ndarray, bool]:
-    """What `apply` would give for the training rows and then the test points, and whether the fit converged."""
-    x, y, weights = data
-    points, seeds = np.concatenate([x, x_test]), np.random.SeedSequence(seed.tolist())
-    if classes is not None and len(present := np.unique(y[weights > 0])) == 1:  # many estimators refuse one class
-        return _by_class(np.ones((len(points), 1)), classes[present], classes), True
+    """What `apply` would give at the points, and whether the fit converged."""
+    with _own_process_state(seeds := np.random.SeedSequence(seed.tolist()), config):
+        fitted, converged = _fitted(estimator, seeds, data, classes)
+        return outputs_of(fitted, points, classes, wanted), converged
 
-    with _own_process_state(seeds, config):
-        fitted, converged = _fit(estimator, seeds, x.copy(), y.copy() if classes is None else classes[y], weights)
-        if classes is None:
-            output = np.asarray(fitted.predict(points), float).reshape(len(points))
-        elif probabilities:
-            output = _by_class(fitted.predict_proba(points), fitted.classes_, classes)
-        else:
-            output = np.where(np.reshape(fitted.predict(points), (-1, 1)) == classes[None], 0, -np.inf)
-    return output, converged
+
+def outputs_of(fitted: Fitted, X: Any, classes: np.ndarray | None, wanted: Wanted) -> np.ndarray:
+    """Predictions, or log-probabilities."""
+    estimator, X = fitted.estimator, np.asarray(X, float) if fitted.takes_arrays else X
+    if classes is None:
+        return np.asarray(estimator.predict(X), float).reshape(len(X))
+    if isinstance(estimator, np.ndarray):
+        return _by_class(np.ones((len(X), 1)), estimator, classes)
+    if wanted == "best" and hasattr(estimator, "predict_proba"):
+        return _by_class(estimator.predict_proba(X), estimator.classes_, classes)
+    if wanted == "best" and len(classes) == 2 and hasattr(estimator, "decision_function"):
+        return -np.logaddexp(0, np.outer(estimator.decision_function(X), [1, -1]))  # they only rank the rows
+    return np.where(np.reshape(estimator.predict(X), (-1, 1)) == classes[None], 0, -np.inf)
+
+
+def _fitted(
+    estimator: Any, seeds: np.random.SeedSequence, data: tuple[Any, ...], classes: np.ndarray | None
+) -> tuple[Fitted, bool]:
+    X, y, weights = data
+    if classes is not None and len(present := np.unique(y[weights > 0])) == 1:
+        return Fitted(classes[present]), True
+    y = y.copy() if classes is None else classes[y]
+    try:
+        fitted, converged = _fit(estimator, seeds, copy.deepcopy(X), y, weights)
+    except Exception as error:
+        if not hasattr(X, "columns"):
+            raise
+        # A user's function in the estimator may index its input as an array, as in `X[:, 0]`.
+        try:
+            fitted, converged = _fit(estimator, seeds, np.array(X, float), y, weights)
+        except Exception:
+            raise error from error.__cause__
+        return Fitted(fitted, takes_arrays=True), converged
+    return Fitted(fitted), converged
 
 
 def _fit(

@@ -58,6 +58,7 @@ class KernelRidge(Model):
 
     narrows_inputs: ClassVar[bool] = True  # and it never does: a kernel matrix is too ill-conditioned for float32
     heeds_weights = True
+    linear_in_y = True
 
     def __check_init__(self) -> None:
         check_real("width", self.width, low=0, strict=True)

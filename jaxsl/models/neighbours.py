@@ -45,6 +45,9 @@ class NearestNeighbors(EitherTask):
     def __check_init__(self) -> None:
         check_count("k", self.k, low=1)
 
+    def why_not_linear_in_y(self) -> str | None:
+        return "it is a classifier" if self.is_classifier else None
+
     def complexity(self) -> float:
         return -float(self.k)
 

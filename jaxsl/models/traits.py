@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxsl.core.data import Schema, encode
+from jaxsl.core.data import Schema, new_level
 from jaxsl.core.lazy import optax
 from jaxsl.core.trees import own_method, replace
+from jaxsl.core.users_code import is_builtin
 from jaxsl.solvers.descent import GradientDescent
 
 ADDED_LATER = {"added_later": True}
@@ -63,7 +64,50 @@ def levels_by_column(model: Any) -> dict[int, tuple[float, ...]]:
 def check_categories(model: Any, x: np.ndarray, name: str, schema: Schema) -> None:
     """Raise if `x` holds a category outside the model's levels. In the pure layer, that gives NaN."""
     for column, levels in levels_by_column(model).items():
-        encode(x[:, column], levels, f"{name} ({schema.label(column)})")
+        if (unknown := ~np.isin(x[:, column], levels) & ~np.isnan(x[:, column])).any():
+            value, text = x[row := np.argmax(unknown), column].item(), schema.texts(column)
+            shown = (text[int(value)], row, schema.levels[column]) if text else (value, row, levels)
+            raise new_level(f"{name} ({schema.label(column)})", *shown)
+
+
+@_unless_the_model_says
+def takes_gaps(model: Any) -> bool:
+    """Whether its inputs may hold NaN."""
+    return False
+
+
+@_unless_the_model_says
+def coefficient_names(model: Any, inputs: Schema) -> tuple[str, ...] | None:
+    """What each entry of a bound model's `coef` multiplies. `None` if only their positions are known."""
+    return tuple(map(inputs.name, range(inputs.width)))
+
+
+@_unless_the_model_says
+def estimates(model: Any, params: PyTree, x: Any, y: Any, weights: Any) -> dict[str, Any]:
+    """In the pure layer: `coef`, and `coef_stderr` if it has them. By default, those of `describe`."""
+    return {name: v for name, v in model.describe(params, x, y, weights).items() if name in ("coef", "coef_stderr")}
+
+
+@_unless_the_model_says
+def used_degrees_of_freedom(model: Any, n_coefficients: int) -> Any:
+    """If its intervals are Student's t, the weight of rows that the fit uses up. `None` if they are Wald's."""
+    return None
+
+
+@_unless_the_model_says
+def why_no_stderr(model: Any) -> str | None:
+    """If its settings rule out standard errors for the coefficients, the reason."""
+    return None
+
+
+@_unless_the_model_says
+def why_not_linear_in_y(model: Any) -> str | None:
+    """`None` if its predictions are `H @ y`, for an `H` that depends only on the inputs, the weights and the key."""
+    if getattr(getattr(model, "inner", model), "linear_in_y", False):
+        return None
+    if is_builtin(type(getattr(model, "inner", model))):
+        return "what it fits depends on y in other ways"
+    return "it does not declare `linear_in_y = True`"
 
 
 @_unless_the_model_says

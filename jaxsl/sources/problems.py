@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.checks import check_covariance, check_real, check_whole, real, whole
+from jaxsl.core.checks import check_covariance, check_real, check_whole, is_traced, real, traced_unless_0, whole
 from jaxsl.core.memory import check_room
+from jaxsl.models.traits import ADDED_LATER
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
-from jaxsl.sources.simulated import Simulated, SimulatedClasses
+from jaxsl.sources.simulated import RelativeNoise, Simulated, SimulatedClasses, no_errors
 
 __all__ = ["fish", "friedman1", "gaussian_classes", "hyperbolas", "linear", "logistic", "poisson", "sine"]
 
@@ -27,15 +28,29 @@ class _UniformInputs(eqx.Module):
 class _GaussianInputs(eqx.Module):
     n_features: int = eqx.field(converter=whole)
     covariance: Any = eqx.field(default=None, converter=real)
+    correlation: float = eqx.field(default=0, converter=traced_unless_0, metadata=ADDED_LATER)
 
     def __check_init__(self) -> None:
         check_whole("n_features", self.n_features, low=1)
         if self.covariance is not None:
             check_covariance("covariance", self.covariance, self.n_features)
+        if type(self.correlation) is not int and not is_traced(self.correlation):
+            if np.ndim(self.correlation) or not isinstance(self.correlation, float) or not abs(self.correlation) < 1:
+                raise ValueError(f"correlation must be a number between -1 and 1, got {self.correlation!r}.")
+            if self.covariance is not None:
+                raise ValueError("correlation and covariance both say how the inputs vary together. Give one of them.")
+
+    @property
+    def matrix(self) -> Any:
+        """The inputs' covariance, or `None` for the identity."""
+        if type(self.correlation) is int:
+            return self.covariance
+        places = np.arange(self.n_features)
+        return self.correlation ** np.abs(places[:, None] - places[None])
 
     def __call__(self, key: PRNGKeyArray, n: int) -> Array:
         x = jax.random.normal(key, (n, self.n_features))
-        return x if self.covariance is None else x @ jnp.linalg.cholesky(jnp.asarray(self.covariance, x.dtype)).T
+        return x if self.matrix is None else x @ jnp.linalg.cholesky(jnp.asarray(self.matrix, x.dtype)).T
 
 
 class _EqualSlopes(eqx.Module):
@@ -46,6 +61,35 @@ class _EqualSlopes(eqx.Module):
 
     def __call__(self, x: Array) -> Array:
         return self.signal * x.sum(axis=1) / x.shape[1] ** 0.5
+
+
+class _Slopes(eqx.Module):
+    coef: Any = eqx.field(converter=real)
+
+    def __check_init__(self) -> None:
+        check_real("coef", self.coef, ndim=1)
+
+    def __call__(self, x: Array) -> Array:
+        return _LinearScore(self.coef, 0.0).score(x)
+
+
+class _NoiseBySnr(RelativeNoise):
+    snr: float = eqx.field(converter=real)
+
+    def __check_init__(self) -> None:
+        check_real("snr", self.snr, low=0, strict=True)
+
+    def sd(self, source: Any) -> Any:
+        coef, matrix = true_coefficients(source), source.inputs.matrix
+        return ((coef @ coef if matrix is None else coef @ matrix @ coef) / self.snr) ** 0.5
+
+
+def true_coefficients(source: Any) -> Any:
+    """The slopes of a built-in problem's mean, log-odds or log-mean, or `None` if it has none."""
+    truth = getattr(source, "truth", getattr(source, "proba", None))
+    if isinstance(truth, _EqualSlopes) and (d := getattr(source.inputs, "n_features", None)):
+        return truth.signal * np.full(d, d**-0.5)
+    return truth.coef * np.ones(np.size(truth.coef)) if isinstance(truth, _Slopes | _LinearScore) else None
 
 
 class _LinearScore(eqx.Module):
@@ -74,6 +118,9 @@ class _PoissonTruth(_LinearScore):
         return jnp.exp(self.score(x))
 
 
+_LINEAR_TRUTHS = _EqualSlopes, _Slopes, _LogisticTruth, _PoissonTruth
+
+
 def _unit_interval(key: PRNGKeyArray, n: int) -> Array:
     return jax.random.uniform(key, (n, 1))
 
@@ -96,8 +143,10 @@ def has_nested_draws(source: Any) -> bool:
         return not source.stratify
     inputs, truth = getattr(source, "inputs", None), getattr(source, "truth", getattr(source, "proba", None))
     known_inputs = inputs is _unit_interval or type(inputs) in (_UniformInputs, _GaussianInputs)
-    known_truth = truth is _sine or truth is _friedman1 or type(truth) in (_EqualSlopes, _LogisticTruth, _PoissonTruth)
-    plain_noise = getattr(source, "errors", None) is None and not callable(getattr(source, "noise_sd", None))
+    known_truth = truth is _sine or truth is _friedman1 or type(truth) in _LINEAR_TRUTHS
+    plain_noise = getattr(source, "errors", None) in (None, no_errors) and not callable(
+        getattr(source, "noise_sd", None)
+    )
     return (
         type(source) in (Simulated, SimulatedClasses, SimulatedCounts) and known_inputs and known_truth and plain_noise
     )
@@ -111,7 +160,7 @@ def truth_on_padded_inputs(source: Any, columns: int) -> Any:
     if type(source) is not Simulated or not has_nested_draws(source) or source.x_test is not None:
         return None
     inputs, truth = source.inputs, source.truth
-    if not isinstance(inputs, _UniformInputs | _GaussianInputs) or getattr(inputs, "covariance", None) is not None:
+    if not isinstance(inputs, _UniformInputs | _GaussianInputs) or getattr(inputs, "matrix", None) is not None:
         return None
     if isinstance(truth, _EqualSlopes):
         return _EqualSlopes(truth.signal * (columns / inputs.n_features) ** 0.5)
@@ -126,17 +175,52 @@ def sine(n_train: int = 25, noise_sd: float = 0.3, n_test: int = 200) -> Simulat
     return Simulated(truth=_sine, inputs=_unit_interval, noise_sd=noise_sd, n_train=n_train, x_test=midpoints)
 
 
+class _Unset(float):
+    """A default that can be told from the same number given by the user."""
+
+
+class _UnsetCount(int): ...
+
+
+_TEN, _ONE = _UnsetCount(10), _Unset(1)
+
+
 def linear(
     n_train: int = 50,
-    n_features: int = 10,
-    noise_sd: float = 1.0,
-    signal: float = 1.0,
+    n_features: int = _TEN,
+    noise_sd: float = _ONE,
+    signal: float = _ONE,
     n_test: int = 1000,
     covariance: Any = None,
+    *,
+    coef: Any = None,
+    correlation: float = 0.0,
+    snr: float | None = None,
 ) -> Simulated:
-    """`y = x @ beta + noise` with Gaussian `x`, no intercept, and equal slopes such that `||beta|| = signal`."""
-    inputs = _GaussianInputs(n_features, covariance)
-    return Simulated(truth=_EqualSlopes(signal), inputs=inputs, noise_sd=noise_sd, n_train=n_train, n_test=n_test)
+    """`y = x @ beta + noise` with Gaussian `x` of mean 0, and no intercept.
+
+    Args:
+        signal: `||beta||`. The slopes are equal.
+        covariance: Of the inputs. By default they are independent, with variance 1.
+        coef: `beta` itself, in place of `signal` and `n_features`.
+        correlation: In place of `covariance`: inputs `i` and `j` correlate by `correlation ** abs(i - j)`.
+        snr: In place of `noise_sd`: the noise's variance is that of `x @ beta` over `snr`.
+    """
+    for name, value, other, given in (
+        ("coef", coef, "n_features", n_features),
+        ("coef", coef, "signal", signal),
+        ("snr", snr, "noise_sd", noise_sd),
+    ):
+        if value is not None and given is not _ONE and given is not _TEN:
+            raise ValueError(f"{name} decides {other}, so give only one of them.")
+    signal, noise_sd = (float(value) if isinstance(value, _Unset) else value for value in (signal, noise_sd))
+    coef = None if coef is None else coef if is_traced(coef) else np.atleast_1d(np.asarray(coef, float))
+    inputs = _GaussianInputs(n_features if coef is None else len(coef), covariance, correlation)
+    truth, noise = (
+        _EqualSlopes(signal) if coef is None else _Slopes(coef),
+        noise_sd if snr is None else _NoiseBySnr(snr),
+    )
+    return Simulated(truth=truth, inputs=inputs, noise_sd=noise, n_train=n_train, n_test=n_test)
 
 
 def friedman1(n_train: int = 100, n_features: int = 10, noise_sd: float = 1.0, n_test: int = 1000) -> Simulated:

@@ -30,7 +30,8 @@ class Resampled(Source):
     """Training sets drawn from the rows of `X` and `y`.
 
     Args:
-        X, y: Lists, arrays or frames, matched by position. `y` holds numbers or class labels.
+        X, y: Lists, arrays or frames, matched by position. `y` holds numbers or class labels. `X` may
+            hold text and gaps, for a `Pipeline` that codes and fills them.
         X_test, y_test: The test set. Without one, each row is scored by the replicates that left it out.
         scheme: `"bootstrap"` draws with replacement, and `"subsample"` without. With `"disjoint"`, a replicate is a
             partition into `n // n_train` training sets that share no row, which needs a test set.
@@ -68,9 +69,11 @@ class Resampled(Source):
         check_split_order(X, y, X_test, y_test)
         warn_if_reordered(X=X, y=y, weights=weights)
         warn_if_reordered(X_test=X_test, y_test=y_test)
-        self._x, self._schema = read_features(X)
+        self._x, self._schema = read_features(X, gaps=True)
         self._weights = read_weights(weights, len(self._x))
-        self._x_test = None if X_test is None else read_features(X_test, "X_test", self._schema)[0]
+        self._x_test = None
+        if X_test is not None:
+            self._x_test, self._schema = read_features(X_test, "X_test", self._schema, gaps=True, new_levels=True)
         y = read_vector(y, "y", len(self._x))
         y_test = None if X_test is None else read_vector(y_test, "y_test", len(self._x_test))
         if y_test is not None and (y.dtype == object) != (y_test.dtype == object):
@@ -130,6 +133,12 @@ class Resampled(Source):
 
     def schema(self, n_inputs: int) -> Schema:
         return self._schema
+
+    def refuse_gaps(self) -> None:
+        """For any use but that by a model which takes gaps."""
+        self._schema.refuse_gaps(self._x)
+        if self._x_test is not None:
+            self._schema.refuse_gaps(self._x_test, "X_test")
 
     def for_task(self, classify: bool) -> Self:
         if classify and self._classes is None:

@@ -86,6 +86,17 @@ class Design(Source):
         return x
 
 
+class RelativeNoise(eqx.Module):
+    """A constant noise level that follows the source's other fields."""
+
+    @abc.abstractmethod
+    def sd(self, source: "Simulated") -> Any: ...
+
+
+def no_errors(key: PRNGKeyArray, n: int) -> Array:
+    return jnp.zeros(n)
+
+
 class Simulated(Design):
     """Regression data `y = truth(x) + noise_sd * errors(key, n)`. Write the functions with `jax.numpy`.
 
@@ -100,7 +111,7 @@ class Simulated(Design):
 
     truth: Callable[[Array], Any]
     inputs: Inputs = eqx.field(converter=_points("inputs"))
-    noise_sd: float | Callable[[Array], Any] = eqx.field(converter=real)
+    noise_sd: float | Callable[[Array], Any] | RelativeNoise = eqx.field(converter=real)
     n_train: int | None = eqx.field(default=None, converter=whole)
     x_test: Any = eqx.field(default=None, converter=_points("x_test"))
     errors: Callable[[PRNGKeyArray, int], Any] | None = None
@@ -109,7 +120,7 @@ class Simulated(Design):
     def __check_init__(self) -> None:
         if not callable(self.truth):
             raise ValueError(f"truth must be a function of the (n, d) inputs, got {self.truth!r}.")
-        if not callable(self.noise_sd):
+        if not callable(self.noise_sd) and not isinstance(self.noise_sd, RelativeNoise):
             check_real("noise_sd", self.noise_sd, low=0)
 
     def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
@@ -127,7 +138,12 @@ class Simulated(Design):
     def _spread(self, x: Array) -> Float[Array, " n"]:
         if callable(self.noise_sd):
             return _per_row("noise_sd", self.noise_sd(x), x)
-        return jnp.full(len(x), self.noise_sd, x.dtype)
+        return jnp.full(len(x), noise_sd_of(self), x.dtype)
+
+
+def noise_sd_of(source: Simulated) -> Any:
+    """A number, or a function of the inputs."""
+    return source.noise_sd.sd(source) if isinstance(source.noise_sd, RelativeNoise) else source.noise_sd
 
 
 class SimulatedClasses(Design):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -24,12 +23,15 @@ from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
 from jaxsl.files.identity import Identity
 from jaxsl.files.storage import FilePath
-from jaxsl.report.table import Table, estimates, show, strict_json
+from jaxsl.report.curves import GridPlot
+from jaxsl.report.table import Table, estimates, numbers, show, strict_json
 from jaxsl.sources.base import Source
+from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.grid import Axis, Grid, fields_of
+from jaxsl.studies.shared.grid import Axis, Grid, fields_of, keys_of_grid
 from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.result import GridResult, beside
+from jaxsl.studies.shared.provenance import provenance_of
+from jaxsl.studies.shared.result import GridResult, Series, beside
 from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import check_source, explain_tracing, sample
 from jaxsl.studies.shared.uncertainty import total
@@ -127,8 +129,19 @@ class Simulation(GridResult):
         own = {name: mean.shape[len(self.shape) :] for name, mean in self.mean.items()}
         return [(name + str(list(i) or ""), name, (..., *i)) for name, shape in own.items() for i in np.ndindex(shape)]
 
-    def to_frame(self) -> Any:
-        """A pandas frame with one row per cell and statistic."""
+    def _series(self) -> Series:
+        return {heading: (self.mean[name][index], self.stderr[name][index]) for heading, name, index in self._entries()}
+
+    def _grid_plot(self, series: Series) -> GridPlot:
+        # The entries of one statistic share a scale, and different statistics need not.
+        levels = None if len({name.partition("[")[0] for name in series}) == 1 < len(series) else {}
+        return GridPlot(self._title(), "mean", self._labels(), series, self._mask([]), self._mask([]), levels)
+
+    def _title(self) -> str:
+        return f"Simulation with {self.replicates:,} replicates"
+
+    def _wide_frame(self) -> Any:
+        """One row per cell and statistic."""
         import pandas as pd
 
         def rows(heading: str, name: str, index: tuple[Any, ...]) -> Any:
@@ -144,15 +157,15 @@ class Simulation(GridResult):
 
     def table(self) -> Table:
         frame = self.to_frame()
-        cells = {name: list(map(show, frame.iloc[:, i].tolist())) for i, name in enumerate(self.axes)}
+        cells = {name: list(map(show, frame.iloc[:, i].tolist())) for i, name in enumerate(self._cell_columns())}
         columns = {"statistic": list(map(show, frame["statistic"]))}
         columns["mean"] = estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy())
-        columns["sd"] = [show(math.sqrt(variance)) for variance in frame["variance"]]
+        columns["sd"] = numbers(np.sqrt(frame["variance"].to_numpy()))
         notes = [*self._record.notes(), "± is one standard error."]
         if (frame["used"] < self.replicates).any():
             columns["left out"] = [f"{self.replicates - used:,}" for used in frame["used"]]
             notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
-        return Table(f"Simulation with {self.replicates:,} replicates", beside(cells, columns), notes)
+        return Table(self._title(), beside(cells, columns), notes)
 
 
 def simulate(
@@ -196,21 +209,27 @@ def simulate(
     if not callable(statistic):
         raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
     sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
+    for one in sources:
+        if isinstance(one, Resampled):
+            one.refuse_gaps()
     of_source = {path[-1] for one in sources for path, _ in fields_of(one)}
-    own = [key for key in grid or {} if str(key).split(".")[-1] not in of_source]
+    own = [key for key in keys_of_grid(grid) if str(key).split(".")[-1] not in of_source]
     if unknown := [key for key in own if not _accepts(statistic, key)]:
         raise ValueError(
             f"The grid key {unknown[0]!r} is neither an argument of the statistic nor a field of the source."
         )
     expanded = Grid(_Arguments(dict.fromkeys(own)), source, grid)
-    passed = [i for i, axis in enumerate(expanded.axes) if axis.name in (grid or {}) and _accepts(statistic, axis.name)]
     # A key with any float among its values is traced throughout, so that [0, 0.5] compiles once.
-    values = {i: _floats_together(expanded.axes[i].values) for i in passed}
-
+    passed = {
+        key: (i, _floats_together(values))
+        for i, axis in enumerate(expanded.axes)
+        for key, values in axis.by_key().items()
+        if axis.name in (grid or {}) and _accepts(statistic, key)
+    }
     jobs, index, count = [], np.zeros(expanded.source_index.shape, dtype=int), 0
     for s, one in enumerate(expanded.sources):
         places = [tuple(place) for place in np.argwhere(expanded.source_index == s)]
-        cells = [{expanded.axes[i].name: values[i][place[i]] for i in passed} for place in places]
+        cells = [{key: values[place[i]] for key, (i, values) in passed.items()} for place in places]
         for block in alike(cells):
             jobs.append(_Statistics(statistic, Stack([cells[i] for i in block]), one, dtype, bool(keep)))
             for i in block:
@@ -223,7 +242,8 @@ def simulate(
         _check_outputs(jobs, options.replicates if keep else 0)
         identity = Identity.of(expanded.given | {"statistic": statistic}, [*of_sources, *of_jobs])
         settings = {"axes": expanded.labelled_axes(), "dtype": dtype, "keep": bool(keep)}
-        blank = Record("simulate", settings, {"index": index}, identity=identity)
+        texts = provenance_of({"model": statistic, "source": source})
+        blank = Record("simulate", settings, {"index": index}, identity=identity, provenance=texts)
         record = Run(options, [[job] for job in jobs], blank).execute(_relative_stderr)
     return Simulation(record, expanded.axes)
 

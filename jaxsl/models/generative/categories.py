@@ -13,7 +13,7 @@ from jaxsl.core.data import Schema
 def levels_of(schema: Schema, x: np.ndarray, column: int) -> tuple[float, ...]:
     if (text := schema.levels[column]) is not None:
         return tuple(map(float, range(len(text))))
-    levels = np.unique(x[:, column])
+    levels = np.unique(x[~np.isnan(x[:, column]), column])
     if (levels % 1).any() and len(levels) > max(20, len(x) / 2):
         raise ValueError(
             f"X ({schema.label(column)}) must hold categories, but it has {len(levels)} distinct values such as "

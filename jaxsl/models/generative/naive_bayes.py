@@ -1,7 +1,5 @@
 """Naive Bayes on Gaussian and categorical columns together."""
 
-from collections.abc import Iterable
-from numbers import Integral
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
-from jaxsl.core.checks import check_real, is_traced, real
+from jaxsl.core.checks import check_real, column_list, is_traced, real
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.generative.categories import count, levels_of, locate, log_frequencies
@@ -19,11 +17,6 @@ from jaxsl.models.generative.gaussian import POINT_MASS, ClassMoments, GaussianC
 from jaxsl.models.probabilities import check_priors, log_posterior
 from jaxsl.models.traits import check_categories
 from jaxsl.solvers.status import Info, Status
-
-
-def _columns(value: Any) -> tuple[Any, ...]:
-    listed = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    return tuple(column.item() if isinstance(column, np.generic) else column for column in listed)
 
 
 def _levels(value: Any) -> Any:
@@ -45,7 +38,7 @@ class NaiveBayes(GaussianClassifier):
 
     priors: Any = eqx.field(default=None, converter=real)
     ddof: float = eqx.field(default=0, converter=real)
-    categorical: tuple[Any, ...] = eqx.field(default=(), converter=_columns, static=True)
+    categorical: tuple[Any, ...] = eqx.field(default=(), converter=column_list, static=True)
     smoothing: float = eqx.field(default=1.0, converter=real)
     levels: Any = eqx.field(default=None, converter=_levels, static=True, kw_only=True, repr=False)
 
@@ -57,7 +50,7 @@ class NaiveBayes(GaussianClassifier):
             raise ValueError(f"levels must hold one list for each of the {len(self.categorical)} categorical columns.")
 
     def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
-        columns = tuple(_position(column, schema) for column in self.categorical)
+        columns = tuple(schema.position(column, "categorical") for column in self.categorical)
         if len(set(columns)) < len(columns):
             raise ValueError(f"categorical lists a column twice: {list(self.categorical)}.")
         return columns
@@ -134,12 +127,3 @@ class NaiveBayes(GaussianClassifier):
             for key, table, levels in zip(keys[1:], params.tables, params.levels, strict=True)
         ]
         return jnp.concatenate(columns, axis=1)[:, np.argsort([*gaussian, *categorical])]
-
-
-def _position(column: Any, schema: Schema) -> int:
-    if schema.names is not None and isinstance(column, str) and column in schema.names:
-        return schema.names.index(column)
-    if isinstance(column, Integral) and not isinstance(column, bool) and -schema.width <= int(column) < schema.width:
-        return int(column) % schema.width
-    names = "" if schema.names is None else f" or names among {list(schema.names)}"
-    raise ValueError(f"categorical must list positions in 0..{schema.width - 1}{names}, got {column!r}.")

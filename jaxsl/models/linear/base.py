@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
-from jaxsl.core.checks import check_choice, check_real, is_traced, real
+from jaxsl.core.checks import check_choice, check_real, is_traced, real, traced_unless_0
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
@@ -45,11 +45,6 @@ class LinearParams(NamedTuple):
     """For a classifier, 0 for a class that the training set had, and minus infinity for one that it lacked."""
 
 
-def _traced_unless_0(value: Any) -> Any:
-    """An integer is part of the program, so a model with no `l1` compiles no lasso."""
-    return 0 if not is_traced(value) and np.ndim(value) == 0 and value == 0 else real(value)
-
-
 class LinearModel(Model):
     basis: Basis | Callable[[Array], Any] | None = None
     l2: float | Float[Array, " p"] = eqx.field(default=0.0, converter=real)
@@ -57,7 +52,7 @@ class LinearModel(Model):
     penalize_intercept: bool = False
     standardize: bool = False
     solver: Any = None
-    l1: float = eqx.field(default=0, converter=_traced_unless_0, kw_only=True, metadata=ADDED_LATER)
+    l1: float = eqx.field(default=0, converter=traced_unless_0, kw_only=True, metadata=ADDED_LATER)
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
@@ -101,6 +96,14 @@ class LinearModel(Model):
 
     def n_coefficients(self, n_inputs: int) -> int:
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept
+
+    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
+        return as_basis(self.basis).column_names(tuple(map(inputs.name, range(inputs.width))))
+
+    def why_no_stderr(self) -> str | None:
+        if self.is_lasso or np.any(self.l2):
+            return "a penalty biases the coefficients, so the usual standard errors do not hold"
+        return "they are given for two classes only" if self.score_shape else None
 
     @property
     def n_padding_columns(self) -> Int[Any, ""] | None:

@@ -55,6 +55,10 @@ class Basis(FullPrecisionMethods, ReleasedBasis):
         """The number of columns."""
         return shape_of(_columns_of, self, np.ones((2, n_inputs))).shape[1]
 
+    def column_names(self, inputs: tuple[str, ...]) -> tuple[str, ...] | None:
+        """From the names of the inputs. `None` if only their positions are known."""
+        return None
+
     def on_own_columns(self) -> "Basis | None":
         """The basis for a model that is given these columns, ready made, as its inputs."""
         return None
@@ -81,6 +85,12 @@ class Polynomial(Basis):
 
     def n_columns(self, n_inputs: int) -> int:
         return math.comb(n_inputs + self.degree, n_inputs) - 1
+
+    def column_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(
+            " * ".join(inputs[j] + (f"^{power}" if power > 1 else "") for j, power in enumerate(powers) if power)
+            for powers in monomial_exponents(len(inputs), self.degree).T[1:]
+        )
 
     def condition(self, state: PyTree, x: Array, weights: Array, shift: bool) -> tuple[Array, Array]:
         # Powers of inputs in [-1, 1] give 13 digits on NIST's Filip data; scaling the raw powers gives 7.
@@ -163,6 +173,10 @@ class GaussianBumps(Basis):
     def n_columns(self, n_inputs: int) -> int:
         return n_inputs * self.count
 
+    def column_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        centres = np.linspace(self.low, self.high, self.count)
+        return tuple(f"{name} near {centre:.4g}" for name in inputs for centre in centres)
+
     def columns(self, state: None, x: Array) -> Array:
         centres = jnp.linspace(self.low, self.high, self.count, dtype=x.dtype)
         distance = (x[:, :, None] - centres[None, None]) / jnp.asarray(self.width, x.dtype)
@@ -174,6 +188,9 @@ class _Function(Basis):
 
     def n_columns(self, n_inputs: int) -> int:
         return n_inputs if self.function is None else super().n_columns(n_inputs)
+
+    def column_names(self, inputs: tuple[str, ...]) -> tuple[str, ...] | None:
+        return inputs if self.function is None else None
 
     def columns(self, state: None, x: Array) -> Array:
         columns = x if self.function is None else floating(self.function(x)).astype(x.dtype)

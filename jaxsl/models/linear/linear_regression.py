@@ -73,6 +73,14 @@ class LinearRegression(LinearModel):
     def loss(self, output: Float[Array, " n"], y: Array) -> Float[Array, " n"]:
         return (output - y.reshape(output.shape)) ** 2
 
+    def used_degrees_of_freedom(self, n_coefficients: int) -> int:
+        return n_coefficients + self.intercept
+
+    def why_not_linear_in_y(self) -> str | None:
+        if self.solver is not None:
+            return "an iterative solver starts at random, and may stop at a point that depends on y"
+        return "l1 chooses columns by y" if self.is_lasso else None
+
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         spare = weights.sum() - len(params.slope) - self.intercept
         variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of
 from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Tallies
 from jaxsl.fitters.training_sets import Folds
@@ -14,7 +15,7 @@ from jaxsl.models.adopt import with_overflow
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Splits
 from jaxsl.studies.shared.fitting_job import FittingJob
-from jaxsl.studies.shared.losses import Loss
+from jaxsl.studies.shared.losses import Score
 
 
 class FoldJob(FittingJob):
@@ -24,7 +25,7 @@ class FoldJob(FittingJob):
     splits: Splits
     sizes: tuple[int, ...]
     """The distinct numbers of training rows, ascending."""
-    loss: Loss
+    loss: Score
     keeps_predictions: bool
 
     def __call__(self, keys: Keys, numbers: Array) -> tuple[dict[str, Array], Array]:
@@ -42,6 +43,9 @@ class FoldJob(FittingJob):
         scores = {"error": error, "train_error": fits.train_error.astype(float), "status": status.astype(jnp.int8)}
         return scores | kept, fits.accepted
 
+    def sets_on_host(self, drawn: Keys, numbers: np.ndarray) -> Folds:
+        return Folds(drawn.learner[: len(numbers)], self.data, self.splits, np.asarray(numbers, np.int32), self.sizes)  # pyright: ignore[reportArgumentType]
+
     def _at_rows(self, predictions: Array, rows: Int[Array, " most"]) -> Float[Array, "cells most *K"]:
         """A fitter gives coefficients, or predicts at every row, or at the held-out rows, which are always fewer."""
         if self.fitter.readout is not None:
@@ -49,7 +53,7 @@ class FoldJob(FittingJob):
         return predictions[:, rows] if predictions.shape[1] == len(self.data.y) else predictions
 
     def _error(self, predictions: Array, rows: Array, weights: Array) -> Float[Array, " cells"]:
-        return jax.vmap(lambda output: mean_loss(self.loss(output, self.data.y[rows]), weights))(predictions)
+        return jax.vmap(lambda output: error_of(self.loss, output, self.data.y[rows], weights))(predictions)
 
     def tally(self, outputs: Any, used: Array, numbers: Array) -> Tallies:
         return {}

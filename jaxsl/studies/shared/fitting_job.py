@@ -1,6 +1,6 @@
 """What the jobs that fit models share."""
 
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from jaxsl.core.arrays import check_shape
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.engine.job import Job
-from jaxsl.engine.tallies import take
+from jaxsl.engine.tallies import GROUPS, take
 from jaxsl.fitters.base import Fits, Fitter
 from jaxsl.fitters.training_sets import DrawnSets, TrainingSets
 from jaxsl.models.adopt import with_overflow
@@ -42,14 +42,19 @@ class FittingJob(Job):
     """The rows that resamples are drawn from."""
     sets_per_replicate: int = eqx.field(default=1, kw_only=True)
 
-    def after_host_work(self, drawn: Drawn, count: int) -> Self:
+    def after_host_work(self, drawn: Any, numbers: np.ndarray) -> Self:
         if not runs_on_host(self.fitter):
-            return super().after_host_work(drawn, count)
-        everything = jax.device_get(call_compiled(_as_arrays, drawn, self.pool))
-        key_words, data = take(everything, slice(count * self.sets_per_replicate))
-        fits = jax.device_get(self.fitter(DrawnSets(jax.random.wrap_key_data(key_words, impl="threefry2x32"), data)))
-        filled_up = take(fits, np.arange(len(everything[0])) % len(key_words))
+            return super().after_host_work(drawn, numbers)
+        sets = self.sets_on_host(drawn, numbers)
+        fits = jax.device_get(self.fitter(sets))
+        filled_up = take(fits, np.arange(GROUPS * self.sets_per_replicate) % len(sets.keys))
         return replace(self, draws=(), users_code=(), fitter=_Finished(filled_up))
+
+    def sets_on_host(self, drawn: Any, numbers: np.ndarray) -> TrainingSets:
+        """The training sets of the chunk's first replicates."""
+        everything = jax.device_get(call_compiled(_as_arrays, drawn, self.pool))
+        key_words, data = take(everything, slice(len(numbers) * self.sets_per_replicate))
+        return DrawnSets(jax.random.wrap_key_data(key_words, impl="threefry2x32"), data)
 
     def for_tallying(self) -> Self:
         return replace(super().for_tallying(), fitter=None, pool=None)

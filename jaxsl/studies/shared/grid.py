@@ -13,22 +13,47 @@ import numpy as np
 
 from jaxsl.core.copies import Copies
 from jaxsl.core.trees import own_method
+from jaxsl.models.adopt import as_model
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.traits import ADDED_LATER
 from jaxsl.studies.shared.constructors import with_field
 
 MAX_CELLS = 100_000
 
 Path = tuple[str, ...]
+_HINTS = {
+    "degree": " To sweep the degree, give the model basis=Polynomial(1).",
+    "snr": " To sweep it, write problems.linear(snr=1).",
+}
 
 
 class Axis(NamedTuple):
-    name: str
+    name: Any
+    """A key; or a tuple of linked keys, and then each value is a tuple too."""
     values: list[Any]
     varies_source: bool
 
+    def by_key(self) -> dict[str, list[Any]]:
+        if isinstance(self.name, str):
+            return {self.name: self.values}
+        return {key: [values[i] for values in self.values] for i, key in enumerate(self.name)}
+
+    def setting(self, position: int) -> dict[str, Any]:
+        return {key: values[position] for key, values in self.by_key().items()}
+
+    def labelled(self) -> "Axis":
+        """With its values as a saved result has them."""
+        linked = not isinstance(self.name, str)
+        return self._replace(values=[tuple(map(label, value)) if linked else label(value) for value in self.values])
+
+
+def keys_of_grid(grid: Any) -> list[Any]:
+    """With linked keys taken apart."""
+    return [key for name in grid or {} for key in (name if isinstance(name, tuple) else [name])]
+
 
 class Grid:
-    """Every one of `sources` meets every one of `models`.
+    """Every one of `sources` meets every one of `models`, unless linked keys pair them.
 
     `source_index` and `model_index` have one axis per entry of `axes`, and say which pair a cell is. A model of a
     dict that lacks one of the grid's keys is fitted once, and repeated along that axis. The cells hold copies of
@@ -54,11 +79,14 @@ class Grid:
             raise ValueError(
                 f"The grid has {math.prod(sizes):,} cells, and the limit is {MAX_CELLS:,}. Use fewer values."
             )
-        paths = {key: _resolve(key, named) for key in grid or {}}
-        for key, values in (grid or {}).items():
-            varies_source = next(iter(paths[key]))[0] == "source"
-            self.axes.append(Axis(key, self._copies.of(_listed(values), is_data=varies_source), varies_source))
-        self.given = given | {"grid": {key: _listed(values) for key, values in (grid or {}).items()}}
+        if len(set(keys := keys_of_grid(grid))) < len(keys):
+            raise ValueError(f"The grid has the key {max(keys, key=keys.count)!r} twice. Keep one.")
+        paths = {key: _resolve(key, named) for key in keys}
+        listed = {name: _listed_for(name, values) for name, values in (grid or {}).items()}
+        for name, values in listed.items():
+            varies_source = any(next(iter(paths[key]))[0] == "source" for key in keys_of_grid([name]))
+            self.axes.append(Axis(name, self._copies.of(values, is_data=varies_source), varies_source))
+        self.given = given | {"grid": listed}
         self.sources, self.source_index = self._expand("source", named["source"], paths)
         self.models, self.model_index = self._expand("model", named["model"], paths)
 
@@ -66,9 +94,20 @@ class Grid:
         """Before drawing from a source again, long after the study. A large X is not copied."""
         self._copies.check_unchanged("the study was run", "Run the study on a copy of it")
 
+    def models_by_source(self) -> tuple[list[list[int]], np.ndarray]:
+        """The numbers of the models that each source meets, and each cell's place in its source's list.
+
+        Those are all the models, unless keys of both are linked. Shorter lists repeat their last, to be equally long.
+        """
+        met = [np.unique(self.model_index[self.source_index == s]) for s in range(len(self.sources))]
+        longest, places = max(map(len, met)), np.zeros_like(self.model_index)
+        for s, own in enumerate(met):
+            places[self.source_index == s] = np.searchsorted(own, self.model_index[self.source_index == s])
+        return [np.pad(own, (0, longest - len(own)), mode="edge").tolist() for own in met], places
+
     def labelled_axes(self) -> list[list[Any]]:
         """The axes as JSON."""
-        return [[axis.name, [label(value) for value in axis.values], axis.varies_source] for axis in self.axes]
+        return [list(axis.labelled()) for axis in self.axes]
 
     def _expand(
         self, side: str, bases: dict[Any, Any], paths: dict[str, dict[Any, Path]]
@@ -78,18 +117,20 @@ class Grid:
         leading = next((i for i, axis in enumerate(self.axes) if axis.name == side and side not in paths), None)
         for position, (name, base) in enumerate(bases.items()):
             swept = [
-                (i, paths[axis.name][side, name])
+                (i, paths[key][side, name], values)
                 for i, axis in enumerate(self.axes)
-                if (side, name) in paths.get(axis.name, {})
+                for key, values in axis.by_key().items()
+                if (side, name) in paths.get(key, {})
             ]
-            if len({path for _, path in swept}) < len(swept):
-                raise ValueError(f"Two of the grid's keys {list(paths)} name the same field. Keep one.")
             swept.sort(key=lambda entry: len(entry[1]))  # a part is replaced before its own fields are set
-            all_paths = [path for _, path in swept]
-            for choice in itertools.product(*(range(shape[i]) for i, _ in swept)):
+            all_paths, moving = [path for _, path, _ in swept], list(dict.fromkeys(i for i, _, _ in swept))
+            if len(set(all_paths)) < len(swept):
+                raise ValueError(f"Two of the grid's keys {list(paths)} name the same field. Keep one.")
+            for choice in itertools.product(*(range(shape[i]) for i in moving)):
                 cell, place = base, [position if i == leading else slice(None) for i in range(len(shape))]
-                for (i, path), j in zip(swept, choice, strict=True):
-                    cell, place[i] = _set(cell, path, self.axes[i].values[j], all_paths), j
+                for i, path, values in swept:
+                    place[i] = (j := choice[moving.index(i)])
+                    cell = _set(cell, path, values[j], all_paths)
                 index[tuple(place)] = len(cells)
                 cells.append(cell)
         return cells, index
@@ -103,9 +144,19 @@ def _named(things: Any, side: str) -> dict[Any, Any]:
 
 def _size(key: Any, values: Any) -> int:
     sized = hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0
-    if not isinstance(key, str) or isinstance(values, str | Mapping | set) or not sized or not len(values):
+    is_key = all(isinstance(part, str) for part in keys_of_grid([key])) and key != ()
+    if not is_key or isinstance(values, str | Mapping | set) or not sized or not len(values):
         raise ValueError(f"grid[{key!r}] must be a list, range or array with at least one value, got {values!r}.")
     return len(values)
+
+
+def _listed_for(name: Any, values: Any) -> list[Any]:
+    if isinstance(name, str):
+        return _listed(values)
+    for row in values:
+        if isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(name):
+            raise ValueError(f"grid[{name!r}] must list {len(name)} values at a time, one for each key, got {row!r}.")
+    return [tuple(_listed(row)) for row in values]
 
 
 def _listed(values: Any) -> list[Any]:
@@ -145,6 +196,8 @@ def _names(key: str, path: Path) -> bool:
 def _own_fields(thing: Any) -> dict[str, Any]:
     if not isinstance(thing, eqx.Module):
         return thing if isinstance(thing, dict) else {}
+    if isinstance(thing, Pipeline):
+        return thing.named_parts()
     names = [field.name for field in dataclasses.fields(thing) if field.repr and field.name[0] != "_"]
     return {name: getattr(thing, name) for name in names}
 
@@ -154,7 +207,7 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
     known = [(side, name, field) for side in named for name, base in named[side].items() for field in _fields(base)]
     fields = [(side, name, field) for side, name, field in known if _names(key, (side, *field.path))]
     if not fields:
-        hint = " To sweep the degree, give the model basis=Polynomial(1)." if key.endswith("degree") else ""
+        hint = _HINTS.get(key.rpartition(".")[2], "")
         names = ", ".join(dict.fromkeys(field.path[-1] for _, _, field in known))
         raise ValueError(f"The grid key {key!r} is not a field of the model or the source, which have: {names}.{hint}")
     if firm := {(side, name) for side, name, field in fields if not field.yields}:
@@ -194,26 +247,39 @@ def _set(thing: Any, path: Sequence[str], value: Any, all_paths: Sequence[Path])
         value = float(value) if np.asarray(current).dtype.kind == "f" else value
     if isinstance(thing, dict):
         return {**thing, name: value}
+    if isinstance(thing, Pipeline):
+        return thing.with_parts(tuple(map(as_model, (thing.named_parts() | {name: value}).values())))
     return with_field(thing, name, value, swept=[other[0] for other in all_paths if len(other) == 1])
 
 
-def index_of(axes: Sequence[Axis], setting: Mapping[str, Any]) -> tuple[int, ...]:
-    """The cell that `setting` names. An axis with a single value may be left out."""
-    names = [axis.name for axis in axes]
-    if set(setting) - set(names) or any(len(a.values) > 1 and a.name not in setting for a in axes):
-        raise ValueError(f"A cell is a dict with the keys {names}, got {dict(setting)}.")
-    return tuple(_position(axis, setting.get(axis.name, axis.values[0])) for axis in axes)
+def index_of(axes: Sequence[Axis], setting: Any) -> tuple[int, ...]:
+    """The cell that `setting` names. An axis with a single value may be left out, as may keys that others decide."""
+    names = [key for axis in axes for key in axis.by_key()]
+    if not isinstance(setting, Mapping) and len(axes) != 1:
+        raise ValueError(f"A cell is a dict with the keys {names}, got {setting!r}.")
+    wanted = {}
+    for name, value in (setting if isinstance(setting, Mapping) else {axes[0].name: setting}).items():
+        is_linked = isinstance(name, tuple) and isinstance(value, tuple | list)
+        wanted |= dict(zip(name, value, strict=False)) if is_linked else {name: value}
+    if set(wanted) - set(names) or any(len(a.values) > 1 and not set(a.by_key()) & set(wanted) for a in axes):
+        raise ValueError(f"A cell is a dict with the keys {names}, got {wanted}.")
+    return tuple(_position(axis, wanted) for axis in axes)
 
 
-def _position(axis: Axis, wanted: Any) -> int:
-    def matches(value: Any) -> bool:
-        numbers = isinstance(value, Real) and isinstance(wanted, Real)
-        return value is wanted or (math.isclose(value, wanted) if numbers else label(value) == label(wanted))
+def _position(axis: Axis, wanted: Mapping[str, Any]) -> int:
+    def matches(value: Any, other: Any) -> bool:
+        numbers = isinstance(value, Real) and isinstance(other, Real)
+        return value is other or (math.isclose(value, other) if numbers else label(value) == label(other))
 
-    if found := [position for position, value in enumerate(axis.values) if matches(value)]:
-        # Two lambdas have one label, and so may two modules that differ in an array.
-        return next((position for position in found if eqx.tree_equal(axis.values[position], wanted)), found[0])
-    raise ValueError(f"{axis.name} has no value {wanted!r}. It has {', '.join(map(str, map(label, axis.values)))}.")
+    own = {key: values for key, values in axis.by_key().items() if key in wanted}
+    found = [i for i in range(len(axis.values)) if all(matches(values[i], wanted[key]) for key, values in own.items())]
+    if not found:
+        shown = ", ".join(map(str, axis.labelled().values))
+        raise ValueError(f"{axis.name} has no value {', '.join(repr(wanted[key]) for key in own)}. It has {shown}.")
+    if len(found) > 1 and len(own) < len(axis.by_key()):
+        raise ValueError(f"Several cells have {' and '.join(own)} as given. Give each of the keys {axis.name}.")
+    # Two lambdas have one label, and so may two modules that differ in an array.
+    return next((i for i in found if all(eqx.tree_equal(own[key][i], wanted[key]) for key in own)), found[0])
 
 
 def label(value: Any) -> Any:

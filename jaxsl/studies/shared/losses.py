@@ -22,16 +22,26 @@ from jaxsl.sources.base import TestSet
 from jaxsl.sources.counts import SimulatedCounts, expected_deviance
 
 
-class Loss(eqx.Module):
+class Score(eqx.Module):
+    """What a fit is scored by. That is all that cross-validation needs."""
+
     name: ClassVar[str]
     classifies: ClassVar[bool]
-    squares_the_mean: ClassVar[bool] = False
-    jumps: ClassVar[tuple[str, ...]] = ()
-    """Terms that are not smooth in the moments, whose error a jackknife would miss."""
 
     @abc.abstractmethod
     def __call__(self, output: Array, y: Array) -> Array:
         """The loss of each row, from the output of `apply` and the labels."""
+
+    def check_labels(self, y: Any) -> None:
+        """Raise if the loss is not defined for these."""
+
+
+class Loss(Score):
+    """A score that splits into bias, variance and noise."""
+
+    squares_the_mean: ClassVar[bool] = False
+    jumps: ClassVar[tuple[str, ...]] = ()
+    """Terms that are not smooth in the moments, whose error a jackknife would miss."""
 
     @abc.abstractmethod
     def expected(self, output: Array, target: Array, noise: Array) -> Array:
@@ -52,9 +62,6 @@ class Loss(eqx.Module):
     def central(self, moments: Moments) -> np.ndarray:
         """The prediction that bias is measured from."""
         return moments.mean
-
-    def check_labels(self, y: Any) -> None:
-        """Raise if the loss is not defined for these."""
 
     def test_set(self, test: TestSet, source: Any) -> TestSet:
         """The test set with the `noise` that `expected` and `split` take, or an error if that is not known."""
@@ -241,10 +248,16 @@ def loss_for(name: Any, models: Sequence[Any]) -> Loss:
 def choose_loss(name: Any, classify: bool) -> Loss:
     if name is None:
         name = "zero_one" if classify else "squared"
+    if callable(name) or (isinstance(name, str) and name in ("absolute", "auc")):
+        raise ValueError(
+            f"loss={name!r} has no split into bias and variance. Use it in cross_validate or Tuned, and here "
+            f"{'zero_one, log or brier' if classify else 'squared or poisson'}."
+        )
     fitting = [key for key, loss in LOSSES.items() if loss.classifies == classify]
     check_choice(f"For a {'classifier' if classify else 'regressor'}, loss", name, fitting)
     return LOSSES[name]
 
 
 def loss_title(name: str) -> str:
-    return f"{'Poisson' if name == 'poisson' else name.replace('_', '-')} loss"
+    special = {"poisson": "Poisson loss", "auc": "1 - AUC", "custom": "your own loss"}
+    return special.get(name, f"{name.replace('_', '-')} loss")

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.fingerprints import Fingerprint
-from jaxsl.core.trees import signature
+from jaxsl.core.trees import runs_on_host, signature
 from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.engine.job import replicate_key, streams
 from jaxsl.files.settings import holds_code
@@ -20,11 +21,13 @@ from jaxsl.fitters.estimators import estimator_fitters
 from jaxsl.fitters.training_sets import DrawnSets
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
+from jaxsl.models.composite import holds
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.sources.base import Source, TrainingSet
 from jaxsl.studies.shared.sampling import draw
 
+_KEPT_POINTS = 64
 _STRIDE = 7919  # a prime, so that an example's rows are spread over the data
 
 
@@ -52,7 +55,7 @@ def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | Non
     examples = TrainingSet(survey.x, survey.y, survey.weights), survey.n_train, survey.x_test
 
     def take(names: list[str], model: Any) -> Fingerprint | None:
-        if isinstance(model, Estimator):
+        if runs_on_host(model):
             return _of_estimator(model, survey)
         if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
             return Fingerprint.of(names, _columns, model.basis, *examples)
@@ -61,10 +64,11 @@ def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | Non
     return fingerprints("model", models, take)
 
 
-def _of_estimator(model: Estimator, survey: Survey) -> Fingerprint | None:
+def _of_estimator(model: Model, survey: Survey) -> Fingerprint | None:
     """Of a user's own estimator, or one that holds a user's function. It cannot be traced, so its outputs decide."""
-    if not holds_code(model.estimator):
+    if not holds(model, _runs_users_code):
         return None
+    survey = survey._replace(splits=None, x_test=survey.x_test[:_KEPT_POINTS]) if survey.splits else survey
 
     def output(number: int) -> Any:
         data = _example_rows(number, TrainingSet(survey.x, survey.y, survey.weights), survey.n_train)
@@ -72,6 +76,25 @@ def _of_estimator(model: Estimator, survey: Survey) -> Fingerprint | None:
         return fitter(DrawnSets(*jax.tree.map(lambda array: array[None], (replicate_key(0, number), data)))).predictions
 
     return Fingerprint(f"model ({model.name})", None, output)
+
+
+def _runs_users_code(part: Model) -> bool:
+    if isinstance(part, Estimator):
+        return holds_code(part.estimator)
+    return not runs_on_host(part) and bool(users_code(part))
+
+
+def of_loss(loss: Any, y: Any, n_classes: int | None) -> Fingerprint | None:
+    """If it is a user's function."""
+    if not users_code(loss):
+        return None
+    y = np.asarray(y)[:_KEPT_POINTS]
+    output = np.cos(y + 1.0) if n_classes is None else np.log(np.full((len(y), n_classes), 1 / n_classes))
+    return Fingerprint.of(["loss"], _losses, loss, output, y)
+
+
+def _losses(number: Array, loss: Any, output: Array, y: Array) -> Array:
+    return loss(output - number, y)
 
 
 def refuse_changes(before: Sequence[Any], now: Sequence[Any], event: str, remedy: str) -> None:

@@ -118,7 +118,9 @@ class Run:
             cause = f"{suspects} has changed" if suspects else "this version of jaxsl has corrected the model"
             raise checkpoint.refusal([f"a replicate that it holds now comes out otherwise, so {cause}"])
         warn_if_partly_checked([saved, self.blank], stacklevel=5)
-        return replace(saved, requested=options.replicates, identity=self.blank.identity)
+        return replace(
+            saved, requested=options.replicates, identity=self.blank.identity, provenance=self.blank.provenance
+        )
 
     def _compute(self, shares: Sequence[Share], planned_for: int) -> Record:
         chains = self._start_chains(planned_for)

@@ -80,7 +80,8 @@ def first_draws(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
         return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
     test, rows = jax.device_get(call_compiled(_survey, source, test_key, training_keys, n))
-    if not all(np.isfinite(column).all() for column in rows):
+    may_have_gaps = isinstance(source, Resampled) and np.isnan(source.pool.x).any()
+    if not all(np.isfinite(column).all() for column in rows[int(may_have_gaps) :]):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
     if isinstance(source, Resampled):
         _check_own_sample(source, test, key)
@@ -98,7 +99,7 @@ def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> No
         return
     own, inherited = jax.device_get(call_compiled(_both_samples, source, jax.random.split(key, 16)))
     same_labels = np.array_equal(own.y, inherited.y) and np.ptp(own.y, axis=0).any()  # stratified labels never vary
-    if not (np.array_equal(own.x, inherited.x) or same_labels):
+    if not (np.array_equal(own.x, inherited.x, equal_nan=True) or same_labels):
         raise ValueError(f"{problem}, nor score it out of bag. Give X_test and y_test, or override rows(key) instead.")
 
 

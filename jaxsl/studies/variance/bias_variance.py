@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.core.checks import check_choice
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
 from jaxsl.models import traits
 from jaxsl.models.bagging import Bagging
 from jaxsl.models.base import Model
+from jaxsl.models.pipeline import last_model
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.sampling import explain_tracing
@@ -38,6 +40,7 @@ def bias_variance(
     rtol: float | None = None,
     max_seconds: float | None = None,
     shard: tuple[int, int] | None = None,
+    integrate_noise: bool = False,
 ) -> Study:
     """Split a model's error into squared bias, variance and noise, by fitting it to many training sets.
 
@@ -61,28 +64,33 @@ def bias_variance(
             `replicates` is then the most to run.
         max_seconds: Stop after about this long, with the replicates done by then.
         shard: `(i, n)` runs part `i`, from 0, of `n`. `jaxsl.merge` joins the parts.
-
+        integrate_noise: For a model that is linear in `y`, on a simulated regression, average over the label noise
+            exactly, and draw only the inputs. The terms are the same, with smaller standard errors.
     >>> import jaxsl as sl
     >>> model = sl.LinearRegression(basis=sl.Polynomial(1))
     >>> sl.bias_variance(model, sl.problems.sine(n_train=40), grid={"degree": [0, 1, 3]}).best
     {'degree': 3}
     """
     refuse_tracers(model, source, grid, seed)
+    check_choice("integrate_noise", integrate_noise, (False, True))
     options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, rtol, max_seconds, shard)
     with options.progress, full_precision(), explain_tracing():
-        plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
+        plan = Plan(model, source, grid, loss, dtype, options.seed, exclude, "noise" if integrate_noise else None)
         for cells in plan.cells:
             _warn_of_moved_peak(cells[0].source, [cell.model for cell in cells], cells[0].survey.x.shape[1])
         job = functools.partial(study_job, loss=plan.loss, excluded=plan.excluded, diversity=_has_diversity(plan))
-        run = tried_run(plan.dtype, lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job), _figures)
+        settings = {"integrate_noise": True} if integrate_noise else {}
+        run = tried_run(
+            plan.dtype, lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job, **settings), _figures
+        )
         return Study(run.execute(_relative_stderr), plan)
 
 
 def _has_diversity(plan: Plan) -> bool:
-    """It is defined under squared and Brier loss, for replicates that are one training set."""
-    has_ensemble = any(type(cell.model) is Bagging for cell in plan.cells[0])
+    """It is defined under squared and Brier loss, for replicates that are one training set with its labels."""
+    has_ensemble = any(type(last_model(cell.model)) is Bagging for cells in plan.cells for cell in cells)
     one_set_each = all(sets_per_replicate(cell.source) == 1 for cell in plan.first_cells)
-    return has_ensemble and one_set_each and plan.loss.squares_the_mean
+    return has_ensemble and one_set_each and plan.loss.squares_the_mean and plan.extra is None
 
 
 def _relative_stderr(record: Record) -> float:

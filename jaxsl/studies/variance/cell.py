@@ -9,19 +9,23 @@ import numpy as np
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
-from jaxsl.core.users_code import is_builtin
+from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.fitters.base import Survey
 from jaxsl.models import traits
 from jaxsl.models.base import Model
-from jaxsl.models.composite import Composite
+from jaxsl.models.composite import Composite, holds
+from jaxsl.models.estimator import check_outputs, with_labels
+from jaxsl.models.steps import OneHot
 from jaxsl.sources import padded
 from jaxsl.sources.base import Source, TestSet, TrainingSet
 from jaxsl.sources.problems import has_nested_draws
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
+from jaxsl.sources.simulated import noise_sd_of
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.draws import Unpadded
 from jaxsl.studies.shared.losses import Loss
 from jaxsl.studies.shared.sampling import first_draws, training_shape
+from jaxsl.studies.variance.linearity import check_linear
 
 
 class Cell(NamedTuple):
@@ -43,16 +47,18 @@ class Cell(NamedTuple):
         probes.refuse_changes(self.functions, now, "the study was run", "run the study again")
 
 
-def cells_of(family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int) -> list[list[Cell]]:
+def cells_of(
+    family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int, extra: Any = None
+) -> list[list[Cell]]:
     """By source, and then by model. Drawing a survey takes a compilation, so the largest source's serves all."""
     largest = padded.largest_of(family)
     if not any(map(_has_users_bind, models)):
         drawn = first_draws(largest, seed)
-        cells = [_cells(source, models, loss, dtype, *_as_for(source, largest, *drawn)) for source in family]
+        cells = [_cells(source, models, loss, dtype, extra, *_as_for(source, largest, *drawn)) for source in family]
         if len(family) == 1 or not any(traits.levels_by_column(cell.model) for cell in cells[0]):
             return cells
     # A model's categories are those that its survey holds, and a user's `bind` may take anything from it.
-    return [_cells(source, models, loss, dtype, *first_draws(source, seed)) for source in family]
+    return [_cells(source, models, loss, dtype, extra, *first_draws(source, seed)) for source in family]
 
 
 def _has_users_bind(model: Model) -> bool:
@@ -75,23 +81,47 @@ def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: i
 
 
 def _cells(
-    source: Source, models: Sequence[Model], loss: Loss, dtype: str, test: TestSet, rows: TrainingSet, n_train: int
+    source: Source,
+    models: Sequence[Model],
+    loss: Loss,
+    dtype: str,
+    extra: Any,
+    test: TestSet,
+    rows: TrainingSet,
+    n_train: int,
 ) -> list[Cell]:
     _check_widths(test, rows.x.shape[1])
     schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
-    models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
+    if isinstance(source, Resampled) and not all(map(traits.takes_gaps, models)):
+        source.refuse_gaps()
+    # A pipeline's levels are those of all the rows given to the call, a test set's among them.
+    has_own_test = isinstance(source, Resampled) and not test.out_of_bag
+    x = np.asarray(rows.x)
+    with_test = np.concatenate([x, test.x]) if has_own_test and any(map(_has_one_hot, models)) else x
+    models = [model.bind(schema, with_test if _has_one_hot(model) else x, n_classes or None, dtype) for model in models]
+    models = [with_labels(model, classes or None) for model in models]
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
     for model in models:
         traits.check_training_set(model, n_train, n_train * float(np.max(rows.weights)), rows.y)
         traits.check_labels(model, classes or None)
-        traits.check_categories(model, test.x, "The test set", schema)  # `bind` sees only the training rows
+        traits.check_categories(model, test.x, "The test set", schema)
+        check_outputs(model, loss.name)
     pooled = type(source) is Resampled and sets_per_replicate(source) == 1
     survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, classes=classes or None)
+    if extra is not None:
+        survey = survey._replace(extra=extra, noise_sd=noise_sd_of(source) if extra == "noise" else None)
+    if extra == "noise":
+        for model in filter(users_code, models):
+            check_linear(model, survey)
     (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey)
     draws = (Unpadded(source, probes.keys_of([of_source])),)
     pairs = zip(models, of_models, strict=True)
     return [Cell(source, model, test, survey, (of_source, of_model), draws) for model, of_model in pairs]
+
+
+def _has_one_hot(model: Model) -> bool:
+    return holds(model, lambda part: isinstance(part, OneHot))
 
 
 def _check_widths(test: TestSet, n_inputs: int) -> None:

@@ -15,13 +15,14 @@ from jaxsl.engine.job import Job, Keys, drawn_by
 from jaxsl.engine.record import Record
 from jaxsl.engine.runner import start_chains
 from jaxsl.engine.tallies import Tallies, take
-from jaxsl.report.table import Table, Tabular, estimates, show, strict_json
+from jaxsl.report.table import Table, Tabular, estimates, numbers, strict_json
 from jaxsl.sources.base import TestSet
+from jaxsl.studies.shared.result import HEADINGS
 from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, stderr_over_points, total
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.plan import Plan, chains_of
 from jaxsl.studies.variance.predictions import Outputs, Predictions
-from jaxsl.studies.variance.terms import HEADINGS, Terms, difference, estimate, standard_errors
+from jaxsl.studies.variance.terms import Terms, difference, estimate, standard_errors
 
 
 class Side(NamedTuple):
@@ -87,11 +88,11 @@ class Comparison(Tabular):
         names = [name for name in Terms._fields if getattr(self, name) is not None]
         names = [name for name in names if name != "bias2_plus_noise" or self.bias2 is None]
         values = (np.array([getattr(part, name) for name in names]) for part in (self, self.stderr))
-        columns = {"": [HEADINGS[name] for name in names], "difference": estimates(*values)}
+        columns = {"": [HEADINGS.get(name, name) for name in names], "difference": estimates(*values)}
         notes = [f"± is one standard error, from {self.used:,} paired replicates."]
         if self.test_stderr is not None:
             spreads = (getattr(self.test_stderr, name) for name in names)
-            columns["test ±"] = ["" if spread is None else show(float(f"{spread:.2g}")) for spread in spreads]
+            columns["test ±"] = numbers([np.nan if spread is None else spread for spread in spreads], digits=2)
             notes.append("test ± is the standard error from having finitely many test points.")
         if self._left_out:
             notes.append(f"{self._left_out:,} replicates that either cell left out are left out of both.")
@@ -114,9 +115,9 @@ class _Both(Job):
             used = job.usable(fits, used)[:, 0]
         return {"cells": [job.tally(fits, used, numbers) for job, fits in zip(self.jobs, outputs, strict=True)]}
 
-    def after_host_work(self, drawn: Keys, count: int) -> "_Both":
+    def after_host_work(self, drawn: Keys, numbers: np.ndarray) -> "_Both":
         def with_results(job: Predictions) -> Predictions:
-            return replace(job.after_host_work(call_compiled(drawn_by, job.draws, drawn), count), draws=job.draws)
+            return replace(job.after_host_work(call_compiled(drawn_by, job.draws, drawn), numbers), draws=job.draws)
 
         return _Both(tuple(map(with_results, self.jobs)))
 

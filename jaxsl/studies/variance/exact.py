@@ -12,19 +12,26 @@ from jaxtyping import Array
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import full_precision, refuse_tracers
 from jaxsl.core.trees import replace
+from jaxsl.core.users_code import users_code
+from jaxsl.files.identity import libraries
+from jaxsl.models import traits
 from jaxsl.models.base import Model
 from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.neighbours import NearestNeighbors
-from jaxsl.report.table import Table, show
+from jaxsl.models.pipeline import last_model
+from jaxsl.report.curves import GridPlot
+from jaxsl.report.table import Table, numbers, strict_json
 from jaxsl.sources.simulated import Simulated
 from jaxsl.studies.shared.grid import least
-from jaxsl.studies.shared.result import GridResult, pad_and_stack
+from jaxsl.studies.shared.provenance import provenance_of
+from jaxsl.studies.shared.result import HEADINGS, GridResult, Series, pad_and_stack
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.variance.cell import Cell
+from jaxsl.studies.variance.linearity import check_linear
 from jaxsl.studies.variance.plan import Plan
-from jaxsl.studies.variance.terms import HEADINGS, Terms
+from jaxsl.studies.variance.terms import Terms
 
 
 class ExactStudy(GridResult):
@@ -32,6 +39,7 @@ class ExactStudy(GridResult):
 
     def __init__(self, plan: Plan, pointwise: Terms) -> None:
         super().__init__(plan.grid.axes)
+        self._texts = provenance_of(plan.grid.given)
         self.pointwise = pointwise._replace(train_error=None)
         means = Terms(*(np.asarray(np.nanmean(term, axis=-1)) for term in pointwise))
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = means
@@ -44,20 +52,33 @@ class ExactStudy(GridResult):
     def save(self, path: Any) -> None:
         raise ValueError("An exact study has no replicates to keep. Compute it again, or save its to_frame().")
 
-    def to_frame(self) -> Any:
-        """A pandas frame with one row per cell."""
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return self._texts | {"grid": strict_json(self._labels()), "seed": None, "versions": libraries()}
+
+    def _series(self) -> Series:
+        return {name: (getattr(self, name), np.zeros(self.shape)) for name in Terms._fields}
+
+    def _usual_terms(self) -> list[str]:
+        return ["error", "bias2", "variance", "noise", "train_error"]
+
+    def _grid_plot(self, series: Series) -> GridPlot:
+        return GridPlot(self.table().title, "squared loss", self._labels(), series, self._mask([]), self._mask([]))
+
+    def _wide_frame(self) -> Any:
         return self._frame({name: getattr(self, name) for name in Terms._fields})
 
     def table(self) -> Table:
         names = [name for name in Terms._fields if name != "bias2_plus_noise"]
-        columns = {HEADINGS[name]: [show(float(value)) for value in getattr(self, name).flat] for name in names}
+        columns = {HEADINGS.get(name, name): numbers(getattr(self, name)) for name in names}
         return Table("Exact bias and variance under squared loss", self._with_cells(columns))
 
 
 def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | None = None) -> ExactStudy:
     """What `bias_variance` converges to, on a `Simulated` source with a fixed design.
 
-    The model is a `LinearRegression` without `l1`, a `KernelRidge`, or `NearestNeighbors` for regression.
+    The model is a `LinearRegression` without `l1`, a `KernelRidge`, `NearestNeighbors` for regression,
+    or a `Pipeline` that ends in one.
 
     Predictions are `H @ y` for a fixed `H`, so their mean is `H @ truth` and their variance `H^2 @ noise_sd^2`.
     That holds for any independent errors of mean 0 and variance 1.
@@ -71,17 +92,19 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
     with full_precision(), explain_tracing():
         plan = Plan(model, source, grid, "squared", "float64", 0)
         terms = [list(map(_exact, cells)) for cells in plan.cells]
-    index = plan.grid.source_index, plan.grid.model_index
+    index = plan.grid.source_index, plan.model_index
     by_source = [jax.tree.map(lambda *cells: np.stack(cells), *cells) for cells in terms]
     return ExactStudy(plan, jax.tree.map(lambda *parts: pad_and_stack(parts)[index], *by_source))
 
 
 def _exact(cell: Cell) -> Terms:
-    model, source = cell.model, cell.source
+    model, source = last_model(cell.model), cell.source
     parent = next((cls for cls in (LinearRegression, KernelRidge, NearestNeighbors) if isinstance(model, cls)), None)
     is_linear = isinstance(model, LinearRegression)
-    if parent is None or (
-        is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).is_random)
+    if (
+        parent is None
+        or traits.why_not_linear_in_y(cell.model)
+        or (is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).is_random))
     ):
         raise ValueError(
             "model must be linear in y: a LinearRegression with a fixed basis, solver=None and no l1; a KernelRidge; "
@@ -97,7 +120,11 @@ def _exact(cell: Cell) -> Terms:
             raise ValueError(
                 f"{type(thing).__name__} defines {changed[0]}, so the formulas may not hold. Use bias_variance."
             )
-    return jax.device_get(call_compiled(_terms if is_linear else _smoother_terms, model, source))
+    if users_code(getattr(cell.model, "steps", ())):
+        check_linear(cell.model, cell.survey)
+    return jax.device_get(
+        call_compiled(_terms if is_linear and model is cell.model else _smoother_terms, cell.model, source)
+    )
 
 
 def _smoother_terms(model: Model, source: Simulated) -> Terms:

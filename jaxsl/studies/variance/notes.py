@@ -40,6 +40,10 @@ def notes(study: "Study", axes: Sequence[Axis], doubts: Doubts, observed: bool, 
             "test ± is the standard error of the error from having finitely many test points.",
         ),
         (
+            settings.get("integrate_noise"),
+            "The label noise is integrated exactly, so a replicate draws only the inputs and the learner's key.",
+        ),
+        (
             observed,
             "On real data the truth is unknown, so nothing can split bias from noise. Both standard errors hold for "
             "this one data set: another sample of rows would give other values.",

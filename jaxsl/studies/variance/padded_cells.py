@@ -29,8 +29,11 @@ def padded_cells(family: Sequence[list[Cell]], replicates: int) -> list[list[Cel
         is_exact_enough = isinstance(cell.source, Resampled) or not hashes_rows(cell.model)
         return is_exact_enough and takes_padded_rows(cell.model, least, most)
 
+    def takes_columns(cell: Cell) -> bool:
+        return cell.survey.extra != "coefficients" and takes_padded_columns(cell.model)
+
     # Whether each model takes rows, and columns, of padding. Those that take the same kinds share their draws.
-    kinds = [(rows_vary and takes_rows(cell), columns_vary and takes_padded_columns(cell.model)) for cell in family[0]]
+    kinds = [(rows_vary and takes_rows(cell), columns_vary and takes_columns(cell)) for cell in family[0]]
     for kind in set(kinds) - {(False, False)}:
         chosen = [m for m, own in enumerate(kinds) if own == kind]
         for bucket in _buckets([[cells[m] for m in chosen] for cells in family], sizes, *kind, replicates):

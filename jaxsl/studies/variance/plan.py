@@ -23,40 +23,58 @@ from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model
 from jaxsl.models.estimator import adopt_estimators
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
 from jaxsl.sources.padded import family_key, largest_of, size_of
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
+from jaxsl.sources.simulated import no_errors
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.options import RunOptions
+from jaxsl.studies.shared.provenance import provenance_of
 from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import check_source
 from jaxsl.studies.shared.sizes import check_sizes
 from jaxsl.studies.shared.statuses import excluded_statuses
 from jaxsl.studies.variance.cell import Cell, cells_of
+from jaxsl.studies.variance.linearity import check_integrable
 from jaxsl.studies.variance.padded_cells import padded_cells
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Plan:
-    """`cells[s][m]` is the grid's source `s` with its model `m`. The arguments are those of `bias_variance`."""
+    """`cells[s][m]` is the grid's source `s` with the `m`th model that it meets. `model_index` has each cell's `m`.
 
-    def __init__(self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, exclude: Any = ()) -> None:
-        self.dtype, self.seed, self.excluded = check_dtype(dtype), seed, excluded_statuses(exclude)
+    The arguments are those of `bias_variance`, and the `extra` that the fitters are asked for: see `Survey`.
+    """
+
+    def __init__(
+        self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, exclude: Any = (), extra: Any = None
+    ) -> None:
+        self.dtype, self.seed, self.excluded, self.extra = check_dtype(dtype), seed, excluded_statuses(exclude), extra
         for one in source.values() if isinstance(source, Mapping) else [source]:
             check_source(one)
         self.grid = Grid(adopt_estimators(model), source, grid)
         self._models = [as_model(model) for model in self.grid.models]
+        self.model_numbers, self.model_index = self.grid.models_by_source()
         classify = classifies(self._models)
         self.loss = loss_for(loss, self._models)
         sources = [source.for_task(classify) for source in self.grid.sources]
-        self._families = grouped(map(family_key, sources), most=len(sources))
-        families = [[sources[s] for s in family] for family in self._families]
-        check_programs(_count_shapes(families, self._models) * count_programs(self._models))
-        check_sizes([(largest_of(family), len(family)) for family in families], self._models)
+        if extra == "noise":
+            check_integrable(self._models, sources, self.loss)
+            sources = [replace(source, errors=no_errors) for source in sources]
+        keys = zip(map(family_key, sources), map(tuple, self.model_numbers), strict=True)
+        self._families = grouped(keys, most=len(sources))
+        by_models: dict[tuple[int, ...], list[list[Source]]] = {}
+        for family in self._families:
+            by_models.setdefault(tuple(self.model_numbers[family[0]]), []).append([sources[s] for s in family])
+        meetings = [(families, [self._models[m] for m in numbers]) for numbers, families in by_models.items()]
+        check_programs(sum(_count_shapes(families, models) * count_programs(models) for families, models in meetings))
+        for families, models in meetings:
+            check_sizes([(largest_of(family), len(family)) for family in families], models)
         self.cells = self._cells(sources)
 
     @property
@@ -73,7 +91,11 @@ class Plan:
         return other
 
     def _cells(self, sources: list[Source]) -> list[list[Cell]]:
-        return self._by_family(lambda family: cells_of(family, self._models, self.loss, self.dtype, self.seed), sources)
+        def of_family(numbers: list[int]) -> list[list[Cell]]:
+            models = [self._models[m] for m in self.model_numbers[numbers[0]]]
+            return cells_of([sources[s] for s in numbers], models, self.loss, self.dtype, self.seed, self.extra)
+
+        return self._by_family(of_family, list(range(len(sources))))
 
     def _by_family(self, function: Callable[[list[Any]], list[Any]], by_source: list[Any]) -> list[Any]:
         """`function` of each family's entries, in the order of the sources."""
@@ -95,13 +117,25 @@ class Plan:
 
         functions = [own for cells in self.cells for cell in cells for own in cell.functions]
         identity = Identity.of(self.grid.given, functions)
-        blank = Record(kind, self._settings() | settings, self._arrays(), identity=identity)
+        blank = Record(
+            kind,
+            self._settings() | settings,
+            self._arrays(),
+            identity=identity,
+            provenance=provenance_of(self.grid.given),
+        )
         return Run(options, [chain for own in groups for _, chain in own], blank, arrange)
 
     def _settings(self) -> dict[str, Any]:
         """What the results need to be read, as JSON."""
         sources = [cell.source for cell in self.first_cells]
-        return {
+        # What a pipeline makes of the columns depends on their types, which the source's own settings leave out.
+        coded = [
+            cell.model.inputs.names or ()
+            for cell in self.cells[0]
+            if type(cell.model) is Pipeline and cell.model.inputs
+        ]
+        return ({"columns": list(map(list, dict.fromkeys(coded)))} if coded else {}) | {
             "axes": self.grid.labelled_axes(),
             "loss": self.loss.name,
             "dtype": self.dtype,
@@ -115,7 +149,7 @@ class Plan:
         return {
             "tests": [cell.test._asdict() for cell in self.first_cells],
             "source_index": self.grid.source_index,
-            "model_index": self.grid.model_index,
+            "model_index": self.model_index,
         }
 
 

@@ -1,5 +1,6 @@
 """The job of a bias-variance study: draw training sets, fit a group of cells, and tally their predictions."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -30,6 +31,8 @@ class Outputs(NamedTuple):
     scored: Bool[Array, "sets points"] | None
     """Out of bag, the points that each training set left out."""
     diversity: Float[Array, "*sets cells points"] | None = None
+    noise: Array | None = None
+    """If the label noise is integrated, the variance that it adds to `values`; or to coefficients, the covariance."""
 
 
 class Predictions(FittingJob):
@@ -51,7 +54,14 @@ class Predictions(FittingJob):
         predictions = jnp.asarray(fits.predictions)
         status = with_overflow(fits.status, predictions, self.loss.classifies)
         diversity = fits.extras.get("diversity") if self.tallies_diversity else None
-        outputs = Outputs(self.values(predictions), fits.train_error, status, self._out_of_bag(sets, drawn), diversity)
+        outputs = Outputs(
+            self.values(predictions),
+            fits.train_error,
+            status,
+            self._out_of_bag(sets, drawn),
+            diversity,
+            self.noise(fits.extras),
+        )
         return outputs, fits.accepted
 
     def _out_of_bag(self, sets: TrainingSets, drawn: Drawn) -> Array | None:
@@ -61,6 +71,11 @@ class Predictions(FittingJob):
 
     def values(self, predictions: Array) -> Array:
         return self.read_out(predictions)
+
+    def noise(self, extras: Mapping[str, Array]) -> Array | None:
+        if (covariance := extras.get("noise_covariance")) is None:
+            return extras.get("noise_variance")
+        return jnp.einsum("pi,scij,pj->scp", self.fitter.readout, covariance, self.fitter.readout)
 
     def usable(self, outputs: Outputs, used: Array) -> Bool[Array, "sets cells"]:
         return used[:, None] & ~self.excluded[outputs.status]
@@ -87,10 +102,11 @@ class Predictions(FittingJob):
         if outputs.scored is not None:
             counted = usable[:, :, None] & outputs.scored[:, None]
             kept = jnp.where(aligned(outputs.scored[:, None], encoded), encoded, jnp.nan)
-        return {
-            "predictions": Moments.of(encoded, counted),
-            "worst": Largest.of(self.test_error(outputs), kept, numbers, usable),
-        }
+        error, noise = self.test_error(outputs), {}
+        if outputs.noise is not None:
+            overall = mean_loss(outputs.noise, self.test.weights[None, None])
+            error, noise = error + overall, _noise_tallies(outputs.noise, overall, usable, numbers)
+        return {"predictions": Moments.of(encoded, counted), "worst": Largest.of(error, kept, numbers, usable), **noise}
 
     def test_error(self, outputs: Outputs) -> Float[Array, "sets cells"]:
         weights = self.test.weights[None, None] * (1 if outputs.scored is None else outputs.scored[:, None])
@@ -115,23 +131,35 @@ class Coefficients(Predictions):
     def values(self, predictions: Array) -> Array:
         return predictions @ self.to_span.T
 
+    def noise(self, extras: Mapping[str, Array]) -> Array | None:
+        return extras.get("noise_covariance")
+
     def test_error(self, outputs: Outputs) -> Float[Array, "sets cells"]:
         return ((outputs.values - self.target[None, None]) ** 2).sum(axis=-1) / len(self.span) + self.floor
 
     def tally_values(self, outputs: Outputs, usable: Array, numbers: Array) -> Tallies:
-        return {
-            "predictions": CoMoments.of(outputs.values, usable),
-            "worst": Largest.of(self.test_error(outputs), outputs.values, numbers, usable),
-        }
+        error, noise = self.test_error(outputs), {}
+        if outputs.noise is not None:
+            overall = (outputs.noise * (self.to_span.T @ self.to_span)[None, None]).sum(axis=(2, 3)) / len(self.span)
+            error, noise = error + overall, _noise_tallies(outputs.noise, overall, usable, numbers)
+        worst = Largest.of(error, outputs.values, numbers, usable)
+        return {"predictions": CoMoments.of(outputs.values, usable), "worst": worst, **noise}
 
     def finish(self, tallies: Tallies) -> Tallies:
         (n, mean, products), worst, span = tallies["predictions"], tallies["worst"], np.asarray(self.span)
         pairs = (span[:, :, None] * span[:, None]).reshape(len(span), -1)
         squares = np.maximum(products.reshape(-1, pairs.shape[1]) @ pairs.T, 0).reshape(*mean.shape[:-1], -1)
+        if "noise" in tallies:
+            readout = span @ np.asarray(self.to_span)
+            tallies = tallies | {"noise": Total(((readout @ tallies["noise"].value) * readout).sum(axis=-1))}
         return tallies | {
             "predictions": Moments(n, mean @ span.T, squares),
             "worst": worst._replace(values=worst.values @ span.T),
         }
+
+
+def _noise_tallies(noise: Array, overall: Float[Array, "sets cells"], usable: Array, numbers: Array) -> Tallies:
+    return {"noise": Total.of(noise, usable), "noisiest": Largest.of(overall, overall[..., None], numbers, usable)}
 
 
 def prediction_job(fitter: Fitter, test: TestSet, **fields: Any) -> Predictions:

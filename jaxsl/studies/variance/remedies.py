@@ -53,8 +53,10 @@ def penalised(axes: Sequence[Axis], settings: Mapping[str, str]) -> np.ndarray:
     penalties = [key for key, (remedy, _) in SETTINGS.items() if remedy == "penalty"]
     marked = np.zeros([len(axis.values) for axis in axes], dtype=bool)
     for index in np.ndindex(marked.shape):
-        cell = {axis.name.rpartition(".")[2]: axis.values[i] for axis, i in zip(axes, index, strict=True)}
+        setting = {key: value for axis, i in zip(axes, index, strict=True) for key, value in axis.setting(i).items()}
+        cell = {key.rpartition(".")[2]: value for key, value in setting.items()}
         model = f"model.{cell['model']}" if "model" in cell else "model"
+        model += ".model" * (settings.get(model) == "Pipeline")
         values = [cell.get(key, settings[path]) for key in penalties if (path := f"{model}.{key}") in settings]
         values += [cell["l1"]] if "l1" in cell and f"{model}.intercept" in settings else []  # at 0, it is not written
         marked[index] = any(str(value) not in ("0", "0.0", "None") for value in values)
@@ -70,6 +72,9 @@ def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, m
     failed: set[Remedy] = set()
     in_doubt: set[Remedy] = set()
     for position, axis in enumerate(evidence.axes):
+        if not isinstance(axis.name, str):  # linked keys move together, so the table cannot tell their effects apart
+            in_doubt.update(("rows", "simplicity", "penalty") if len(axis.values) > 1 else ())
+            continue
         key = axis.name.rpartition(".")[2]
         if len(axis.values) == 1 or key in _NOT_REMEDIES:
             continue

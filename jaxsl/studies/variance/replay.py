@@ -20,21 +20,21 @@ from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.shared.draws import Unpadded, pool_of
 from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_shape
-from jaxsl.studies.variance.cell import Cell
 from jaxsl.studies.variance.plan import Plan
 
 
-def sample_fits(plan: Plan, cell: Cell, count: int) -> np.ndarray:
+def sample_fits(plan: Plan, source: int, model: int, count: int) -> np.ndarray:
     """The test predictions of the first `count` replicates of one cell, less those that the study leaves out."""
     plan.grid.check_unchanged()
-    cell.check_unchanged()
+    (cell := plan.cells[source][model]).check_unchanged()
     arguments = (
-        cell.source,
+        cell.source if cell.survey.extra is None else plan.grid.sources[source],  # with its label noise
         np.int64(plan.seed),
         np.arange(check_whole("count", count, low=1, high=1000), dtype=np.uint32),
     )
     with full_precision():
-        (group,) = group_cells([cell.model], cell.survey._replace(pooled=False), fast_paths=False)
+        survey = cell.survey._replace(pooled=False, extra=None, noise_sd=None)
+        (group,) = group_cells([cell.model], survey, fast_paths=False)
         fitter = group.fitters[0]
         fits = _fit(fitter, *arguments) if runs_on_host(fitter) else call_compiled(_fit, fitter, *arguments)
         predictions, status = jax.device_get(fits)

@@ -12,11 +12,11 @@ from jaxsl.engine.tallies import take
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.fits import plot_fits
-from jaxsl.report.table import Table, estimates, strict_json
+from jaxsl.report.table import Table, estimates, numbers, strict_json
 from jaxsl.sources.base import TestSet
 from jaxsl.studies.shared.grid import Axis, index_of, least
 from jaxsl.studies.shared.losses import loss_title
-from jaxsl.studies.shared.result import GridResult, pad_and_stack
+from jaxsl.studies.shared.result import HEADINGS, GridResult, Series, pad_and_stack
 from jaxsl.studies.shared.statuses import status_counts
 from jaxsl.studies.variance.comparison import Comparison, Side
 from jaxsl.studies.variance.diagnosis import diagnose, reading
@@ -25,7 +25,7 @@ from jaxsl.studies.variance.notes import Doubts, notes
 from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.remedies import penalised
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
-from jaxsl.studies.variance.terms import HEADINGS, Summary, Terms, summarise
+from jaxsl.studies.variance.terms import Summary, Terms, summarise
 
 
 class Study(GridResult):
@@ -89,21 +89,34 @@ class Study(GridResult):
         terms = terms if self._record.settings.get("trained", True) else terms._replace(train_error=None)
         return terms._replace(bias2=None, noise=None) if all(test.observed for test in self._tests) else terms
 
-    def _shown(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _series(self) -> Series:
+        series = {
+            name: (values, getattr(self.stderr, name))
+            for name in Terms._fields
+            if (values := getattr(self, name)) is not None
+        }
+        return series | {name: (values, self.details_stderr[name]) for name, values in self.details.items()}
+
+    def _shown(self) -> list[str]:
         names = ["bias2"] * (self.bias2 is not None) + ["bias2_plus_noise"] * any(t.observed for t in self._tests)
         names += ["variance", *["noise"] * (self.noise is not None), "error"]
-        names += ["train_error"] * (self.train_error is not None)
-        return {HEADINGS[name]: (getattr(self, name), getattr(self.stderr, name)) for name in names}
+        return names + ["train_error"] * (self.train_error is not None)
+
+    def _usual_terms(self) -> list[str]:
+        return list(dict.fromkeys(["error", *self._shown()]))
+
+    def _grid_plot(self, series: Series) -> GridPlot:
+        best = self._marked(self._best if next(iter(series)) == "error" else [])
+        return GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
 
     def _title(self) -> str:
         return f"Bias and variance under {loss_title(self.loss)}, {self.replicates:,} replicates"
 
     def table(self) -> Table:
-        columns = {name: estimates(*term) for name, term in self._shown().items()}
-        for name in filter(self.details.__contains__, ("disagreement", "diversity")):
-            columns[name] = estimates(self.details[name], self.details_stderr[name])
+        names = self._shown() + [name for name in ("disagreement", "diversity") if name in self.details]
+        columns = {HEADINGS.get(name, name): estimates(*pair) for name, pair in self._chosen(names).items()}
         if self.test_stderr is not None:
-            columns["test ±"] = [f"{float(f'{value:.2g}'):g}" for value in self.test_stderr.error.flat]
+            columns["test ±"] = numbers(self.test_stderr.error, digits=2)
         if (self.used < self.replicates).any():
             columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
         marks = zip(self._marked(self._best).flat, self.unreliable.flat, strict=True)
@@ -138,13 +151,11 @@ class Study(GridResult):
         """
 
         def cell(setting: Any) -> Side:
-            index = self._index(setting if isinstance(setting, Mapping) else dict.fromkeys(self.axes, setting))
+            index = index_of(self._axes, setting)
             source, model = self._place(index)
             facts = self._tests[source], self._splitters[source], self._describe(index), bool(self.unreliable[index])
             return Side(source, model, *facts)
 
-        if len(self.shape) != 1 and not (isinstance(a, Mapping) and isinstance(b, Mapping)):
-            raise ValueError(f"A cell is a dict with the keys {list(self.axes)}, got {a!r} and {b!r}.")
         return Comparison(cell(a), cell(b), self._record, self._plan)
 
     def extremes(self, cell: Mapping[str, Any] | None = None, count: int = 5) -> dict[int, float]:
@@ -164,7 +175,13 @@ class Study(GridResult):
         (source, model), grid = self._place(self._index(cell)), self._plan.grid
         grid.check_unchanged()
         self._plan.cells[source][model].check_unchanged()
-        return replay(grid.sources[source], replicate, grid.models[model], seed=self.seed, dtype=self._plan.dtype)
+        return replay(
+            grid.sources[source],
+            replicate,
+            grid.models[self._plan.model_numbers[source][model]],
+            seed=self.seed,
+            dtype=self._plan.dtype,
+        )
 
     def _index(self, cell: Mapping[str, Any] | None) -> tuple[int, ...]:
         return self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
@@ -175,10 +192,9 @@ class Study(GridResult):
     def _sample_fits(self, source: int, model: int, count: int) -> np.ndarray:
         if self._plan is None:
             return np.empty((0, len(self._tests[source].x)))
-        return sample_fits(self._plan, self._plan.cells[source][model], count)
+        return sample_fits(self._plan, source, model, count)
 
-    def to_frame(self) -> Any:
-        """A pandas frame with one row per cell."""
+    def _wide_frame(self) -> Any:
         columns = {name: getattr(self, name) for name in Terms._fields}
         for kind in "stderr", "test_stderr":
             if (terms := getattr(self, kind)) is not None:
@@ -192,20 +208,6 @@ class Study(GridResult):
         names += ["counts", "used", "dropped_points", "worst_replicate", "diagnosis", "replicates", "seed", "loss"]
         values = {name: getattr(self, name) for name in (*names, "notes")}
         return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
-
-    def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
-        """Draw the trade-off curve, or heat maps for two numeric keys, and return the matplotlib figure.
-
-        Args:
-            path: Also save the figure to this file.
-            x: Draw curves along this key, with a panel for each setting of the others.
-            ax: Draw on these axes.
-        """
-        series = self._shown()
-        series = {"error": series.pop("error")} | series
-        best = self._marked(self._best)
-        plot = GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
-        return plot.draw(path, x, ax)
 
     def plot_fits(
         self, path: Target = None, *, cell: Mapping[str, Any] | None = None, count: int = 20, ax: Any = None

@@ -19,15 +19,6 @@ from jaxsl.studies.shared.uncertainty import (
 )
 from jaxsl.studies.variance.close_votes import own_bias
 
-HEADINGS = {
-    "bias2": "bias²",
-    "bias2_plus_noise": "bias² + noise",
-    "variance": "variance",
-    "noise": "noise",
-    "error": "error",
-    "train_error": "training error",
-}
-
 
 class Terms(NamedTuple):
     """One array per term, or `None` where the term is not known."""
@@ -115,6 +106,12 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
     if loss.jumps:
         bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
     without = variants(all_but_one(groups))
+    if "noise" in tallies:  # the predictions are means over the label noise, whose own variance comes on top
+        from_noise = total(tallies["noise"]).value / whole.n
+        others = all_but_one(tallies["noise"]).value / (whole.n - groups.n)
+        added = from_noise, over_points(from_noise, weights), over_points(others, weights)
+        for part, values in zip((pointwise, terms, without), added, strict=True):
+            part.update(variance=part["variance"] + values, error=part["error"] + values)
     if "diversity" in tallies:
         diversity, others = total(tallies["diversity"]).mean, all_but_one(tallies["diversity"])
         found = (
@@ -183,7 +180,7 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
         used=train.n.astype(int),
         dropped_points=((weights == 0) & (test.weights > 0)).sum(axis=-1),
         worst_replicate=np.where(worst.found, worst.replicate.astype(int), -1),
-        largest_share=_largest_share(tallies["worst"], whole, loss, weights, terms["variance"]),
+        largest_share=_largest_share(tallies, whole, loss, weights, terms["variance"]),
     )
 
 
@@ -192,9 +189,14 @@ def _per_point(n: np.ndarray, test: TestSet, axes: int = 1) -> np.ndarray:
     return np.broadcast_to(n.reshape(*n.shape[:axes], -1), (*n.shape[:axes], len(test.x)))
 
 
-def _largest_share(worst: Largest, whole: Moments, loss: Loss, weights: np.ndarray, variance: np.ndarray) -> np.ndarray:
+def _largest_share(
+    tallies: Tallies, whole: Moments, loss: Loss, weights: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
     """The most that one replicate adds to the variance, among each group's replicate of largest test error."""
+    worst: Largest = tallies["worst"]
     added = over_points(np.nan_to_num(loss.share(worst.values, whole), nan=0, posinf=np.inf), weights)
+    if "noisiest" in tallies:
+        added = np.maximum(added, tallies["noisiest"].score / whole.n[..., 0])
     size = np.nan_to_num(loss.central(whole) ** 2).reshape(len(variance), -1).mean(axis=1)
     mere_rounding = variance <= 1e-24 * size
     share = np.where(worst.found, added, 0).max(axis=0) / variance

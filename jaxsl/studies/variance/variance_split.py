@@ -6,11 +6,10 @@ import jax
 import numpy as np
 
 from jaxsl.engine.record import Record
-from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, strict_json
 from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.shared.result import GridResult
+from jaxsl.studies.shared.result import GridResult, Series
 from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_counts, status_notes
 from jaxsl.studies.shared.uncertainty import total
 from jaxsl.studies.variance.terms import heavy_tail_limit
@@ -46,7 +45,7 @@ class VarianceSplit(GridResult):
         self._separated = separated(self.counts, record.settings["loss"], record.settings["exclude"])
         self.unreliable = np.asarray(self._left_out | self._heavy | self._separated)
 
-    def _shown(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _series(self) -> Series:
         return {name: (v, self.stderr[name]) for name, v in ({"variance": self.variance} | self.terms).items()}
 
     def _title(self) -> str:
@@ -69,13 +68,12 @@ class VarianceSplit(GridResult):
         return notes
 
     def table(self) -> Table:
-        columns = {name: estimates(*term) for name, term in self._shown().items()}
+        columns = {name: estimates(*term) for name, term in self._series().items()}
         columns[""] = ["unreliable" * int(bad) for bad in self.unreliable.flat]
         return Table(self._title(), self._with_cells(columns), self.notes)
 
-    def to_frame(self) -> Any:
-        """A pandas frame with one row per cell."""
-        columns = {name: values for name, (values, _) in self._shown().items()}
+    def _wide_frame(self) -> Any:
+        columns = {name: values for name, (values, _) in self._series().items()}
         columns |= {f"{name}_stderr": values for name, values in self.stderr.items()}
         return self._frame(columns | {"unreliable": self.unreliable, "used": self.used})
 
@@ -84,9 +82,5 @@ class VarianceSplit(GridResult):
         names = "terms", "variance", "stderr", "counts", "used", "unreliable", "replicates", "seed", "notes"
         return strict_json({"axes": self._labels()} | {name: getattr(self, name) for name in names})
 
-    def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
-        """Draw the terms over the grid, with the arguments of `Study.plot`."""
-        nowhere = np.zeros(self.shape, dtype=bool)
-        return GridPlot(self._title(), "variance", self._labels(), self._shown(), nowhere, self.unreliable).draw(
-            path, x, ax
-        )
+    def _grid_plot(self, series: Series) -> GridPlot:
+        return GridPlot(self._title(), "variance", self._labels(), series, self._mask([]), self.unreliable)
