@@ -27,6 +27,7 @@ from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.sources.split import train_test_split
+from jaxsl.studies.estimation.estimator_study import estimator_study
 from jaxsl.studies.files import load, merge
 from jaxsl.studies.fits import metrics, outliers
 from jaxsl.studies.fits.fit import FitError, FitWarning, fit
@@ -88,6 +89,7 @@ __all__ = [
     "decide",
     "decision",
     "decompose",
+    "estimator_study",
     "exact_bias_variance",
     "features",
     "fit",

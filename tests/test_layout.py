@@ -25,6 +25,7 @@ LAYERS = [
     "studies.fits",
     "studies.selection",
     "studies.variance",
+    "studies.estimation",
     "studies",
     "api",
     "sklearn",

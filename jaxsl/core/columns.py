@@ -83,10 +83,19 @@ def frame_like(empty: Any, columns: list[np.ndarray]) -> Any:
                 return pd.Categorical.from_codes(
                     pd.Index(kind.categories, dtype=object).get_indexer(values), dtype=kind
                 )
+            if _would_round(values, kind.kind in "iub"):
+                return values
             return values.astype(kind) if isinstance(kind, np.dtype) else pd.Series(values).astype(kind)
 
         return pd.DataFrame(dict(enumerate(map(typed, columns, empty.dtypes)))).set_axis(empty.columns, axis=1)
     import polars as pl
 
     series = (pl.Series(v.tolist()) if v.dtype == object else pl.Series(v, nan_to_null=True) for v in columns)
-    return pl.DataFrame(dict(zip(empty.columns, series, strict=True))).cast(empty.schema)
+    kinds = zip(empty.schema.items(), columns, strict=True)
+    casts: Any = {name: kind for (name, kind), values in kinds if not _would_round(values, kind.is_integer())}
+    return pl.DataFrame(dict(zip(empty.columns, series, strict=True))).cast(casts)
+
+
+def _would_round(values: np.ndarray, to_whole_numbers: bool) -> bool:
+    """A column that was whole in training may hold anything at prediction."""
+    return to_whole_numbers and values.dtype != object and bool((values % 1 != 0).any())

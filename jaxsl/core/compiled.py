@@ -1,7 +1,7 @@
 """Calls a function of models and sources under `jit`, compiling again only when what it computes has changed."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jaxsl.compat.lapack import without_deadlock
 from jaxsl.core.code_space import make_room
 from jaxsl.core.effort import Effort, computed_arrays
 from jaxsl.core.traces import trace
-from jaxsl.core.trees import join, split
+from jaxsl.core.trees import join, runs_on_host, split
 from jaxsl.core.users_code import users_code
 
 _EXPECTED_CALLS = 5  # a fit or a prediction is often repeated
@@ -67,3 +67,8 @@ def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashab
 
 
 _CALLS = [jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=effort.options()) for effort in Effort]
+
+
+def call_for(model: Any) -> Callable[..., Any]:
+    """`call_compiled`; or a plain call, for work with a model that needs concrete arrays."""
+    return (lambda function, *arguments: function(*arguments)) if runs_on_host(model) else call_compiled

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -18,8 +19,8 @@ from jaxsl.core.trees import OnHost
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.table import fast_path
 from jaxsl.fitters.training_sets import OneSet, TrainingSets
-from jaxsl.models import adopt
-from jaxsl.models.estimator import Estimator, check_outputs
+from jaxsl.models import adopt, traits
+from jaxsl.models.estimator import Estimator
 from jaxsl.models.estimator_fit import Wanted, fit_and_predict
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
@@ -33,6 +34,8 @@ class HostFits(Fitter, OnHost):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         each = list(sets.one_by_one(self.survey.x_test))
+        if self.survey.extra == "coefficients":
+            return self._coefficients(each)
         fits = self._by_joblib(each) if type(self.models[0]) is Estimator else self._in_turn(each)
         outputs, status = zip(*fits, strict=True)
 
@@ -74,14 +77,26 @@ class HostFits(Fitter, OnHost):
         for (output, converged), lacks in zip(fits, np.repeat(lacks_a_class, len(self.models)), strict=True):
             yield output, (Status.MISSING_CLASS if lacks else Status.CONVERGED if converged else Status.MAX_STEPS).code
 
+    def _coefficients(self, each: list[OneSet]) -> Fits:
+        def fit(model: Any, seed: np.ndarray, data: TrainingSet) -> tuple[Any, int]:
+            params, info = adopt.train(model, self.survey.dtype, _key(seed), *data)
+            return traits.estimates(model, params, *data).get("coef", np.nan), np.asarray(info.status).item()
+
+        coef, status = zip(*(fit(model, seed, data) for seed, data, _ in each for model in self.models), strict=True)
+        status = jnp.asarray(np.reshape(status, (len(each), -1)))
+        coef = jnp.asarray(np.reshape(np.broadcast_arrays(*coef), (*status.shape, -1)))
+        return Fits(None, jnp.full(status.shape, jnp.nan), status, jnp.ones(len(each), bool), {"coef": coef})
+
     def _in_turn(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int]]:
         """The same for a model that holds estimators, such as `Tuned`."""
         for (seed, data, x_test), model in itertools.product(each, self.models):
-            params, info = adopt.train(
-                model, self.survey.dtype, jax.random.wrap_key_data(seed, impl="threefry2x32"), *data
-            )
-            output = adopt.apply(model, self.survey.dtype, params, np.concatenate([data.x, x_test]))
-            yield np.asarray(output), int(info.status)
+            params, info = adopt.train(model, self.survey.dtype, _key(seed), *data)
+            output = adopt.apply(model, self.survey.dtype, params, jnp.concatenate([data.x, x_test]))
+            yield np.asarray(output), np.asarray(info.status).item()
+
+
+def _key(seed: Any) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def _wanted(model: Estimator, survey: Survey) -> Wanted:
@@ -100,6 +115,4 @@ def _train_error(loss: Any, outputs: Any, y: Any, weights: Any) -> Array:
 
 @fast_path(Estimator, sweeps=("_held",), for_any_source=True)
 def estimator_fitters(models: Sequence[Any], survey: Survey) -> Iterator[Fitter]:
-    for model in models:
-        check_outputs(model, getattr(survey.loss, "name", ""))
     yield HostFits(list(models), survey)

@@ -25,7 +25,7 @@ class Integrated(NamedTuple):
 def noise_at(noise_sd: Any, x: Float[Array, "n d"]) -> Float[Array, " n"]:
     """The standard deviation of each row's label."""
     return (
-        jnp.reshape(noise_sd(x), len(x)).astype(x.dtype) if callable(noise_sd) else jnp.full(len(x), noise_sd, x.dtype)
+        jnp.asarray(noise_sd(x), x.dtype).reshape(len(x)) if callable(noise_sd) else jnp.full(len(x), noise_sd, x.dtype)
     )
 
 

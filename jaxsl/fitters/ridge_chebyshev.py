@@ -75,7 +75,9 @@ def chebyshev_fitter(sweep: Sweep) -> Fitter | None:
     for l2 in 0, *sweep.l2:
         if not _scaled_condition(gram + l2 * penalty.T @ penalty) < sweep.gram_limit / _HEADROOM:
             return None
-    fields = sweep.fields(mix, pooled=False) | sweep.cholesky_fields(mix) | {"test_columns": test_columns}
+    fields: dict[str, Any] = (
+        sweep.fields(mix, pooled=False) | sweep.cholesky_fields(mix) | {"test_columns": test_columns}
+    )
     return RidgeChebyshev(**fields, max_condition=sweep.gram_limit, middle=middle, reach=reach)
 
 

@@ -43,16 +43,17 @@ class RidgeNoise(RidgeCholesky):
         rss = jnp.maximum(size + (theta * (fitted - 2 * right[:, :, None])).sum(axis=-1), 0)
 
         variances = jax.vmap(noise_at, (None, 0))(self.noise_sd, x) ** 2 * weights
-        if callable(self.noise_sd):
+        sd, is_constant = self.noise_sd, not callable(self.noise_sd)
+        if not is_constant:
             spread = self.gram(x, y, variances)[:, None, None, :-1, :-1]
         else:
-            spread = self.noise_sd**2 * gram[:, :, None]
+            spread = sd**2 * gram[:, :, None]
         if self.padding is not None:  # a column of zeros has no noise
             real = (self.padding[:-1] == 0).astype(float)
             spread = spread * jnp.outer(real, real)[None, None, None]
         # Least squares with constant noise has S = sigma^2 A, which saves two products.
-        is_plain = self.penalty is None and self.padding is None and not callable(self.noise_sd)
-        covariance = self.noise_sd**2 * inverse if is_plain else _product(_product(inverse, spread), inverse)
+        is_plain = self.penalty is None and self.padding is None and is_constant
+        covariance = sd**2 * inverse if is_plain else _product(_product(inverse, spread), inverse)
         from_noise = (gram[:, :, None] * covariance - 2 * inverse * spread).sum(axis=(-2, -1))
         rss += jnp.maximum(from_noise + variances.sum(axis=1)[:, None, None], 0)
 

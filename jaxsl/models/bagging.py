@@ -137,4 +137,5 @@ class Bagging(Composite):
 def forest(members: int = 50, task: str = "regression", **tree: Any) -> Bagging:
     """With the usual number of columns at a node, unless it is given."""
     usual = "sqrt" if task == "classification" else "third"
-    return Bagging(Tree(**{"max_features": usual} | tree, task=task), members)
+    tree.setdefault("max_features", usual)
+    return Bagging(Tree(**tree, task=task), members)

@@ -121,8 +121,11 @@ class BestSubset(EitherTask):
         found = {"coef": coef, "intercept": intercept, "chosen": params.chosen}
         return found if self.is_classifier else found | self._naive_stderr(params, *training_arrays(x, y, weights))
 
-    def used_degrees_of_freedom(self, n_coefficients: int) -> Any:
-        return self.size + 1
+    def why_no_stderr(self) -> str | None:
+        return "a regression on class indicators has no model for its noise" if self.is_classifier else None
+
+    def used_degrees_of_freedom(self, n_coefficients: Any) -> Any:
+        return n_coefficients + 1
 
     def _naive_stderr(self, params: SubsetParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """Those of least squares on the chosen columns, as if they had been fixed beforehand. NaN for the others."""

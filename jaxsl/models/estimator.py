@@ -75,7 +75,7 @@ class Estimator(Model, OnHost):
         """Coded rows as the estimator receives them."""
         return np.array(x) if self.schema is None else self.schema.decoded(np.array(x))
 
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[_Held, Info]:
+    def train(self, key: PRNGKeyArray, x: Any, y: Any, weights: Any = None) -> tuple[_Held, Info]:
         from sklearn import get_config
 
         if is_traced((key, x, y, weights)):
@@ -88,8 +88,20 @@ class Estimator(Model, OnHost):
         status = Status.MISSING_CLASS if lacks_a_class else Status.CONVERGED if converged else Status.MAX_STEPS
         return _Held(fitted), Info(status.code)
 
-    def apply(self, params: _Held, x: Array) -> Any:
+    def apply(self, params: _Held, x: Any) -> Any:
         return self.outputs(params, self.inputs(x))
+
+    def describe(self, params: _Held, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        """A linear estimator's coefficients. Those at the end of a pipeline are for the columns that reach it."""
+        fitted = params.estimator.estimator
+        fitted = fitted[-1] if hasattr(fitted, "steps") else fitted
+        if not isinstance(coef := getattr(fitted, "coef_", None), np.ndarray):
+            return {}
+        intercept = np.asarray(getattr(fitted, "intercept_", 0.0), float)
+        return {"coef": coef[0] if coef.shape[:-1] == (1,) else coef, "intercept": intercept.squeeze()}
+
+    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
+        return None if hasattr(self.estimator, "steps") else tuple(map(inputs.name, range(inputs.width)))
 
     def outputs(self, params: _Held, X: Any, wanted: Wanted = "best") -> np.ndarray:
         """Those of `apply`, for rows in the user's own form."""

@@ -89,8 +89,8 @@ def estimates(model: Any, params: PyTree, x: Any, y: Any, weights: Any) -> dict[
 
 
 @_unless_the_model_says
-def used_degrees_of_freedom(model: Any, n_coefficients: int) -> Any:
-    """If its intervals are Student's t, the weight of rows that the fit uses up. `None` if they are Wald's."""
+def used_degrees_of_freedom(model: Any, n_coefficients: Any) -> Any:
+    """If its intervals are Student's t, the rows that a fit of so many slopes uses up. `None` if they are Wald's."""
     return None
 
 

@@ -92,6 +92,6 @@ class Tree(EitherTask):
             return needed - (taken := uniform * remaining < needed), taken
 
         uniforms = jax.random.uniform(key, (2 * n, d), jnp.float32).T
-        return jax.lax.scan(choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, np.arange(d, 0, -1, np.float32)))[
-            1
-        ].T
+        return jax.lax.scan(
+            choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, np.arange(d, 0, -1, dtype=np.float32))
+        )[1].T

@@ -1,6 +1,6 @@
 """Divides rows into folds. Rows of weight 0 belong to none."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,11 +60,16 @@ class Folding(NamedTuple):
         repeats, live = check_whole("repeats", self.repeats, low=1, high=1000), np.asarray(data.weights) > 0
         groups = None if self.groups is None else read_vector(self.groups, "groups", len(live))
         is_splitter = hasattr(self.folds, "split") and type(self.folds) not in (str, np.str_)
-        is_count = not is_splitter and not hasattr(self.folds, "__len__")
+        pairs = None if is_splitter else _as_pairs(self.folds)
+        is_count = not is_splitter and pairs is None and not hasattr(self.folds, "__len__")
         if repeats > 1 and not (is_count and self.shuffle and not self.systematic):
             raise ValueError("repeats needs random folds: a number for folds, shuffle=True and systematic=False.")
         if self.systematic and not (is_count and groups is None):
             raise ValueError("systematic=True needs a number for folds, and no groups.")
+        if pairs is not None:
+            if groups is not None:
+                raise ValueError("groups has no effect beside (train, test) pairs. Leave it out.")
+            return _from_pairs(pairs, live)
         if is_splitter:
             return _from_pairs(self.folds.split(data.x, data.y, *([] if groups is None else [groups])), live)
 
@@ -79,10 +84,14 @@ class Folding(NamedTuple):
             lines = [self._draw(k, units, strata, groups, rng) + k * repeat for repeat in range(repeats)]
         elif isinstance(self.folds, str):
             if self.folds != "loo":
-                raise ValueError(f"folds must be a number, 'loo', an array or a splitter, got {self.folds!r}.")
+                raise ValueError(
+                    f"folds must be a number, 'loo', an array, (train, test) pairs or a splitter, got {self.folds!r}."
+                )
             lines = [np.arange(units) if groups is None else groups]
         else:
             lines = [_given(self.folds, live, groups)]
+        if lines[0].max() == 0:
+            raise ValueError("folds must give at least 2 folds with rows of positive weight, got 1.")
         owners = np.full((len(lines), len(live)), UNUSED, np.int32)
         owners[:, live] = lines
         return _splits(owners, np.repeat(np.arange(len(lines)), lines[0].max() + 1))
@@ -128,13 +137,43 @@ def _given(folds: Any, live: np.ndarray, groups: np.ndarray | None) -> np.ndarra
     return line
 
 
+def _as_pairs(folds: Any) -> Iterable[Any] | None:
+    """The `(train, test)` pairs, if `folds` holds some or is one."""
+    if isinstance(folds, Iterator) or getattr(folds, "ndim", 0) == 3:
+        return folds
+    if not isinstance(folds, list | tuple) or not folds or not all(map(_is_sequence, folds)):
+        return None
+    if all(len(entry) == 1 and not _is_sequence(next(iter(entry))) for entry in folds) and len(folds) != 2:
+        return None  # a column of fold numbers
+    return folds if any(map(_is_sequence, folds[0])) else [folds]
+
+
+def _is_sequence(thing: Any) -> bool:
+    return hasattr(thing, "__len__") and not isinstance(thing, str) and getattr(thing, "ndim", 1) > 0
+
+
+def _times_listed(rows: Any, n: int, fold: int) -> np.ndarray:
+    rows = np.asarray(rows)
+    is_mask = rows.dtype == bool and rows.shape == (n,)
+    if not (
+        is_mask or not rows.size or (rows.dtype.kind in "iu" and rows.ndim == 1 and -n <= rows.min() <= rows.max() < n)
+    ):
+        raise ValueError(
+            f"Split {fold} of folds must list rows by their positions 0..{n - 1}, or by a mask of length {n}. "
+            "A frame's index labels are not positions."
+        )
+    return rows.astype(int) if is_mask else np.bincount(rows.astype(int).ravel() % n, minlength=n)
+
+
 def _from_pairs(pairs: Iterable[Any], live: np.ndarray) -> Splits:
     """Consecutive splits share a line for as long as they are parts of one partition."""
     always = np.iinfo(np.int32).max
     lines: list[np.ndarray] = []
     layout: list[int] = []
     for fold, pair in enumerate(pairs):
-        train, test = (np.bincount(np.arange(len(live))[rows], minlength=len(live)) * live for rows in pair)
+        if not _is_sequence(pair) or len(pair) != 2:
+            raise ValueError(f"Split {fold} of folds must be a pair (train, test).")
+        train, test = (_times_listed(rows, len(live), fold) * live for rows in pair)
         if (train + test).max() > 1 or not train.any() or not test.any():
             raise ValueError(
                 f"Split {fold} of folds must have training and test rows of positive weight, and no row twice."
@@ -144,12 +183,13 @@ def _from_pairs(pairs: Iterable[Any], live: np.ndarray) -> Splits:
             lines.append(np.where(used, always, UNUSED).astype(np.int32))
         lines[-1][test > 0] = fold
         layout.append(len(lines) - 1)
+    if not layout:
+        raise ValueError("folds gave no (train, test) pair. A generator can be used only once: make it a list.")
     return _splits(np.minimum(np.array(lines, np.int32), len(layout)), np.array(layout))
 
 
 def _splits(owners: np.ndarray, layout: np.ndarray) -> Splits:
-    if (count := len(layout)) < 2:
-        raise ValueError(f"folds must give at least 2 folds with rows of positive weight, got {count}.")
+    count = len(layout)
     places = np.flatnonzero((owners != UNUSED) & (owners < count))
     fold = owners.ravel()[places].astype(np.min_scalar_type(count))  # short integers sort by radix
     sizes = np.bincount(fold)

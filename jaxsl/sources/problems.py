@@ -273,4 +273,6 @@ def poisson(
     n_train: int = 100, coef: Any = (0.5, -0.25), intercept: float = 1.0, n_test: int = 1000
 ) -> SimulatedCounts:
     """Poisson counts whose mean is `exp(intercept + x @ coef)`, with independent standard Gaussian `x`."""
-    return SimulatedCounts(_PoissonTruth(coef, intercept), _GaussianInputs(np.size(coef)), n_train, n_test)
+    return SimulatedCounts(
+        truth=_PoissonTruth(coef, intercept), inputs=_GaussianInputs(np.size(coef)), n_train=n_train, n_test=n_test
+    )

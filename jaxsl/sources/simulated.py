@@ -141,7 +141,7 @@ class Simulated(Design):
         return jnp.full(len(x), noise_sd_of(self), x.dtype)
 
 
-def noise_sd_of(source: Simulated) -> Any:
+def noise_sd_of(source: Any) -> Any:
     """A number, or a function of the inputs."""
     return source.noise_sd.sd(source) if isinstance(source.noise_sd, RelativeNoise) else source.noise_sd
 

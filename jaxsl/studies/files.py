@@ -16,6 +16,7 @@ from jaxsl.engine.record import Record, combine, warn_if_partly_checked
 from jaxsl.files import storage
 from jaxsl.models import adopt
 from jaxsl.solvers.status import Status
+from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.result import CrossValidation
 from jaxsl.studies.shared.result import GridResult
@@ -26,6 +27,7 @@ from jaxsl.studies.variance.variance_split import VarianceSplit
 _RESULTS: dict[str, Any] = {
     "bias_variance": Study,
     "cross_validate": CrossValidation,
+    "estimator_study": EstimatorStudy,
     "simulate": Simulation,
     "variance_sources": VarianceSplit,
 }

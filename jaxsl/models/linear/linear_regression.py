@@ -1,5 +1,7 @@
 """Least squares and ridge regression."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Num, PRNGKeyArray
@@ -73,7 +75,7 @@ class LinearRegression(LinearModel):
     def loss(self, output: Float[Array, " n"], y: Array) -> Float[Array, " n"]:
         return (output - y.reshape(output.shape)) ** 2
 
-    def used_degrees_of_freedom(self, n_coefficients: int) -> int:
+    def used_degrees_of_freedom(self, n_coefficients: Any) -> Any:
         return n_coefficients + self.intercept
 
     def why_not_linear_in_y(self) -> str | None:

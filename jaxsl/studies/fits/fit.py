@@ -11,19 +11,22 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.arrays import mean_loss
 from jaxsl.core.checks import check_seed
-from jaxsl.core.compiled import call_compiled
+from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.copies import Copies
 from jaxsl.core.cores import over_rows
 from jaxsl.core.data import Schema, read_features, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.trees import runs_on_host
 from jaxsl.core.users_code import is_builtin
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
+from jaxsl.models.estimator import with_labels
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
+from jaxsl.models.pipeline import last_model
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
@@ -49,7 +52,7 @@ class FitWarning(UserWarning):
 
 
 def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype: str = "float64") -> Fit:
-    """Train a model on lists, arrays or frames, matched by position.
+    """Train a model, or a scikit-learn estimator, on lists, arrays or frames, matched by position.
 
     Raises `FitError` if the fit diverged or is singular, and warns of any other status but `converged`.
 
@@ -66,7 +69,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     refuse_tracers(model, seed)
     model, dtype, seed = Copies().of(adopt.as_model(model)), check_dtype(dtype), check_seed(seed)
     warn_if_reordered(X=X, y=y, weights=weights)
-    x, schema = read_features(X)
+    x, schema = read_features(X, gaps=traits.takes_gaps(model))
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))
     traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
@@ -74,10 +77,10 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
 
         def train(data: TrainingSet, dtype: str) -> Fit:
             bound = model.bind(schema, x, None if labels is None else len(labels), dtype)
-            return fit_checked(bound, root_key(seed), data, schema, labels, dtype)
+            return fit_checked(with_labels(bound, labels), root_key(seed), data, schema, labels, dtype)
 
         result = train(data, dtype)
-        if dtype == "float32":
+        if dtype == "float32" and not runs_on_host(model):
             _try_both_precisions(train, data)
         return announce(result)
 
@@ -116,7 +119,7 @@ def fit_checked(
     """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
     traits.check_labels(model, labels)
     rows, (describe, *others) = equivalent_rows or data, traits.describers(model)
-    params, info, error, described = jax.device_get(call_compiled(_train, model, describe, dtype, key, *rows))
+    params, info, error, described = jax.device_get(call_for(model)(_train, model, describe, dtype, key, *rows))
     described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
@@ -140,13 +143,13 @@ def fit_checked(
 
 
 def _described(describers: list[Any], model: Model, params: Any, rows: tuple[Any, ...]) -> dict[str, Any]:
-    parts = (_plain(jax.device_get(call_compiled(describe, model, params, *rows))) for describe in describers)
+    parts = (_plain(jax.device_get(call_for(model)(describe, model, params, *rows))) for describe in describers)
     return {name: value for part in parts for name, value in part.items()}
 
 
 def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
-    ends = over_rows(lambda rows: [rows.min(axis=0), rows.max(axis=0)], x if used.all() else x[used])
-    return np.column_stack([ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)])
+    ends = over_rows(lambda rows: [np.fmin.reduce(rows), np.fmax.reduce(rows)], x if used.all() else x[used])
+    return np.column_stack([np.fmin.reduce(ends[:, 0]), np.fmax.reduce(ends[:, 1])])
 
 
 def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
@@ -156,8 +159,9 @@ def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
         return NetworkFit
     if model.is_classifier:
         return ClassifierFit
-    if traits.default_loss(model) or traits.default_loss(chosen):
+    if traits.default_loss(model) or traits.default_loss(chosen) or runs_on_host(chosen):
         return Fit
+    chosen = last_model(chosen)
     own = getattr(chosen, "inner", chosen)
     has_own_loss = not is_builtin(type(own)) and getattr(type(own), "loss", Model.loss) is not Model.loss
     is_gaussian = not has_own_loss or not callable(own.loss) or call_compiled(_is_squared_error, chosen, np.shape(y))

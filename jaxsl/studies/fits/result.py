@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.compiled import call_compiled
+from jaxsl.core.compiled import call_for
 from jaxsl.core.data import Schema, read_features
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
+from jaxsl.core.trees import runs_on_host
 from jaxsl.core.users_code import users_code
 from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
@@ -21,13 +22,17 @@ from jaxsl.files.identity import Identity
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
+from jaxsl.models.estimator import Estimator
+from jaxsl.models.estimator_fit import Wanted
 from jaxsl.models.linear.bases import Polynomial
+from jaxsl.models.pipeline import Pipeline, last_model
 from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, show
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
 from jaxsl.studies.fits import pictures
 from jaxsl.studies.fits.generalization import Generalization, generalization
+from jaxsl.studies.fits.summary import Summary
 from jaxsl.studies.shared.probes import refuse_changes
 
 
@@ -66,10 +71,33 @@ class Fit(Tabular):
 
     def chosen_model(self) -> Model:
         """The model that makes the predictions: for a `Tuned` one, its choice."""
+        return self._chosen()[0]
+
+    def _chosen(self) -> tuple[Model, Any]:
         model, params = self.model, self.params
         while (settled := traits.settled(model, params)) is not None:
             model, params, _ = settled
-        return model
+        return model, params
+
+    @property
+    def estimator(self) -> Any:
+        """For a scikit-learn estimator, the fitted clone."""
+        model, params = self._chosen()
+        if not isinstance(last_model(model), Estimator):
+            raise AttributeError("estimator")
+        return (params.model if isinstance(model, Pipeline) else params).estimator.estimator
+
+    @property
+    def coef_names(self) -> tuple[str, ...]:
+        """What each entry along the last axis of `coef` multiplies, such as `weight^2` or `region=north`."""
+        if "coef_names" in self.described:
+            return self.described["coef_names"]
+        count, names = np.atleast_1d(self.coef).shape[-1], traits.coefficient_names(self.chosen_model(), self.schema)
+        return names if names and len(names) == count else tuple(f"column {j}" for j in range(count))
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """The coefficients with their standard errors, p-values and intervals at this `level`, where those hold."""
+        return Summary(self, level)
 
     def predict(self, X: Any) -> np.ndarray:
         """One prediction per row. A frame's columns are matched by name."""
@@ -77,6 +105,8 @@ class Fit(Tabular):
 
     def save(self, path: storage.FilePath) -> None:
         """Write one `.npz` file, with no pickle, that `jaxsl.load` opens."""
+        if runs_on_host(self.model):
+            raise ValueError("Only a pickle can save a scikit-learn estimator. Use joblib.dump(fit.estimator).")
         if lost := [name for name in self.schema.names or () if not survives_saving(name)]:
             raise ValueError(
                 f"A file cannot hold the column name {lost[0]!r}. Name the columns with text, numbers or dates, as in "
@@ -89,7 +119,7 @@ class Fit(Tabular):
         return replace(self, identity=Identity.of({"model": self.model}, self._functions()))
 
     def _functions(self) -> list[Fingerprint]:
-        if not (names := users_code(self.model, "model")):
+        if runs_on_host(self.model) or not (names := users_code(self.model, "model")):
             return []
         with full_precision():
             return [Fingerprint.of(names, _predictions, self.model, self.dtype, self.params, self._example_inputs())]
@@ -97,6 +127,7 @@ class Fit(Tabular):
     def _example_inputs(self) -> np.ndarray:
         """Rows with the range and the categories of the training inputs, which a fit does not keep."""
         categories = {column: np.array(levels) for column, levels in (self.categories or {}).items()}
+        categories |= {column: np.arange(len(levels)) for column, levels in enumerate(self.schema.levels) if levels}
         n = 2 * max([32, *map(len, categories.values())])
         low, high = (1.0, 1.0) if self.extent is None else self.extent.T
         x = low + (high - low) * np.random.RandomState(0).random_sample((n, self.schema.width))
@@ -105,14 +136,23 @@ class Fit(Tabular):
         return x
 
     def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
-        return self.on_codes(read_features(X, like=self.schema)[0], function)
+        if isinstance(self.chosen_model(), Estimator):
+            return self._by_estimator(X, "best")
+        return self.on_codes(read_features(X, like=self.schema, gaps=traits.takes_gaps(self.model))[0], function)
+
+    def _by_estimator(self, X: Any, wanted: Wanted) -> np.ndarray:
+        """It gets the user's own frame, and decides for itself what to make of a gap or a new level."""
+        x, schema = read_features(X, like=self.schema, gaps=True, new_levels=True)
+        rows = X[list(schema.names)] if schema.names and hasattr(X, "columns") else schema.decoded(x)
+        model, params = self._chosen()
+        return Estimator.outputs(model, params, rows, wanted)  # pyright: ignore[reportArgumentType]
 
     def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
         traits.check_categories(self.chosen_model(), x, "X", self.schema)
         refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")
         with full_precision():
-            return np.array(call_compiled(function, self.model, self.dtype, self.params, x))
+            return np.array(call_for(self.model)(function, self.model, self.dtype, self.params, x))
 
     def generalization_error(
         self, problem: Source, loss: str | None = None, *, draws: int = DRAWS, seed: int = 0
@@ -156,9 +196,14 @@ class ClassifierFit(Fit):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row. A tie goes to the first class."""
-        return self.classes[winner(self.predict_log_proba(X))]
+        has_own_votes = isinstance(self.chosen_model(), Estimator)
+        return self.classes[winner(self._by_estimator(X, "votes") if has_own_votes else self._evaluate(adopt.apply, X))]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        if isinstance(model := last_model(self.chosen_model()), Estimator) and not hasattr(
+            model.estimator, "predict_proba"
+        ):
+            raise ValueError(f"{model.name} gives no probabilities. Use predict.")
         return self._evaluate(adopt.apply, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -175,7 +220,7 @@ class ClassifierFit(Fit):
         model = self.chosen_model()
         basis = getattr(model, "basis", None)
         raw = basis is None or (isinstance(basis, Polynomial) and basis.degree == 1)
-        if len(self.classes) != 2 or "coef" not in self.described or not raw:
+        if len(self.classes) != 2 or "coef" not in self.described or not raw or isinstance(model, Pipeline):
             raise ValueError(
                 "A hyperplane needs two classes and a score that is linear in the inputs, as in LDA, NearestMean, or "
                 f"LogisticRegression without a basis. This is {model.name} on {len(self.classes)} classes."

@@ -1,6 +1,6 @@
 """Cross-validation of a whole grid."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from jaxsl.core.precision import refuse_tracers
 from jaxsl.fitters.base import Fitter
 from jaxsl.models.adopt import as_model
+from jaxsl.models.estimator import adopt_estimators
 from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
@@ -22,7 +23,7 @@ def cross_validate(
     *,
     folds: Any = 5,
     grid: Mapping[str, Any] | None = None,
-    loss: str | None = None,
+    loss: str | Callable[[Any, Any], Any] | None = None,
     weights: Any = None,
     shuffle: bool = True,
     stratify: bool | None = None,
@@ -37,11 +38,14 @@ def cross_validate(
     """Estimate the error of every cell of a grid on rows that it was not trained on. All cells get the same folds.
 
     Args:
-        model: A model, or a dict of models by name.
+        model: A model or a scikit-learn estimator, or a dict of them by name.
         folds: A number, `"loo"` to leave one out, an array with each row's fold number, or a scikit-learn splitter.
+            Or a list or generator of `(train, test)` pairs of row positions, or one such pair.
         grid: Maps fields of the model, its basis or its solver to their values.
-        loss: For a regressor `"squared"`, or `"poisson"`, which is the default for `PoissonRegression`. For a
-            classifier, `"zero_one"` (the default), `"log"` or `"brier"`.
+        loss: For a regressor `"squared"`, `"absolute"`, or `"poisson"`, which is the default for `PoissonRegression`.
+            For a classifier `"zero_one"` (the default), `"log"`, `"brier"`, or `"auc"` for 1 - AUC. Or a JAX function
+            `(output, y)` that gives each row's loss. A classifier's `output` is `(n, K)` log-probabilities, and its
+            `y` class numbers.
         weights: One per row, for training and for scoring. A fold counts by the mean weight of its rows. A row of
             weight 0 is in no fold.
         shuffle: False makes each fold a run of consecutive rows.
@@ -61,7 +65,7 @@ def cross_validate(
     ({'l2': 0.01}, (2, 5))
     """
     refuse_tracers(model, grid, seed)
-    cells = Grid(model, None, grid)
+    cells = Grid(adopt_estimators(model), None, grid)
     models = [as_model(cell) for cell in cells.models]
     validation = Validation(
         models,
@@ -81,7 +85,7 @@ def cross_validate(
         progress=progress,
     )
     bound = validation.bind(models)
-    record, fitters = validation.run(bound, cells.labelled_axes(), cells.model_index)
+    record, fitters = validation.run(bound, cells.labelled_axes(), cells.model_index, given=cells.given["model"])
     result = CrossValidation(record, Live(validation, bound, fitters, cells.axes, validation.functions(bound)))
     if validation.dtype == "float32" and not _ran_in_float64(fitters, record.fitted_by):
         double = validation.first_fold_in_float64(models, cells.model_index)
@@ -99,4 +103,4 @@ def _allowed_gap(result: CrossValidation, double: np.ndarray, validation: Valida
     held = validation.splits.held[0]
     weights = validation.data.weights[held[held != UNUSED]]
     least = 1.5 * weights.max() / weights.sum() if result.loss == "zero_one" else 1e-10 * np.var(validation.data.y)
-    return 0.01 * np.fmax(double, result.error) + least
+    return 0.01 * np.fmax(np.abs(double), np.abs(result.error)) + least

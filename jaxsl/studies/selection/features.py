@@ -146,6 +146,9 @@ def _correlations(validation: Validation) -> np.ndarray:
     """Of `[X | y]`, weighted."""
     x, y, weights = map(np.asarray, validation.data)
     live = weights > 0
+    # A gap, or text of more than two levels, leaves its column without a correlation.
+    unusable = np.isnan(x).any(axis=0) | np.array([len(levels or ()) > 2 for levels in validation.schema.levels])
+    x = np.where(unusable, 0, x) if unusable.any() else x
     products = scatter_of(x, y.astype(float), weights, np.flatnonzero(live)).products
     first = np.argmax(live)
     varies = np.append((x != x[first]).any(axis=0, where=live[:, None]), (y != y[first])[live].any())

@@ -4,16 +4,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import error_of, mean_loss
+from jaxsl.core.compiled import call_compiled
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import training_rows
-from jaxsl.studies.shared.losses import Loss
+from jaxsl.studies.selection.scores import has_both_classes
+from jaxsl.studies.shared.losses import Score
 
 
 def draw_folds(key: PRNGKeyArray, data: TrainingSet, count: int, stratify: bool, keep_copies: bool) -> Int[Array, " n"]:
@@ -42,7 +45,7 @@ def _hash(key: PRNGKeyArray, rows: Array) -> UInt32[Array, " n"]:
 def fit_folds(
     model: Model,
     dtype: str,
-    loss: Loss,
+    loss: Score,
     key: PRNGKeyArray,
     data: TrainingSet,
     trains: Bool[Array, "folds n"],
@@ -67,10 +70,35 @@ def fit_folds(
         output = adopt.apply(model, dtype, params, x[scored])
         broken = adopt.overflowed(output, loss.classifies).any() | ~trains.any()
         info = Info(Status.DIVERGED.where(broken, info.status), jnp.asarray(info.steps, jnp.int32))
-        return mean_loss(loss(output, y[scored]), weights[scored] * real), params, info
+        return error_of(loss, output, y[scored], weights[scored] * real), params, info
 
     errors, params, info = jax.vmap(fit)(trains, held)
-    errors = jnp.where(jnp.asarray(info.status) >= Status.SINGULAR.code, jnp.nan, errors)
+    return mean_over_folds(errors, info.status, loss, data, held), params, info
+
+
+def mean_over_folds(errors: Array, status: Any, loss: Score, data: TrainingSet, held: Bool[Array, "folds n"]) -> Array:
+    weights, held = data.weights, held & (data.weights > 0)[None]
+    errors = jnp.where(jnp.asarray(status) >= Status.SINGULAR.code, jnp.nan, errors)
     # A fold counts by the mean weight of its rows, and so not at all if it holds none out.
     fold_weights = jnp.where(held, (weights / weights.max())[None], 0).sum(axis=1) / jnp.maximum(held.sum(axis=1), 1)
-    return mean_loss(errors, fold_weights.astype(errors.dtype)), params, info
+    if loss.name == "auc":  # a resample may hold too few rows of a class for every fold to have one
+        fold_weights *= has_both_classes(data.y[None], held)
+    return mean_loss(errors, fold_weights.astype(errors.dtype))
+
+
+def fit_folds_on_host(
+    model: Model, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Bool[Array, "folds n"]
+) -> tuple[Array, Any]:
+    """The error of `fit_folds`, and the worst status, for a model that holds a scikit-learn estimator."""
+    arrays: Any = map(np.asarray, data)
+    (x, y, weights), errors, statuses = arrays, [], []
+    for scored in np.asarray(held) & (weights > 0):
+        if not scored.any() or not (trains := ~scored & (weights > 0)).any():
+            errors, statuses = [*errors, np.nan], [*statuses, 0]
+            continue
+        params, info = adopt.train(model, dtype, key, x[trains], y[trains], weights[trains])
+        output = np.asarray(adopt.apply(model, dtype, params, x[scored]))
+        places = np.maximum(np.cumsum(scored) - 1, 0)  # at the length of `y`, so that every fold shares a program
+        errors.append(call_compiled(error_of, loss, output[places], y, weights * scored))
+        statuses.append(np.asarray(info.status).item())
+    return call_compiled(mean_over_folds, np.array(errors), np.array(statuses), loss, data, held), max(statuses)

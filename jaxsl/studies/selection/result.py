@@ -12,17 +12,17 @@ from jaxsl.engine.record import Record
 from jaxsl.fitters.base import Fitter
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
-from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
-from jaxsl.report.table import Table, estimates, show, strict_json
+from jaxsl.report.table import Table, estimates, numbers, strict_json
 from jaxsl.solvers.status import Status
 from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.selection.comparison import FoldComparison
 from jaxsl.studies.selection.validation import Validation, by_fold
 from jaxsl.studies.shared.grid import Axis, index_of, least
 from jaxsl.studies.shared.losses import loss_title
-from jaxsl.studies.shared.result import GridResult
+from jaxsl.studies.shared.result import GridResult, Series
 from jaxsl.studies.shared.statuses import SEPARATED_NOTE, separated, status_notes
 
 
@@ -48,7 +48,7 @@ class CrossValidation(GridResult):
         error: The mean of `fold_errors`, in which a fold counts by the mean weight of its rows. NaN if any fold's fit
             diverged or is singular.
         stderr: Its standard error. With equal weights, the standard deviation of `fold_errors` over the root of the
-            number of folds in one repeat.
+            number of folds in one repeat. NaN for a single split.
         train_error: The plain mean over folds of the error on the rows trained on.
         fold_errors: Each fold's weighted mean loss, on a last axis.
         best: The setting of least error.
@@ -72,9 +72,9 @@ class CrossValidation(GridResult):
         train_errors = np.where(failed, np.nan, by_fold(record, "train_error"))
         times_held = np.bincount(record.arrays["held"][record.arrays["held"] != UNUSED])
         self._repeats = int(times_held.max())
-        independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
+        self._independent = independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
         equal = np.ones(self.folds)
-        fold_weights = record.arrays.get("fold_weights", equal)  # older files have none
+        self._fold_weights = fold_weights = record.arrays.get("fold_weights", equal)  # older files have none
         self.error, self.stderr = _mean_and_stderr(self.fold_errors, fold_weights, independent)
         self.train_error, self._train_stderr = _mean_and_stderr(train_errors, equal, independent)
         self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
@@ -95,6 +95,18 @@ class CrossValidation(GridResult):
             return []
         first = near[np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])[0]]
         return [tuple(map(int, np.unravel_index(first, self.shape)))]
+
+    def compare(self, a: Any, b: Any) -> FoldComparison:
+        """The error of cell `a` less that of cell `b`, with the standard error of their differences fold by fold.
+
+        A cell is a setting such as `{"model": "ridge", "l2": 1}`, or just the value if there is one axis.
+        """
+        first, second = (index_of(self._axes, cell) for cell in (a, b))
+        with np.errstate(invalid="ignore"):
+            gaps = self.fold_errors[first] - self.fold_errors[second]
+        error, stderr = map(float, _mean_and_stderr(gaps, self._fold_weights, self._independent))
+        title = f"Paired difference: ({self._describe(first)}) less ({self._describe(second)})"
+        return FoldComparison(title, error, stderr, gaps, bool(self.unreliable[first] or self.unreliable[second]))
 
     def _model_number(self, cell: Mapping[str, Any] | None) -> int:
         if cell is None and not self._best:
@@ -153,7 +165,7 @@ class CrossValidation(GridResult):
         return result if self.classes is None else np.exp(result)
 
     def _title(self) -> str:
-        return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} folds"
+        return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} fold{'s' * (self.folds > 1)}"
 
     def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
         """The cells to point out: none unless two or more models were compared, and one has a finite error."""
@@ -162,7 +174,7 @@ class CrossValidation(GridResult):
 
     def table(self) -> Table:
         columns = {"error": estimates(self.error, self.stderr)}
-        columns["training error"] = [show(value) for value in self.train_error.flat]
+        columns["training error"] = numbers(self.train_error)
         marks = {"best": self._marked(self._best), "simplest": self._marked(self._simplest)}
         marks["unreliable"] = self.unreliable
         columns[""] = [", ".join(name for name in marks if marks[name].flat[i]) for i in range(self.error.size)]
@@ -172,6 +184,8 @@ class CrossValidation(GridResult):
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
         notes = ["± is one standard error, from the spread of the folds. They share training rows, so it is rough."]
+        if self.folds == 1:
+            notes = ["A single split has no spread of folds, so it gives no standard error."]
         if self._marked(self._simplest).any():
             notes.append("simplest is the simplest setting whose error is within one standard error of the best.")
         if self._marked(self._best).any():
@@ -190,8 +204,7 @@ class CrossValidation(GridResult):
             )
         return notes
 
-    def to_frame(self) -> Any:
-        """A pandas frame with one row per cell."""
+    def _wide_frame(self) -> Any:
         columns = {name: getattr(self, name) for name in ("error", "stderr", "train_error", "unreliable")}
         return self._frame(columns | {str(status): count for status, count in self.counts.items()})
 
@@ -212,19 +225,17 @@ class CrossValidation(GridResult):
         chosen = {"best": self._choices(self._best, True), "simplest": self._choices(self._simplest, True)}
         return strict_json({"axes": self._labels()} | chosen | {name: getattr(self, name) for name in names})
 
-    def plot(self, path: Target = None, *, x: str | None = None, ax: Any = None) -> Any:
-        """Draw the validation and training errors, or a heat map for two numeric keys, and return the figure.
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What this was computed from: the `model`, `source`, `grid`, `seed`, and the `versions` of the libraries."""
+        return {"folds" if name == "replicates" else name: value for name, value in super().provenance.items()}
 
-        Args:
-            path: Also save the figure to this file.
-            x: Draw curves along this key, with a panel for each setting of the others.
-            ax: Draw on these axes.
-        """
-        series = {"error": (self.error, self.stderr), "training error": (self.train_error, self._train_stderr)}
-        plot = GridPlot(
-            self._title(), loss_title(self.loss), self._labels(), series, self._marked(self._best), self.unreliable
-        )
-        return plot.draw(path, x, ax)
+    def _series(self) -> Series:
+        return {"error": (self.error, self.stderr), "train_error": (self.train_error, self._train_stderr)}
+
+    def _grid_plot(self, series: Series) -> GridPlot:
+        best = self._marked(self._best if next(iter(series)) == "error" else [])
+        return GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
 
 
 def why_no_best(counts: Mapping[Status, np.ndarray]) -> FitError:
@@ -237,5 +248,7 @@ def _mean_and_stderr(errors: np.ndarray, weights: np.ndarray, independent: float
     folds = len(weights)
     with np.errstate(invalid="ignore", over="ignore"):
         mean = (weights * errors).sum(axis=-1, keepdims=True) / weights.sum()
-        variance = folds / (folds - 1) * ((weights / weights.sum() * (errors - mean)) ** 2).sum(axis=-1)
+        variance = (folds / (folds - 1) if folds > 1 else np.nan) * (
+            (weights / weights.sum() * (errors - mean)) ** 2
+        ).sum(axis=-1)
         return mean[..., 0], np.asarray(np.sqrt(variance * folds / independent))

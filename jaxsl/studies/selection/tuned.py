@@ -1,7 +1,7 @@
 """A model that picks its own hyperparameters by cross-validation."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -12,16 +12,20 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, whole
+from jaxsl.core.compiled import call_compiled, call_for
+from jaxsl.core.data import Schema
 from jaxsl.core.stacks import Stack, alike
-from jaxsl.core.trees import join, replace, split
-from jaxsl.models import adopt
+from jaxsl.core.trees import join, replace, runs_on_host, split
+from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite
+from jaxsl.models.estimator import adopt_estimators, check_outputs
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.base import TrainingSet
-from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
-from jaxsl.studies.shared.grid import Grid
-from jaxsl.studies.shared.losses import loss_for
+from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds, fit_folds_on_host
+from jaxsl.studies.selection.scores import score_for
+from jaxsl.studies.shared.grid import Axis, Grid, keys_of_grid
+from jaxsl.studies.shared.losses import Score
 
 
 class TunedParams(NamedTuple):
@@ -46,20 +50,21 @@ class Tuned(Composite):
     Its `Fit` has `best`, `cv_errors`, and what the chosen model gives, such as `coef`.
 
     Args:
-        model: A model, or a dict of models by name. One with a `train` of its own must declare `heeds_weights`.
+        model: A model or a scikit-learn estimator, or a dict of them by name. A model with a `train` of its own must
+            declare `heeds_weights`.
         grid: Maps fields of the model, its basis or its solver to their values.
         folds: The number of random folds. They are stratified for a classifier.
-        loss: The name of the loss to choose by, as in `cross_validate`.
+        loss: The loss to choose by, as in `cross_validate`.
         keep_copies: Keep rows with equal `x` and `y` in one fold. A bootstrap's copies would otherwise be scored
             by fits that have seen them. Turn it off for discrete data, where separate cases often coincide.
     """
 
     _models: tuple[Model, ...]
-    _axes: tuple[tuple[str, list[Any]], ...]
+    _axes: tuple[tuple[Any, list[Any]], ...]
     _model_of: tuple[int, ...] = eqx.field(static=True)
     _groups: tuple[_Group, ...] = eqx.field(static=True)
     folds: int = eqx.field(converter=whole)
-    scoring: str | None
+    scoring: Any
     keep_copies: bool
     dtype: str | None = eqx.field(static=True, repr=False)
 
@@ -68,10 +73,10 @@ class Tuned(Composite):
         model: Any,
         grid: Mapping[str, Any] | None = None,
         folds: int = 5,
-        loss: str | None = None,
+        loss: str | Callable[[Any, Any], Any] | None = None,
         keep_copies: bool = True,
     ) -> None:
-        cells = Grid(model, None, grid)
+        cells = Grid(adopt_estimators(model), None, grid)
         if not cells.axes:
             raise ValueError("Tuned needs something to choose among: give a grid, or a dict of models.")
         self._models = tuple(map(adopt.as_model, cells.models))
@@ -82,10 +87,10 @@ class Tuned(Composite):
     def __check_init__(self) -> None:
         check_whole("folds", self.folds, low=2)
         check_choice("keep_copies", self.keep_copies, (False, True))
-        loss_for(self.scoring, self._models)
+        check_outputs(self, score_for(self.scoring, self._models).name)
 
     def __repr__(self) -> str:
-        return f"{self.name} over {' and '.join(name for name, _ in self._axes)}, {self.folds} folds"
+        return f"{self.name} over {' and '.join(self.tuned_keys())}, {self.folds} folds"
 
     @property
     def name(self) -> str:
@@ -102,17 +107,40 @@ class Tuned(Composite):
         return self.folds
 
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        loss_for(self.scoring, self._models).check_labels(y)
+        score_for(self.scoring, self._models).check_labels(y)
         super().check_training_set(n_rows, total_weight, y)
 
     def tuned_keys(self) -> list[str]:
         """A study's grid reaches the fields of its models, but for these."""
-        return [name for name, _ in self._axes]
+        return keys_of_grid(dict(self._axes))
+
+    def tuned_over(self) -> tuple[Any, dict[Any, list[Any]]]:
+        """The first cell's model, or one for each name, and the grid."""
+        grid = dict(self._axes)
+        if self._axes[0][0] != "model":
+            return self._models[0], grid
+        names = grid.pop("model")
+        firsts = np.reshape(self._model_of, (len(names), -1))[:, 0]
+        return {name: self._models[first] for name, first in zip(names, firsts, strict=True)}, grid
+
+    def why_not_linear_in_y(self) -> str:
+        return "Tuned chooses its settings by y"
+
+    def why_no_stderr(self) -> str:
+        return "the data choose its settings, which the usual standard errors ignore"
+
+    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
+        names = [traits.coefficient_names(model, inputs) or () for model in self._models]
+        longest = max(names, key=len)
+        return longest if all(own and own == longest[: len(own)] for own in names) else None
 
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[TunedParams, Info]:
         data, (fold_key, key) = TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
-        loss, dtype = loss_for(self.scoring, self._models), self.dtype or data.x.dtype.name
+        loss, dtype = score_for(self.scoring, self._models), self.dtype or data.x.dtype.name
         numbers = draw_folds(fold_key, data, self.folds, self.is_classifier, self.keep_copies)
+
+        if runs_on_host(self):
+            return self._train_on_host(dtype, loss, key, data, numbers[None] == jnp.arange(self.folds)[:, None])
 
         def fit(group: _Group, held: Array, place: Array) -> tuple[Array, PyTree, Info]:
             error, params, info = fit_folds(self._cell(group, place), dtype, loss, key, data, ~held, held)
@@ -125,14 +153,14 @@ class Tuned(Composite):
             found.append(jax.vmap(functools.partial(fit, group, held))(jnp.arange(len(group.positions))))
             # jax 0.10 can deadlock if two batched LAPACK calls run at once, so the groups must run in turn. Adding
             # a zero that depends on this group's errors makes XLA finish it before it starts the next.
-            always_zero = (found[-1][0] < 0).any()
+            always_zero = (jnp.asarray(found[-1][2].status) + jnp.isnan(found[-1][0])[:, None] < 0).any()
             numbers = numbers + always_zero
 
         order = np.argsort(np.concatenate([group.positions for group in self._groups]))[list(self._model_of)]
         parts = [(errors, info) for errors, _, info in found]
         errors, (status, steps, _) = jax.tree.map(lambda *stacks: jnp.concatenate(stacks)[order], *parts)
         errors = jnp.where(status[:, -1] >= Status.SINGULAR.code, jnp.nan, errors)
-        choice = jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, jnp.minimum(errors, jnp.finfo(errors.dtype).max)))
+        choice = _first_least(errors)
         fits = [
             jax.tree.map(functools.partial(jnp.take, indices=self._place(group, choice), axis=0), params)
             for group, (_, params, _) in zip(self._groups, found, strict=True)
@@ -142,9 +170,44 @@ class Tuned(Composite):
         errors = errors.reshape([len(values) for _, values in self._axes])
         return TunedParams(choice, errors, fits), Info(status, steps[choice, -1])
 
+    def _train_on_host(
+        self, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Array
+    ) -> tuple[TunedParams, Info]:
+        def scored(model: Model) -> tuple[Any, Any]:
+            if runs_on_host(model):
+                return fit_folds_on_host(model, dtype, loss, key, data, held)
+            error, _, info = call_compiled(fit_folds, model, dtype, loss, key, data, ~held, held)
+            return error, np.max(info.status)
+
+        errors, statuses = (
+            np.array(part)[list(self._model_of)] for part in zip(*map(scored, self._models), strict=True)
+        )
+        choice = int(_first_least(errors))
+        params, info = call_for(chosen := self._models[self._model_of[choice]])(adopt.train, chosen, dtype, key, *data)
+        fits = [params if i == self._group_of()[choice] else None for i in range(len(self._groups))]
+        status = info.status if np.isfinite(errors[choice]) else max(info.status, statuses[choice])
+        errors = errors.reshape([len(values) for _, values in self._axes])
+        return TunedParams(jnp.asarray(choice), jnp.asarray(errors), fits), Info(status, info.steps)
+
+    def estimates(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        """The chosen model's `coef`. A narrower one's further coefficients are 0."""
+        if runs_on_host(self):
+            model, fit, _ = self.settled(params)
+            return {name: v for name, v in traits.estimates(model, fit, x, y, weights).items() if name == "coef"}
+        cells = (self._cell(group, self._place(group, params.choice)) for group in self._groups)
+        found = [traits.estimates(cell, fit, x, y, weights) for cell, fit in zip(cells, params.fits, strict=True)]
+        if not all(np.ndim(own.get("coef")) == 1 for own in found):
+            return {}
+        widest = max(len(own["coef"]) for own in found)
+        coefs = jnp.stack([jnp.pad(own["coef"], (0, widest - len(own["coef"]))) for own in found])
+        return {"coef": coefs[jnp.asarray(self._group_of())[params.choice]]}
+
     def apply(self, params: TunedParams, x: Array) -> Array:
         x = input_matrix(x)
         dtype = self.dtype or x.dtype.name
+        if runs_on_host(self):
+            chosen, fit, _ = self.settled(params)
+            return call_for(chosen)(adopt.apply, chosen, dtype, fit, x)
 
         def output(group: _Group, fit: PyTree) -> Array:
             return adopt.apply(self._cell(group, self._place(group, params.choice)), dtype, fit, x).astype(x.dtype)
@@ -155,7 +218,10 @@ class Tuned(Composite):
     def settled(self, params: TunedParams) -> tuple[Model, PyTree, dict[str, Any]]:
         choice = int(params.choice)
         index = np.unravel_index(choice, params.errors.shape)
-        best = {name: values[i] for (name, values), i in zip(self._axes, index, strict=True)}
+        settings = (
+            Axis(name, values, False).setting(i) for (name, values), i in zip(self._axes, map(int, index), strict=True)
+        )
+        best = {key: value for setting in settings for key, value in setting.items()}
         facts = {"best": best, "cv_errors": np.array(params.errors)}
         return self._models[self._model_of[choice]], params.fits[self._group_of()[choice]], facts
 
@@ -173,7 +239,14 @@ class Tuned(Composite):
         return join((jnp.stack(values)[place] if varies else values[0] for values, varies in leaves), skeletons[0])
 
 
+def _first_least(errors: Any) -> Array:
+    """An infinite error is still better than none."""
+    return jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, jnp.minimum(errors, jnp.finfo(errors.dtype).max)))
+
+
 def _groups_of(models: tuple[Model, ...]) -> tuple[_Group, ...]:
+    if runs_on_host(models):  # they are fitted one at a time
+        return tuple(_Group((i,), ()) for i in range(len(models)))
     return tuple(
         _Group(tuple(group), tuple(leaf is not None for leaf in Stack([models[i] for i in group]).varying))
         for group in alike(models)

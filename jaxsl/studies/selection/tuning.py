@@ -13,7 +13,7 @@ from jaxsl.core.checks import check_choice, check_whole, is_traced
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.copies import Copies
 from jaxsl.core.precision import full_precision, never_tf32, refuse_tracers
-from jaxsl.core.trees import replace
+from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.engine.job import root_key
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model
@@ -49,6 +49,10 @@ def cv_loss(
         loss: `"squared"` for a regressor. For a classifier, `"log"` (the default) or `"brier"`.
     """
     model, data, (fold_key, key) = as_model(model), TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
+    if runs_on_host(model):
+        raise ValueError(
+            f"{model.name} is or holds a scikit-learn estimator, which has no gradient. Use cross_validate."
+        )
     if is_traced(folds):
         raise ValueError("folds sets the shapes, so it cannot be traced. Close over it, or mark it static.")
     if np.ndim(folds) == 0:

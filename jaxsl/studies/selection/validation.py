@@ -1,6 +1,7 @@
 """One data set, checked and divided into folds, on which any models can then be compared."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +27,17 @@ from jaxsl.fitters.groups import count_programs, group_cells
 from jaxsl.models import traits
 from jaxsl.models.adopt import classifies
 from jaxsl.models.base import Model
+from jaxsl.models.estimator import check_outputs, with_labels
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Folding
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
+from jaxsl.studies.selection.scores import has_both_classes, score_for
 from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.options import RunOptions
+from jaxsl.studies.shared.provenance import in_words, table_in_words
 from jaxsl.studies.shared.run import Run
 from jaxsl.studies.shared.sampling import explain_tracing
 
@@ -51,7 +54,7 @@ class Validation:
         X: Any,
         y: Any,
         *,
-        loss: str | None = None,
+        loss: Any = None,
         weights: Any = None,
         stratify: bool | None = None,
         seed: int = 0,
@@ -62,10 +65,10 @@ class Validation:
     ) -> None:
         classify = classifies(models)
         check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
-        self.loss, self.dtype = loss_for(loss, models), check_dtype(dtype)
+        self.loss, self.dtype = score_for(loss, models), check_dtype(dtype)
         self.seed = check_seed(seed)
         warn_if_reordered(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
-        x, self.schema = read_features(X)
+        x, self.schema = read_features(X, gaps=all(map(traits.takes_gaps, models)))
         y, self.labels = read_target(y, len(x), classify)
         self.loss.check_labels(y)
         self._copies = Copies()
@@ -73,7 +76,9 @@ class Validation:
         self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
         self._fold_weights = _mean_weights(np.asarray(self.data.weights), self.splits.held)
         self._sizes = self.splits.training_sizes()
-        self.options = RunOptions(len(self.splits.layout), self.seed, chunk_size, progress)
+        self.options = RunOptions(len(self.splits.layout), self.seed, chunk_size, progress, fewest=1)
+        if self.loss.name == "auc":
+            _check_both_classes(y, self.splits.held)
 
     @property
     def n_classes(self) -> int | None:
@@ -100,17 +105,22 @@ class Validation:
         for model in bound:
             traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
             traits.check_labels(model, self.labels)
-        return bound
+            check_outputs(model, self.loss.name)
+        return [with_labels(model, self.labels) for model in bound]
 
     def run(
-        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True
+        self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True, given: Any = None
     ) -> tuple[Record, list[Fitter]]:
-        """Score bound models on every fold, and give each one's first fitter too. `index` maps the grid to them."""
+        """Score bound models on every fold, and give each one's first fitter too.
+
+        `index` maps the grid to them, and `given` is the user's own argument `model`, for the provenance.
+        """
         entries = len(models) * self.splits.held.size * (self.n_classes or 1)
         keeps_predictions = predict and (len(models) == 1 or entries <= _MOST_PREDICTIONS)
         with self.options.progress, full_precision(), explain_tracing(), one_blas_thread():
             run, fitters = self._plan(models, axes, index, keeps_predictions)
-            return run.execute(), fitters
+            texts = {"model": in_words(given), "source": table_in_words(len(self.data.y), self.schema)}
+            return dataclasses.replace(run.execute(), provenance=texts), fitters
 
     def first_fold_in_float64(self, models: Sequence[Model], index: np.ndarray) -> np.ndarray:
         """Each cell's error there, for models that are not yet bound. NaN for a fit that is separated or worse."""
@@ -139,7 +149,9 @@ class Validation:
             sizes=self._sizes,
             loss=self.loss,
             keeps_predictions=keeps_predictions,
-            users_code=probes.keys_of(self.functions(models)),
+            users_code=probes.keys_of(
+                [*self.functions(models), probes.of_loss(self.loss, self.data.y, self.n_classes)]
+            ),
         )
         settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
         arrays = {
@@ -179,6 +191,14 @@ def by_fold(record: Record, name: str) -> np.ndarray:
     """One of the kept scores, with the grid's axes and then one over folds."""
     joined = np.concatenate([group[name] for group in record.kept], axis=1)
     return joined.T[record.arrays["order"][record.arrays["model_index"]]]
+
+
+def _check_both_classes(y: np.ndarray, held: np.ndarray) -> None:
+    if not (both := has_both_classes(y[held], held != UNUSED)).all():
+        raise ValueError(
+            f"loss='auc' needs both classes in every fold, and fold {np.argmin(both)} holds only one. Use fewer folds, "
+            "stratified, or another loss."
+        )
 
 
 def _mean_weights(weights: np.ndarray, held: np.ndarray) -> np.ndarray:

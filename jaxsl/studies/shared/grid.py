@@ -184,7 +184,8 @@ def _fields(thing: Any) -> Iterator[_Field]:
         yield _Field((name,), ADDED_LATER.keys() <= marks.get(name, {}).keys())
         yield from (field._replace(path=(name, *field.path)) for field in _fields(value))
     if tuned_keys := own_method(thing, "tuned_keys"):
-        inner = {("model", *field.path): field.is_tuned for part in thing.parts for field in _fields(part)}
+        parts = getattr(thing, "parts", ())
+        inner = {("model", *field.path): field.is_tuned for part in parts for field in _fields(part)}
         for path, is_tuned in inner.items():
             yield _Field(path, True, is_tuned or any(_names(key, path) for key in tuned_keys()))
 

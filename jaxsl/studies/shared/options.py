@@ -37,8 +37,9 @@ class RunOptions:
         rtol: float | None = None,
         max_seconds: float | None = None,
         shard: tuple[int, int] | None = None,
+        fewest: int = 2,
     ) -> None:
-        self.replicates = check_whole("replicates", replicates, low=2, high=NO_REPLICATE)
+        self.replicates = check_whole("replicates", replicates, low=fewest, high=NO_REPLICATE)
         self.seed = check_seed(seed)
         self.chunk_size = None if chunk_size is None else check_whole("chunk_size", chunk_size, low=1)
         for name, value in ("rtol", rtol), ("max_seconds", max_seconds):

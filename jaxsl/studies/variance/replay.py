@@ -8,9 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.checks import check_seed, check_whole
-from jaxsl.core.compiled import call_compiled
+from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.trees import runs_on_host
 from jaxsl.engine.job import NO_REPLICATE, chunk_keys, replicate_key, streams
 from jaxsl.fitters.base import Fitter
 from jaxsl.fitters.groups import group_cells
@@ -36,7 +35,7 @@ def sample_fits(plan: Plan, source: int, model: int, count: int) -> np.ndarray:
         survey = cell.survey._replace(pooled=False, extra=None, noise_sd=None)
         (group,) = group_cells([cell.model], survey, fast_paths=False)
         fitter = group.fitters[0]
-        fits = _fit(fitter, *arguments) if runs_on_host(fitter) else call_compiled(_fit, fitter, *arguments)
+        fits = call_for(fitter)(_fit, fitter, *arguments)
         predictions, status = jax.device_get(fits)
     return predictions[~plan.excluded[status]]
 

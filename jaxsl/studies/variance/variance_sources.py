@@ -18,7 +18,6 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.files.storage import FilePath
 from jaxsl.fitters.base import Fitter
 from jaxsl.models.adopt import as_model
-from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Status
 from jaxsl.sources.padded import Rows
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
@@ -131,7 +130,7 @@ def variance_sources(
     options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
     with options.progress, full_precision(), explain_tracing():
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
-        loss = "brier" if as_model(adopt_estimators(first)).is_classifier else "squared"
+        loss = "brier" if as_model(first).is_classifier else "squared"
         plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
         run = tried_run(plan.dtype, lambda dtype: _run(plan.in_precision(dtype), options), _figures)
         return VarianceSplit(run.execute(), plan.grid.axes)

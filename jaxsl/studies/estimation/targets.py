@@ -1,0 +1,120 @@
+"""What a study of an estimator estimates: each cell's coefficients, with their names and true values."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsl.core.compiled import shape_of
+from jaxsl.core.data import read_numbers
+from jaxsl.core.stacks import alike
+from jaxsl.core.trees import runs_on_host
+from jaxsl.core.users_code import is_builtin
+from jaxsl.engine.job import root_key
+from jaxsl.models import adopt, traits
+from jaxsl.models.base import Model
+from jaxsl.models.best_subset import BestSubset
+from jaxsl.models.composite import holds
+from jaxsl.models.linear.base import LinearModel
+from jaxsl.models.pipeline import last_model
+from jaxsl.models.steps import Standardize
+from jaxsl.sources.counts import SimulatedCounts
+from jaxsl.sources.problems import true_coefficients
+from jaxsl.studies.fits.summary import NAIVE_NOTE
+from jaxsl.studies.variance.cell import Cell
+from jaxsl.studies.variance.plan import Plan
+
+
+class Targets(NamedTuple):
+    truths: list[np.ndarray]
+    """For each source, padded with NaN to the widest cell."""
+    widths: list[list[int]]
+    """By source, and then by model."""
+    names: list[str]
+    notes: list[str]
+    """On the models' intervals."""
+
+    @staticmethod
+    def of(plan: Plan, truth: Any) -> "Targets":
+        widths = [_widths(cells) for cells in plan.cells]
+        widest = max(map(max, widths))
+        given = None if truth is None else _checked(truth, widest, plan)
+        truths = []
+        for cells, own in zip(plan.cells, widths, strict=True):
+            values = (_default_truth(cells, own) if given is None else given)[:widest]
+            truths.append(np.pad(values, (0, widest - len(values)), constant_values=np.nan))
+        cells = [cell for cells in plan.cells for cell in cells]
+        names = [_names(cell) or () for cell in cells]
+        longest = max(names, key=len)
+        agree = len(longest) == widest and all(own == longest[: len(own)] for own in names)
+        return Targets(truths, widths, list(longest if agree else map(str, range(widest))), _notes(cells))
+
+    def settings(self) -> dict[str, Any]:
+        """What the result needs of them, as JSON."""
+        truth = [values[~np.isnan(values)].tolist() for values in self.truths]
+        return {"truth": truth, "widths": self.widths, "coefficients": self.names, "interval_notes": self.notes}
+
+
+def _widths(cells: list[Cell]) -> list[int]:
+    widths, survey = [0] * len(cells), cells[0].survey
+    data = tuple(column[: survey.n_train] for column in (survey.x, survey.y, survey.weights))
+    for same in alike([cell.model for cell in cells]):
+        model = cells[same[0]].model
+        if isinstance(model, LinearModel) and is_builtin(type(model)):  # it need not be traced
+            shape = (*model.score_shape, model.n_coefficients(survey.x.shape[1]) - model.intercept)
+        else:
+            shape = np.shape(_coef(model, *data) if runs_on_host(model) else shape_of(_coef, model, *data))
+        if len(shape) != 1 or not shape[0]:
+            raise ValueError(
+                f"estimator_study needs a model with one row of coefficients, and {model.name} has "
+                f"{'one for each class' if len(shape) > 1 else 'none'}. For its predictions, use bias_variance."
+            )
+        for i in same:
+            widths[i] = shape[0]
+    return widths
+
+
+def _coef(model: Model, *data: Any) -> Any:
+    return traits.estimates(model, adopt.train(model, "float64", root_key(0), *data)[0], *data).get("coef")
+
+
+def _names(cell: Cell) -> tuple[str, ...] | None:
+    return traits.coefficient_names(cell.model, cell.source.schema(cell.survey.x.shape[1]))
+
+
+def _checked(truth: Any, widest: int, plan: Plan) -> np.ndarray:
+    values = read_numbers(np.atleast_1d(truth), "truth")
+    n_inputs = max(cell.survey.x.shape[1] for cell in plan.first_cells)
+    if len(values) not in (widest, max(widest, n_inputs)):
+        raise ValueError(
+            f"truth has {len(values)} value(s), but the model has {widest} coefficient(s). Give one for each, and none "
+            "for the intercept."
+        )
+    return values
+
+
+def _default_truth(cells: list[Cell], widths: list[int]) -> np.ndarray:
+    source = cells[0].source
+    if (truth := true_coefficients(source)) is None:
+        raise ValueError("This source has no known coefficients. Give their true values as truth=[...].")
+    inputs = tuple(map(source.schema(len(truth)).name, range(len(truth))))
+    for cell, width in zip(cells, widths, strict=True):
+        rescales = holds(cell.model, lambda part: isinstance(part, Standardize))
+        models_counts = traits.default_loss(cell.model) == "poisson"
+        other_link = models_counts != isinstance(source, SimulatedCounts) and not runs_on_host(cell.model)
+        scores_indicators = cell.model.is_classifier and holds(cell.model, lambda part: isinstance(part, BestSubset))
+        if _names(cell) != inputs[:width] or width > len(truth) or rescales or other_link or scores_indicators:
+            raise ValueError(
+                f"The coefficients of this {cell.model.name} do not estimate those of the problem: they are for other "
+                "columns, or on another scale. Give their true values as truth=[...]."
+            )
+    return np.asarray(truth, float)
+
+
+def _notes(cells: list[Cell]) -> list[str]:
+    notes = []
+    for model in (last_model(cell.model) for cell in cells):
+        if reason := traits.why_no_stderr(model):
+            notes.append(f"Where {model.name} has no coverage, that is because {reason}.")
+        elif isinstance(model, BestSubset):
+            notes.append(f"For BestSubset, coverage counts only the fits that chose the column. {NAIVE_NOTE}")
+    return list(dict.fromkeys(notes))

@@ -1,0 +1,152 @@
+"""A fit's coefficients with their standard errors, tests and intervals."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import scipy
+
+from jaxsl.models import traits
+from jaxsl.models.base import Model
+from jaxsl.models.best_subset import BestSubset
+from jaxsl.models.pipeline import Pipeline, last_model
+from jaxsl.models.steps import Impute, Standardize
+from jaxsl.report.table import Number, Table, Tabular, numbers, strict_json
+from jaxsl.solvers.status import Status
+
+NAIVE_NOTE = (
+    "The intervals are naive: they treat the chosen columns as fixed beforehand. The data chose them, so the intervals "
+    "can miss far more often than their level says."
+)
+
+
+class Summary(Tabular):
+    """One entry for the intercept, if there is one, and one for each coefficient. What does not hold is NaN.
+
+    Attributes:
+        names: What each multiplies. With more than two classes, the class comes first, as in `setosa: width`.
+        coef: The estimates.
+        stderr: Their standard errors.
+        statistic: `coef / stderr`.
+        p_value: Of the two-sided test that the true value is 0.
+        lower: The lower ends of the intervals.
+        upper: Their upper ends.
+        degrees_of_freedom: Of Student's t, for least squares. `None` for Wald's tests, which use the normal.
+        notes: How they were computed, or why there are none.
+    """
+
+    def __init__(self, fit: Any, level: float) -> None:
+        check_level(level)
+        self.level, self._title = level, f"{fit.model.name} fit: coefficients"
+        model = last_model(fit.chosen_model())
+        self.names, self.coef, self.stderr = _entries(fit, getattr(model, "intercept", True) is not False)
+        reason = _why_none(fit, model)
+        if reason:
+            self.stderr = np.full_like(self.coef, np.nan)
+        slopes = np.isfinite(np.asarray(fit.described.get("coef_stderr"), float)).sum().item()
+        used = None if reason else traits.used_degrees_of_freedom(model, slopes)
+        self.degrees_of_freedom = freedom = None if used is None else fit.total_weight - used
+        with np.errstate(all="ignore"):
+            self.statistic = self.coef / self.stderr
+        size = -np.abs(self.statistic)
+        self.p_value = 2 * (scipy.special.ndtr(size) if freedom is None else scipy.special.stdtr(freedom, size))
+        reach = critical_value(level, freedom) * self.stderr
+        self.lower, self.upper = self.coef - reach, self.coef + reach
+        self.notes = self._notes(fit, model, reason)
+
+    def _notes(self, fit: Any, model: Model, reason: str | None) -> list[str]:
+        if not self.names:
+            return [f"{model.name} has no coefficients, so there is nothing to test."]
+        if reason:
+            notes = [f"There are no standard errors, because {reason}."]
+        elif self.degrees_of_freedom is None:
+            notes = ["The tests and intervals are Wald's. They hold if the model is right and the rows are many."]
+        else:
+            notes = [
+                f"The tests and intervals use Student's t with {self.degrees_of_freedom:,.6g} degrees of freedom. They "
+                "assume independent errors of equal variance."
+            ]
+        steps = getattr(fit.chosen_model(), "steps", ()) if isinstance(fit.chosen_model(), Pipeline) else ()
+        has_step = {type(step) for step in steps}.__contains__
+        applicable = [
+            (not reason and isinstance(model, BestSubset), NAIVE_NOTE),
+            (not reason and "cv_errors" in fit.described, "They ignore that these rows also chose the settings."),
+            (not reason and has_step(Impute), "They treat filled gaps as observed values."),
+            (
+                has_step(Standardize),
+                "Standardize comes first, so a coefficient is per standard deviation of its column.",
+            ),
+            (fit.status is not Status.CONVERGED, f"{fit.status}: {fit.status.advice}"),
+        ]
+        return notes + [note for applies, note in applicable if applies]
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ("coef", "stderr", "statistic", "p_value", "lower", "upper")}
+
+    def to_frame(self) -> Any:
+        """A pandas frame with one row per entry."""
+        import pandas as pd
+
+        return pd.DataFrame({"name": self.names} | self._columns())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as strict JSON."""
+        facts = {name: getattr(self, name) for name in ("names", "level", "degrees_of_freedom", "notes")}
+        return strict_json(facts | self._columns())
+
+    def table(self) -> Table:
+        columns: dict[str, Any] = {"": list(self.names), "coefficient": numbers(self.coef)}
+        if (known := np.isfinite(self.stderr)).any():
+            further = {
+                "standard error": numbers(self.stderr, digits=3),
+                "z" if self.degrees_of_freedom is None else "t": [f"{value:.2f}" for value in self.statistic],
+                "p": ["<0.0001" if value < 1e-4 else f"{value:.4f}" for value in self.p_value],
+                f"{100 * self.level:g}% from": numbers(self.lower),
+                "to": numbers(self.upper),
+            }
+            for name, cells in further.items():
+                columns[name] = [Number(cell if shown else "") for cell, shown in zip(cells, known, strict=True)]
+        return Table(self._title, columns if self.names else {}, self.notes)
+
+
+def check_level(level: Any) -> None:
+    if isinstance(level, bool) or not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a number between 0 and 1, such as 0.95; got {level!r}.")
+
+
+def critical_value(level: float, degrees_of_freedom: Any) -> Any:
+    """How many standard errors an interval reaches to each side: by Student's t, or for `None` by the normal."""
+    upper = (1 + level) / 2
+    return (
+        scipy.special.ndtri(upper) if degrees_of_freedom is None else scipy.special.stdtrit(degrees_of_freedom, upper)
+    )
+
+
+def _entries(fit: Any, has_intercept: bool) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+    if fit.described.get("coef") is None:
+        return (), np.zeros(0), np.zeros(0)
+    coef, names = np.atleast_2d(fit.coef), fit.coef_names
+    has_intercept = has_intercept and fit.described.get("intercept") is not None
+
+    def joined(suffix: str) -> np.ndarray:
+        slopes, level = (np.asarray(fit.described.get(name + suffix), float) for name in ("coef", "intercept"))
+        parts = [np.broadcast_to(level, len(coef))[:, None]] * has_intercept + [np.broadcast_to(slopes, coef.shape)]
+        return np.hstack(parts).ravel()
+
+    names = ("intercept",) * has_intercept + names
+    if len(coef) > 1:
+        classes = fit.labels if len(fit.labels or ()) == len(coef) else range(len(coef))
+        names = tuple(f"{label}: {name}" for label in classes for name in names)
+    return names, joined(""), joined("_stderr")
+
+
+def _why_none(fit: Any, model: Model) -> str | None:
+    if reason := traits.why_no_stderr(model):
+        return reason
+    if fit.status in (Status.SEPARATED, Status.MISSING_CLASS):
+        return "the likelihood has no maximum on these rows"
+    if "coef_stderr" not in fit.described:
+        return f"{model.name} does not give any"
+    if fit.described["coef_stderr"] is None and fit.described.get("intercept_stderr") is None:
+        return "these rows do not determine every coefficient, or leave none to estimate the noise from"
+    return None
