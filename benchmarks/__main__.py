@@ -105,7 +105,10 @@ def main() -> None:
     if options.traffic:
         sys.exit(run_module("traffic", *options.workloads, JAX_PLATFORMS="cpu"))
     machine = measure("describe")
-    known = [*machine["workloads"], *([] if options.scaling else [*STUDIES, "integer-grids", "host"])]
+    known = [
+        *machine["workloads"],
+        *([] if options.scaling else [*STUDIES, "integer-grids", "host", "pipelines", "estimation"]),
+    ]
     if unknown := set(options.workloads) - set(known):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(known)}")
     rates = machine["rates"]
@@ -119,6 +122,8 @@ def main() -> None:
             integer_grids.report()
         elif name == "host":
             agreed.append(run_module("host", JAX_PLATFORMS="cpu") == 0)
+        elif name in ("pipelines", "estimation"):
+            agreed.append(run_module(name) == 0)
         elif options.scaling:
             agreed.append(scale(name, rates, LEARNER_STRETCHES if name in machine["learners"] else STRETCHES))
         else:

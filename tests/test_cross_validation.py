@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import jaxsl as sl
-from jaxsl.sources.base import TrainingSet
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.selection import validation
 from jaxsl.studies.selection.result import CrossValidation

@@ -9,13 +9,13 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.model_selection import PredefinedSplit, cross_val_score
 
 import jaxsl as sl
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema
 from jaxsl.fitters.base import Survey
 from jaxsl.fitters.plain import Plain
 from jaxsl.fitters.table import FAST_PATHS
 from jaxsl.fitters.training_sets import DrawnSets
-from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.losses import LOSSES
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -37,7 +37,7 @@ MODELS = [
     (CUBIC, {"degree": [1, 3], "l2": [0.0, 0.1]}),
     (sl.LinearRegression(sl.Polynomial(2), standardize=True), {"l2": [2.0]}),
     (sl.NearestNeighbors(), {"k": [1, 4]}),
-    (sl.KernelRidge(0.3), {"l2": [0.1, 1.0]}),
+    (sl.KernelRidge(0.3), {"l2": [0.1, 0.3, 1.0]}),
     (sl.Pipeline(sl.Standardize(), sl.KernelRidge()), {"l2": [0.1]}),
 ]
 

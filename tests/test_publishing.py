@@ -20,7 +20,7 @@ RUNS = {
     "estimator": lambda: sl.estimator_study(MODELS, PROBLEM, grid=GRID, replicates=50, seed=3),
     "folds": lambda: sl.cross_validate(MODELS, X, X[:, 0] + np.cos(range(30)), grid=GRID, seed=3),
     "simulation": lambda: sl.simulate(
-        lambda key, x, y: {AWKWARD: y.mean(), "slopes": y @ x},
+        lambda key, x, y, weights: {AWKWARD: y.mean(), "slopes": y @ x},
         {AWKWARD: PROBLEM, "[other]": PROBLEM},
         grid={"noise_sd": GRID["l2"]},
         replicates=50,

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import linear_model, model_selection, neighbors
 
 import jaxsl as sl
-from jaxsl.sources.base import TrainingSet
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.studies.selection.inner_folds import draw_folds
 
 RNG = np.random.default_rng(0)

@@ -1,13 +1,22 @@
 """JAX arrays in the shapes that the pure layer works with, and the check of those that a user's code hands over."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.core.precision import floating
+
+ROUNDING = 8
+"""A column counts as constant if its standard deviation is at most this many machine epsilons of its mean."""
+
+
+class TrainingSet(NamedTuple):
+    x: Float[Any, "n d"]
+    y: Any
+    weights: Float[Any, " n"]
 
 
 def check_shape(array: Any, shape: tuple[Any, ...], requirement: str, remedy: str = "") -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.precision import condition_limit
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fitter, Survey
@@ -19,7 +20,6 @@ from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.best_subset import BestSubset, Centred
 from jaxsl.solvers.whitening import solve_checked
-from jaxsl.sources.base import TrainingSet
 
 
 class SubsetSizes(OneFit):

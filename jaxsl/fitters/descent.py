@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.trees import join, split
 from jaxsl.core.users_code import is_builtin
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -29,7 +30,6 @@ from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.mlp import MLP
 from jaxsl.solvers.descent import SGD, Descent, Draws, Objective, with_limit
 from jaxsl.solvers.status import Info
-from jaxsl.sources.base import TrainingSet
 
 
 class _OneSnapshot(eqx.Module):

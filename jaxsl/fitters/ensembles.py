@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.bagging import Bagging
-from jaxsl.sources.base import TrainingSet
 
 
 class Prefixes(OneFit):

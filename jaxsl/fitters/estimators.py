@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.arrays import error_of
+from jaxsl.core.arrays import TrainingSet, error_of
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import OnHost
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -23,7 +23,6 @@ from jaxsl.models import adopt, traits
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.estimator_fit import Wanted, fit_and_predict
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TrainingSet
 
 
 class HostFits(Fitter, OnHost):

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.solvers.ridge_batches import solve_penalised
-from jaxsl.sources.base import TrainingSet
 
 _MAX_CONDITION = 1e11
 

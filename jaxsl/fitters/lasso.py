@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import weighted_mean
+from jaxsl.core.arrays import TrainingSet, weighted_mean
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.devices import in_turn_on_cpu
 from jaxsl.core.precision import condition_limit
@@ -22,7 +22,6 @@ from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.lasso import design_of
 from jaxsl.solvers.lasso import lasso_path, violation
-from jaxsl.sources.base import TrainingSet
 
 
 class LassoPath(Fitter):

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import weighted_mean
+from jaxsl.core.arrays import TrainingSet, weighted_mean
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.devices import cpu_barrier, in_turn_on_cpu
 from jaxsl.core.trees import replace
@@ -31,7 +31,6 @@ from jaxsl.fitters.table import fast_path
 from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models.neighbours import SLACK, NearestNeighbors, tied_distances
 from jaxsl.solvers.distances import in_blocks, squared_distances
-from jaxsl.sources.base import TrainingSet
 
 _MOST_COUNTED = 400  # rows. Counting takes their square at each point
 _COUNTED_AT_ONCE = 100

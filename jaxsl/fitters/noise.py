@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.core.arrays import mean_loss
-from jaxsl.sources.base import TrainingSet
+from jaxsl.core.arrays import TrainingSet, mean_loss
 
 
 class Integrated(NamedTuple):

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import error_of
+from jaxsl.core.arrays import TrainingSet, error_of
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.noise import integrated
 from jaxsl.fitters.training_sets import TrainingSets
-from jaxsl.sources.base import TrainingSet
 
 
 class Cells(NamedTuple):

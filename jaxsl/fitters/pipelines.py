@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.trees import replace, signature, split
 from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.fitters.base import Fits, Fitter, Survey
@@ -29,7 +30,6 @@ from jaxsl.models.linear.padded_bases import padded_inputs
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.steps import PCA, Columns, Impute, OneHot, Standardize
 from jaxsl.models.task import EitherTask
-from jaxsl.sources.base import TrainingSet
 
 _SAMPLE_ROWS = 2048
 

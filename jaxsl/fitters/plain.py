@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.stacks import Stack
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.noise import integrated
@@ -13,7 +14,6 @@ from jaxsl.fitters.training_sets import TrainingSets
 from jaxsl.models import adopt, traits
 from jaxsl.models.adopt import train_and_predict
 from jaxsl.models.base import Model
-from jaxsl.sources.base import TrainingSet
 
 
 class Plain(Fitter):

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxsl.core.arrays import ROUNDING
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.precision import condition_limit
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.shared_frame import true_width
 from jaxsl.fitters.training_sets import TrainingSets
-from jaxsl.models.linear.base import ROUNDING, LinearModel
+from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.bases import Basis, as_basis
 from jaxsl.solvers.ridge_batches import solve_dual
 from jaxsl.solvers.status import Status

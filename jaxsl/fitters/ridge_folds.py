@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxsl.core import devices
+from jaxsl.core.arrays import ROUNDING
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.cores import side_by_side
 from jaxsl.core.precision import condition_limit
@@ -28,7 +29,7 @@ from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.shared_frame import shares_a_frame
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.columns import OnColumns
-from jaxsl.models.linear.base import ROUNDING, LinearModel
+from jaxsl.models.linear.base import LinearModel
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_path

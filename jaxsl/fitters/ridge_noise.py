@@ -44,10 +44,7 @@ class RidgeNoise(RidgeCholesky):
 
         variances = jax.vmap(noise_at, (None, 0))(self.noise_sd, x) ** 2 * weights
         sd, is_constant = self.noise_sd, not callable(self.noise_sd)
-        if not is_constant:
-            spread = self.gram(x, y, variances)[:, None, None, :-1, :-1]
-        else:
-            spread = sd**2 * gram[:, :, None]
+        spread = sd**2 * gram[:, :, None] if is_constant else self.gram(x, y, variances)[:, None, None, :-1, :-1]
         if self.padding is not None:  # a column of zeros has no noise
             real = (self.padding[:-1] == 0).astype(float)
             spread = spread * jnp.outer(real, real)[None, None, None]

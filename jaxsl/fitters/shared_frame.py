@@ -14,10 +14,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.core import devices
+from jaxsl.core.arrays import ROUNDING
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Survey
-from jaxsl.models.linear.base import ROUNDING, Frame, LinearModel
+from jaxsl.models.linear.base import Frame, LinearModel
 from jaxsl.models.linear.bases import as_basis
 
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.devices import cpu_barrier
-from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Splits, training_rows
 
 FitOne = Callable[[PRNGKeyArray, TrainingSet, Array], Any]

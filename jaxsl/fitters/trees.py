@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.trees import replace
 from jaxsl.fitters.base import Fitter, Survey
 from jaxsl.fitters.one_fit import Cells, OneFit, fields_for
 from jaxsl.fitters.table import fast_path
 from jaxsl.models.tree import Tree
-from jaxsl.sources.base import TrainingSet
 
 
 class Depths(OneFit):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import input_matrix, training_arrays
+from jaxsl.core.arrays import TrainingSet, input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, whole
 from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.models import adopt, traits
@@ -17,7 +17,6 @@ from jaxsl.models.classifier import count_classes, membership
 from jaxsl.models.composite import Composite
 from jaxsl.models.tree import Tree
 from jaxsl.solvers.status import Info, Status
-from jaxsl.sources.base import TrainingSet
 
 MOST_MEMBERS = 100_000
 _ROWS_KEY = 2**32 - 1  # no `split` of a member's key reaches this, so its rows and its learner are independent

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
-from jaxsl.core.arrays import input_matrix, mean_loss, training_arrays, weighted_mean
+from jaxsl.core.arrays import ROUNDING, input_matrix, mean_loss, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_count, count
-from jaxsl.models.linear.base import ROUNDING
 from jaxsl.models.task import EitherTask
 from jaxsl.solvers import subsets
 from jaxsl.solvers.least_squares import Coordinates, least_squares, orthonormaliser

@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import input_matrix, training_arrays
+from jaxsl.core.arrays import ROUNDING, input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, column_list, whole
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
@@ -174,7 +174,7 @@ class Standardize(Step):
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> tuple[Float[Any, " d"], Float[Any, " d"]]:
         xp, mean = x.__array_namespace__(), _mean_of_present(x, weights)
         variance = _mean_of_present((x - mean[None]) ** 2, weights)
-        varies = variance > (8 * np.finfo(x.dtype).eps * mean) ** 2  # by more than its rounding
+        varies = variance > (ROUNDING * np.finfo(x.dtype).eps * mean) ** 2  # by more than its rounding
         factor = xp.where(varies, xp.where(varies, variance, 1) ** -0.5, 0)
         skipped = np.isin(np.arange(x.shape[1]), self.skipped)
         return xp.where(skipped, 0, mean), xp.where(skipped, 1, factor)

@@ -5,14 +5,9 @@ from typing import Any, NamedTuple, Self
 
 from jaxtyping import Float, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.data import Schema
 from jaxsl.core.precision import FullPrecisionMethods
-
-
-class TrainingSet(NamedTuple):
-    x: Float[Any, "n d"]
-    y: Any
-    weights: Float[Any, " n"]
 
 
 class TestSet(NamedTuple):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.checks import check_choice, check_whole
 from jaxsl.core.data import read_vector
-from jaxsl.sources.base import TrainingSet
 
 UNUSED = -1
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import input_matrix
+from jaxsl.core.arrays import TrainingSet, input_matrix
 from jaxsl.core.checks import check_choice, check_covariance, check_real, check_whole, real, whole
 from jaxsl.core.data import Schema
 from jaxsl.core.draws import draw_labels
@@ -18,7 +18,7 @@ from jaxsl.core.precision import floating
 from jaxsl.models.generative.gaussian import draw_normal, log_normal
 from jaxsl.models.probabilities import check_priors
 from jaxsl.solvers.whitening import whitener
-from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet
 
 
 class ClassConditional(Source):

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.checks import check_choice, check_whole, whole
 from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
 from jaxsl.core.draws import uniform_below
 from jaxsl.core.memory import check_room
 from jaxsl.core.row_order import check_split_order, warn_if_reordered
 from jaxsl.core.trees import replace
-from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet
 
 
 class Slots(NamedTuple):

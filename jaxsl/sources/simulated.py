@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.arrays import check_shape, per_row
+from jaxsl.core.arrays import TrainingSet, check_shape, per_row
 from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
 from jaxsl.core.data import read_features
 from jaxsl.core.draws import labels_at
 from jaxsl.core.precision import floating
-from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet
 
 Inputs = Callable[[PRNGKeyArray, int], Any] | Float[Any, "n d"]
 

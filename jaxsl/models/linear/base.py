@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
+from jaxsl.core.arrays import ROUNDING, input_matrix, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_real, is_traced, real, traced_unless_0
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
@@ -21,9 +21,6 @@ from jaxsl.models.traits import ADDED_LATER
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
-
-ROUNDING = 8
-"""A column counts as constant if its standard deviation is at most this many machine epsilons of its mean."""
 
 
 class Frame(NamedTuple):

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.arrays import weighted_mean
-from jaxsl.models.linear.base import ROUNDING, Frame, LinearModel, LinearParams
+from jaxsl.core.arrays import ROUNDING, weighted_mean
+from jaxsl.models.linear.base import Frame, LinearModel, LinearParams
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.solvers.damped_newton import MAX_STEPS, End, Step, damped_newton

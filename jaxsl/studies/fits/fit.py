@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.core.arrays import TrainingSet, mean_loss
 from jaxsl.core.checks import check_seed
 from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.copies import Copies
@@ -28,7 +28,6 @@ from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
 from jaxsl.models.pipeline import last_model
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
 from jaxsl.studies.shared.losses import loss_for

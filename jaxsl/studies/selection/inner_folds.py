@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.arrays import error_of, mean_loss
+from jaxsl.core.arrays import TrainingSet, error_of, mean_loss
 from jaxsl.core.compiled import call_compiled
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
-from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import training_rows
 from jaxsl.studies.selection.scores import has_both_classes
 from jaxsl.studies.shared.losses import Score

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import input_matrix, training_arrays
+from jaxsl.core.arrays import TrainingSet, input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, whole
 from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.data import Schema
@@ -21,7 +21,6 @@ from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite
 from jaxsl.models.estimator import adopt_estimators, check_outputs
 from jaxsl.solvers.status import Info, Status
-from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds, fit_folds_on_host
 from jaxsl.studies.selection.scores import score_for
 from jaxsl.studies.shared.grid import Axis, Grid, keys_of_grid

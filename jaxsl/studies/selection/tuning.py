@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.arrays import training_arrays
+from jaxsl.core.arrays import TrainingSet, training_arrays
 from jaxsl.core.checks import check_choice, check_whole, is_traced
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.copies import Copies
@@ -20,7 +20,6 @@ from jaxsl.models.base import Model
 from jaxsl.models.linear.base import LinearModel
 from jaxsl.report.table import Table, Tabular, show
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import Splits
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit

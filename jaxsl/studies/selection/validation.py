@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.copies import Copies
@@ -29,7 +30,6 @@ from jaxsl.models.adopt import classifies
 from jaxsl.models.base import Model
 from jaxsl.models.estimator import check_outputs, with_labels
 from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TrainingSet
 from jaxsl.sources.folds import UNUSED, Folding
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit

@@ -7,9 +7,10 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.engine.job import Keys
 from jaxsl.fitters.training_sets import DrawnSets, Resamples, TrainingSets
-from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.sources.base import Source
 from jaxsl.sources.padded import Rows
 from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.shared.sampling import sample

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.arrays import check_shape
+from jaxsl.core.arrays import TrainingSet, check_shape
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.engine.job import Job
@@ -16,7 +16,6 @@ from jaxsl.engine.tallies import GROUPS, take
 from jaxsl.fitters.base import Fits, Fitter
 from jaxsl.fitters.training_sets import DrawnSets, TrainingSets
 from jaxsl.models.adopt import with_overflow
-from jaxsl.sources.base import TrainingSet
 from jaxsl.studies.shared.draws import Drawn
 
 

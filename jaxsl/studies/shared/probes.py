@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.trees import runs_on_host, signature
 from jaxsl.core.users_code import is_builtin, users_code
@@ -24,7 +25,7 @@ from jaxsl.models.base import Model
 from jaxsl.models.composite import holds
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.linear.bases import as_basis
-from jaxsl.sources.base import Source, TrainingSet
+from jaxsl.sources.base import Source
 from jaxsl.studies.shared.sampling import draw
 
 _KEPT_POINTS = 64

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Key, PRNGKeyArray
 
-from jaxsl.core.arrays import check_shape, training_arrays
+from jaxsl.core.arrays import TrainingSet, check_shape, training_arrays
 from jaxsl.core.compiled import call_compiled, shape_of
 from jaxsl.core.memory import check_room, explain_memory
 from jaxsl.core.trees import own_method
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.models.probabilities import check_probabilities
-from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 
 SURVEY_ROWS = 2048

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
@@ -17,7 +18,7 @@ from jaxsl.models.composite import Composite, holds
 from jaxsl.models.estimator import check_outputs, with_labels
 from jaxsl.models.steps import OneHot
 from jaxsl.sources import padded
-from jaxsl.sources.base import Source, TestSet, TrainingSet
+from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.problems import has_nested_draws
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.sources.simulated import noise_sd_of
