@@ -14,6 +14,10 @@ def against(ratio: float, target: float) -> str:
     return f"{ratio:,.1f} x (target {target}{'' if ratio >= target else ', MISSED'})"
 
 
+def verdict(agrees: bool) -> str:
+    return "agrees" if agrees else "DISAGREES"
+
+
 def coverage() -> bool:
     """Least squares on 100 x 10, whose intervals cover exactly 95% of the time."""
     n, coef, count, their_count = 100, np.linspace(0, 1, 10), 200_000, 3000
@@ -50,9 +54,7 @@ def coverage() -> bool:
     gaps = np.subtract(loop(), [study.variance, study.coverage]) / [study.stderr.variance, study.stderr.coverage]
     agrees &= bool((np.abs(gaps) < 5 * (1 + count / their_count) ** 0.5).all())
     theirs = fastest(loop, 2) / their_count
-    print(
-        f"  statsmodels loop: {theirs * 1e6:.0f} us, {against(theirs * count / seconds, 300)}; {'agrees' if agrees else 'DISAGREES'}"
-    )
+    print(f"  statsmodels loop: {theirs * 1e6:.0f} us, {against(theirs * count / seconds, 300)}; {verdict(agrees)}")
     return agrees
 
 
@@ -76,9 +78,7 @@ def integrated_noise() -> bool:
         print(f"noise {way}: {seconds / count * 1e6:.3g} us per training set, variance {variance:.7f} ± {stderr:.7f}")
     (slow, first, wide), (quick, second, narrow) = found.values()
     agrees = bool(abs(first - second) < 5 * np.hypot(wide, narrow))
-    print(
-        f"  sooner to a standard error: {against(slow * wide**2 / (quick * narrow**2), 10)}; {'agrees' if agrees else 'DISAGREES'}"
-    )
+    print(f"  sooner to a standard error: {against(slow * wide**2 / (quick * narrow**2), 10)}; {verdict(agrees)}")
     return agrees
 
 

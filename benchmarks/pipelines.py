@@ -36,7 +36,7 @@ def report(title: str, ours: Callable[[], Any], on_matrix: Callable[[], Any], th
     on_matrix()
     seconds, ready = fastest(ours), fastest(on_matrix)
     print(
-        f"\n{title}: {seconds:.3g} s, and {first - seconds:.1f} s more on the first call, by {', '.join(result.fitted_by)}"
+        f"\n{title}: {seconds:.3g} s by {', '.join(result.fitted_by)}; {first - seconds:.1f} s more on the first call"
         f"\n  {seconds / ready:.2f} times as long as on the ready-coded matrix"
         f"\n  scikit-learn's pipeline: {theirs:.3g} s, {theirs / seconds:,.0f} x"
     )
@@ -57,9 +57,7 @@ def cross_validation() -> bool:
         timed(lambda: search.fit(X, y))[0],
     )
     theirs = -np.array([search.cv_results_[f"split{fold}_test_score"] for fold in range(10)]).T
-    print(
-        f"  the fold errors differ by at most {(gap := np.abs(result.fold_errors / theirs - 1).max()):.0e} of their size"
-    )
+    print(f"  fold errors differ by at most {(gap := np.abs(result.fold_errors / theirs - 1).max()):.0e} of their size")
     return bool(gap < 1e-6)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.models.adopt import as_model
@@ -71,9 +71,14 @@ class _Wrapper(BaseEstimator):
 
     def _inputs(self, X: Any) -> Any:
         check_is_fitted(self)
-        return _named_like(X, validate_data(self, X, reset=False))
+        return self._validated(X, reset=False)
 
-
+    def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
+        """`X`, or with `y` both. A pipeline takes text and gaps, so it is given `X` as it is, and checks it itself."""
+        as_given = holds(as_model(self._model()), lambda part: isinstance(part, Pipeline))
+        leniency = {"dtype": None, "ensure_all_finite": False} if as_given else {}
+        found = validate_data(self, np.asarray(X, object) if as_given and y else X, *y, **options, **leniency)
+        return found
 class Regressor(RegressorMixin, _Wrapper):
     """`model`, by default `LinearRegression()`, as a regressor. `fit_` is its `jaxsl.Fit`.
 
@@ -84,8 +89,7 @@ class Regressor(RegressorMixin, _Wrapper):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
-        checked, y = validate_data(self, X, y, y_numeric=True)
-        return self._fit(_named_like(X, checked), y, sample_weight)
+        return self._fit(*self._validated(X, y, y_numeric=True), sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._inputs(X)
@@ -99,12 +103,12 @@ class Classifier(ClassifierMixin, _Wrapper):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
-        checked, y = validate_data(self, X, y)
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class, and a classifier needs at least two.")
-        return self._fit(_named_like(X, checked), y, sample_weight)
+        return self._fit(X, y, sample_weight)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         X = self._inputs(X)

@@ -223,11 +223,11 @@ def test_a_class_absent_from_a_fold_is_counted_and_explained():
 
 def test_rows_sorted_by_class_are_shuffled_and_stratified():
     labels = np.repeat(["a", "b", "c"], [10, 20, 30])
-    held = validation.Validation(True, X[:60], labels).splits.held
+    held = validation.Validation([sl.LDA()], X[:60], labels).splits.held
     assert [np.unique(labels[rows], return_counts=True)[1].tolist() for rows in held] == [[2, 4, 6]] * 5
     assert (np.diff(held[:, -6:]) > 1).any()
-    assert_array_equal(held, validation.Validation(True, X[:60], labels).splits.held)
-    assert (held != validation.Validation(True, X[:60], labels, seed=1).splits.held).any()
+    assert_array_equal(held, validation.Validation([sl.LDA()], X[:60], labels).splits.held)
+    assert (held != validation.Validation([sl.LDA()], X[:60], labels, seed=1).splits.held).any()
 
 
 @pytest.mark.parametrize(

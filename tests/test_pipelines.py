@@ -7,6 +7,7 @@ from sklearn import decomposition, linear_model, model_selection, neighbors
 from sklearn.pipeline import make_pipeline
 
 import jaxsl as sl
+import jaxsl.sklearn
 from tests.mixed_tables import mixed_table, prepared
 
 FOLDS = model_selection.KFold(4, shuffle=True, random_state=0)
@@ -199,3 +200,9 @@ def test_a_column_of_names_or_of_mixed_cells_is_refused():
         sl.fit(sl.Standardize(), y, y)
     with pytest.raises(ValueError, match="scikit-learn's"):
         sl.Pipeline(make_pipeline(decomposition.PCA(1)), sl.LinearRegression())
+
+
+def test_scikit_learn_can_search_over_a_pipeline_on_a_mixed_table():
+    X, y = mixed_table()
+    ours = jaxsl.sklearn.Regressor(sl.Pipeline(*STEPS, sl.LinearRegression())).set_params(model__model__l2=5.0)
+    np.testing.assert_allclose(fold_errors(ours, X, y), fold_errors(prepared(linear_model.Ridge(5.0)), X, y), rtol=1e-9)

@@ -56,7 +56,8 @@ def _fields(module: Any) -> str:
     return ", ".join(
         f"{field.name}={in_words(value)}"
         for field, value in values
-        if not (np.isscalar(value) or value is None or isinstance(value, tuple)) or value != field.default
+        if value is not None or field.default not in (None, dataclasses.MISSING)
+        if not (np.isscalar(value) or isinstance(value, tuple)) or value != field.default
     )
 
 

@@ -32,7 +32,7 @@ SETTINGS: dict[str, tuple[Remedy, int]] = {
 }
 """By grid key: the remedy for variance that it sets, and whether a larger value gives more of it (+1) or less (-1)."""
 
-_NOT_REMEDIES = {"noise_sd", "signal", "n_test", "members"}
+_NOT_REMEDIES = {"noise_sd", "signal", "snr", "correlation", "n_test", "members"}
 """Keys that are known to change neither how simple the model is, nor the number of rows."""
 
 
