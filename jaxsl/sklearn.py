@@ -15,8 +15,10 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.models.adopt import as_model
 from jaxsl.models.classifier import winner
+from jaxsl.models.composite import holds
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.studies.fits.fit import fit
 from jaxsl.studies.shared.grid import Grid, fields_of
 
@@ -75,10 +77,13 @@ class _Wrapper(BaseEstimator):
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
         """`X`, or with `y` both. A pipeline takes text and gaps, so it is given `X` as it is, and checks it itself."""
-        as_given = holds(as_model(self._model()), lambda part: isinstance(part, Pipeline))
-        leniency = {"dtype": None, "ensure_all_finite": False} if as_given else {}
-        found = validate_data(self, np.asarray(X, object) if as_given and y else X, *y, **options, **leniency)
-        return found
+        if holds(as_model(self._model()), lambda part: isinstance(part, Pipeline)):
+            validate_data(self, X, reset=options.get("reset", True), skip_check_array=True)
+            return (X, column_or_1d(y[0], warn=True)) if y else X
+        found: Any = validate_data(self, X, *y, **options)
+        return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
+
+
 class Regressor(RegressorMixin, _Wrapper):
     """`model`, by default `LinearRegression()`, as a regressor. `fit_` is its `jaxsl.Fit`.
 

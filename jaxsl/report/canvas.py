@@ -28,7 +28,7 @@ Target = str | os.PathLike[str] | None
 
 
 def panels(
-    count: int = 1, size: tuple[float, float] = (6.4, 4.4), ax: Any = None, **share: Any
+    count: int = 1, size: tuple[float, float] = (6.4, 4.4), ax: Any = None, per_row: int = 0, **share: Any
 ) -> tuple[Any, list[Any]]:
     """A figure and its axes. It belongs to pyplot only if the caller already uses pyplot, or is in a notebook."""
     if ax is not None:
@@ -37,7 +37,7 @@ def panels(
         return ax.figure, [ax]
     if count > MOST_PANELS:
         raise ValueError(f"This plot would have {count} panels, and the limit is {MOST_PANELS}. Plot from to_frame().")
-    columns = columns_for(count)
+    columns = per_row or columns_for(count)
     rows, shrink = -(-count // columns), 1.0 if count == 1 else 0.78
     options = {"figsize": (size[0] * columns * shrink, size[1] * rows * shrink), "layout": "constrained"}
     if "matplotlib.pyplot" in sys.modules or "ipykernel" in sys.modules:

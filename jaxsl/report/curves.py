@@ -106,7 +106,8 @@ def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
     )
     cuts = list(itertools.product(itertools.product(*(range(len(values)) for values in others.values())), plots))
     size = (7.6, 4.6) if len(cuts) == 1 else (6.0, 4.4)
-    figure, axes = panels(len(cuts), size=size, ax=ax, sharey=len(plots) == 1)
+    per_row = len(plots) if others and 1 < len(plots) <= 4 else columns_for(len(cuts))  # a row for each setting
+    figure, axes = panels(len(cuts), size=size, ax=ax, per_row=per_row, sharey=len(plots) == 1)
     for panel, (places, own) in zip(axes, cuts, strict=True):
         fixed = dict(zip(others, places, strict=True))
         _panel(panel, own, _along(along, plot.axes[along], key), hue, fixed)
@@ -121,7 +122,7 @@ def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
     }
     if entries:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if ax is None else {}
-        axes[columns_for(len(axes)) - 1].legend(entries.values(), entries, frameon=False, fontsize=9, **beside)
+        axes[per_row - 1].legend(entries.values(), entries, frameon=False, fontsize=9, **beside)
     return figure
 
 
