@@ -47,8 +47,9 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     power = np.linspace(50, 230, 80)
     pd.DataFrame({"horsepower": power, "mpg": 2000 / power + np.cos(power)}).to_csv("cars.csv", index=False)
     results = [CliRunner().invoke(app, command) for command in commands("README.md")]
-    assert [result.exit_code for result in results] == [0, 0]
-    assert all("best" in result.stdout for result in results)
+    assert [result.exit_code for result in results] == [0, 0, 0]
+    assert all("best" in result.stdout for result in results[:2])
+    assert pd.read_csv("predictions.csv").prediction.to_numpy() == pytest.approx(2000 / power, abs=2)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])

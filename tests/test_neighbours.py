@@ -77,3 +77,12 @@ def test_more_neighbours_than_weight_are_refused():
     for k in 0, 2.5:
         with pytest.raises(ValueError, match="k must be a whole number >= 1"):
             sl.NearestNeighbors(k)
+
+
+@pytest.mark.parametrize("k", [3, 60, 200])
+def test_among_many_rows_the_nearest_are_scikit_learns(k):
+    rng = np.random.default_rng(0)
+    x, y, weights = rng.normal(size=(1500, 2)), rng.normal(size=1500), rng.integers(0, 3, 1500)
+    rows = np.repeat(np.arange(1500), weights)
+    expected = KNeighborsRegressor(k).fit(x[rows], y[rows]).predict(x[:50])
+    np.testing.assert_allclose(sl.fit(sl.NearestNeighbors(k), x, y, weights).predict(x[:50]), expected, atol=1e-12)

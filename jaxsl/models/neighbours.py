@@ -17,6 +17,7 @@ SLACK = 1e-9
 """Weights that add up to within this share of `k` reach it."""
 
 _FEW_MORE = 8
+_SHORTLIST = 64
 
 
 class Neighbours(NamedTuple):
@@ -72,7 +73,7 @@ class NearestNeighbors(EitherTask):
 
         def means(points: Array) -> Array:
             distances = jax.lax.stop_gradient(tied_distances(points, rows, weights))
-            last = _last_distance(distances, jax.lax.stop_gradient(weights), self.k)[:, None]
+            last = _last_distance_of_many(distances, jax.lax.stop_gradient(weights), self.k)[:, None]
             nearer, tied = (jnp.where(chosen, weights[None], 0) for chosen in (distances < last, distances == last))
             share = (self.k - nearer.sum(axis=1, keepdims=True)) / tied.sum(axis=1, keepdims=True)
             return (nearer + share * tied) @ targets / self.k
@@ -87,7 +88,28 @@ def tied_distances(points: Array, rows: Array, weights: Array) -> Float[Array, "
     return jnp.where(weights[None] > 0, distances, jnp.inf)
 
 
-def _last_distance(distances: Float[Array, "points n"], weights: Array, k: Any) -> Float[Array, " points"]:
+def _last_distance_of_many(distances: Float[Array, "points n"], weights: Array, k: Any) -> Float[Array, " points"]:
+    """Among many rows, the nearest few are searched alone if they hold enough weight."""
+
+    def among_all() -> Array:
+        return _last_distance(distances, weights[None], k)
+
+    if len(weights) <= 16 * _SHORTLIST:
+        return among_all()
+    coarse, nearest = jax.lax.top_k(-distances.astype(jnp.float32), _SHORTLIST)  # only float32 has a fast `top_k`
+    listed = jnp.where(coarse > coarse[:, -1:], weights[nearest], 0)  # a row as far as the last may tie with others
+
+    def among_listed() -> Array:
+        return _last_distance(
+            jnp.where(listed > 0, jnp.take_along_axis(distances, nearest, axis=1), jnp.inf), listed, k
+        )
+
+    return jax.lax.cond((listed.sum(axis=1) >= k * (1 - SLACK)).all(), among_listed, among_all)
+
+
+def _last_distance(
+    distances: Float[Array, "points n"], weights: Float[Array, "#points n"], k: Any
+) -> Float[Array, " points"]:
     """The least distance within which the weight reaches `k`. A few passes find it, where a sort would take long."""
 
     def narrow(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -95,13 +117,13 @@ def _last_distance(distances: Float[Array, "points n"], weights: Array, k: Any) 
         middle = low + (high - low) / 2
         trial = jnp.where((k - passed <= _FEW_MORE * weights.max()) | ~(middle < high), low, middle)
         within = distances <= trial[:, None]
-        weight = jnp.where(within, weights[None], 0).sum(axis=1)
+        weight = jnp.where(within, weights, 0).sum(axis=1)
         enough = weight >= k * (1 - SLACK)
         high = jnp.where(enough, jnp.where(within, distances, 0).max(axis=1), high)
         low = jnp.where(enough, low, jnp.where(within, jnp.inf, distances).min(axis=1))
         return low, high, jnp.where(enough, passed, weight)
 
-    farthest = jnp.where(weights[None] > 0, distances, 0).max(axis=1)
+    farthest = jnp.where(weights > 0, distances, 0).max(axis=1)
     start = distances.min(axis=1), farthest, jnp.zeros_like(farthest)
     found = jax.lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), narrow, start)[1]
-    return jnp.where((found < jnp.inf) & (weights.sum() >= k * (1 - SLACK)), found, jnp.nan)
+    return jnp.where((found < jnp.inf) & (weights.sum(axis=1) >= k * (1 - SLACK)), found, jnp.nan)
