@@ -5,6 +5,7 @@ from jaxsl.cli.grid import parse_grid, swept
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import (
     DataOptions,
+    IntegrateNoise,
     ModelOptions,
     Out,
     OutputOptions,
@@ -12,6 +13,8 @@ from jaxsl.cli.options import (
     ReplicateOptions,
     RunOptions,
     SourceOptions,
+    StudyLoss,
+    loss_argument,
 )
 from jaxsl.cli.output import checked_outputs, report
 from jaxsl.cli.sources import build_source, count_inputs, has_classes
@@ -21,6 +24,9 @@ def bias_variance(
     data: DataOptions,
     sampling: SourceOptions,
     modelling: ModelOptions,
+    loss: StudyLoss = None,
+    integrate_noise: IntegrateNoise = False,
+    *,
     repeats: ReplicateOptions,
     run: RunOptions,
     output: OutputOptions,
@@ -49,11 +55,15 @@ def bias_variance(
 
     \b
     A spreadsheet's export, with a title, semicolons, decimal commas and gaps:
-      jaxsl bias-variance export.csv --target mpg --skip-rows 2 --sep ';' --decimal , --drop-missing
+      jaxsl bias-variance export.csv --target mpg --skip-rows 2 --decimal , --drop-missing
 
     \b
     How wide should a network be?
       jaxsl bias-variance --problem sine --model mlp --grid hidden=2,8,32 --replicates 200
+
+    \b
+    Ridge regression as rows and columns grow together, as a table for a paper:
+      jaxsl bias-variance --problem linear --l2 1 --grid n_train,n_features=20:10,40:20 --latex ridge.tex
 
     \b
     A long run that stops at 0.1% precision, and resumes if it is interrupted:
@@ -65,16 +75,15 @@ def bias_variance(
     """
     grid = parse_grid(modelling.grid)
     models = Models(modelling, data, grid, has_classes(sampling))
-    arguments = repeats.arguments() | run.arguments()
-    if repeats.shard and not (out or repeats.checkpoint):
-        raise ValueError("This --shard would be saved nowhere, so it could not be merged. Add --out or --checkpoint.")
+    arguments = repeats.arguments(out) | run.arguments() | loss_argument(loss) | {"integrate_noise": integrate_noise}
     with checked_outputs(
         output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out, plot_fits=plot_fits
     ):
         source, rows = build_source(data, sampling, grid, models.classify)
-        if plot_fits and (models.classify or "n_features" in swept(grid) or count_inputs(source) != 1):
+        has_levels = models.classify or (rows and (rows.text_columns() or rows.categorical))
+        if plot_fits and (has_levels or "n_features" in swept(grid) or count_inputs(source) != 1):
             raise ValueError(
-                "--plot-fits needs a regression on one input. Use --plot, or name one column in --features."
+                "--plot-fits needs a regression on one input, a number. Use --plot, or name one column in --features."
             )
         study = sl.bias_variance(models.build(rows), source, grid=grid, **arguments)
         report(study, output, out)

@@ -1,5 +1,6 @@
 """`jaxsl cv`."""
 
+import warnings
 from typing import Any
 
 import jaxsl as sl
@@ -7,6 +8,7 @@ from jaxsl.cli.grid import parse_grid
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import (
     DataOptions,
+    FoldLoss,
     FoldOptions,
     ModelOptions,
     Out,
@@ -14,18 +16,23 @@ from jaxsl.cli.options import (
     RunOptions,
     SaveFit,
     given,
+    listed,
+    loss_argument,
     refuse,
 )
 from jaxsl.cli.output import checked_outputs, report
 
 _DRAWING = "repeats", "no_shuffle", "systematic", "stratify"
 _COLUMNS = "groups", "fold_column"
+_INNER_FOLDS = 5
 
 
 def cv(
     data: DataOptions,
     folding: FoldOptions,
     modelling: ModelOptions,
+    loss: FoldLoss = None,
+    *,
     run: RunOptions,
     output: OutputOptions,
     out: Out = None,
@@ -48,12 +55,18 @@ def cv(
       jaxsl cv visits.csv --target outcome --groups patient --model lda,qda,logistic --repeats 5 --json
 
     \b
+    What error can be expected once k has been tuned, on a table with text columns and gaps?
+      jaxsl cv cars.csv --target mpg --impute --model knn --standardize --grid k=1..20 --nested
+
+    \b
     Folds of your own, from a column:
       jaxsl cv cars.csv --target mpg --features weight --fold-column year --grid degree=1..3 --csv errors.csv
     """
     grid = parse_grid(modelling.grid)
     models = Models(modelling, data, grid)
-    arguments = _folding(folding, models.classify) | run.arguments()
+    arguments = _folding(folding, models.classify) | run.arguments() | loss_argument(loss)
+    if folding.nested and not grid and len(listed(modelling.model)) < 2:
+        raise ValueError("--nested needs something to choose among. Add a --grid, or list several in --model.")
     with checked_outputs(output, [data.file], out=out, save_fit=save_fit):
         from jaxsl.cli.dataset import read_datasets
 
@@ -62,7 +75,16 @@ def cv(
         arguments |= {"weights": rows.weights, "groups": rows.groups}
         if rows.fold_column is not None:
             arguments["folds"] = rows.fold_column
-        result = sl.cross_validate(models.build(rows), rows.X, rows.y, grid=grid, **arguments)
+        model = models.build(rows)
+        if folding.nested:
+            model, grid = sl.Tuned(model, grid, _INNER_FOLDS, **loss_argument(loss)), {}
+        if folding.nested and folding.groups is not None:
+            warnings.warn(
+                "--groups holds for the outer folds, so the error is honest. The inner folds split the groups, and may "
+                "choose too flexible a cell.",
+                stacklevel=2,
+            )
+        result = sl.cross_validate(model, rows.X, rows.y, grid=grid, **arguments)
         try:
             report(result, output, out)
         finally:  # a plot that fails must not cost the fit
@@ -97,4 +119,4 @@ def _folding(options: FoldOptions, classify: bool) -> dict[str, Any]:
     if not classify:
         refuse_any(("stratify",), "on a regression")
     shuffle = not chosen.pop("no_shuffle", False)
-    return {name: value for name, value in chosen.items() if name not in _COLUMNS} | {"shuffle": shuffle}
+    return {name: value for name, value in chosen.items() if name not in (*_COLUMNS, "nested")} | {"shuffle": shuffle}

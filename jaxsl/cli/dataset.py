@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxsl.cli.cells import Column, check_marks
+from jaxsl.cli.cells import Column
 from jaxsl.cli.columns import assign_roles
-from jaxsl.cli.options import DataOptions, given, refuse
-from jaxsl.cli.sheet import is_parquet, read_sheet
-
-_TEXT_FORMAT = "sep", "decimal", "thousands", "skip_rows", "encoding"
+from jaxsl.cli.formats import check_format, read_sheet
+from jaxsl.cli.options import DataOptions, refuse
+from jaxsl.cli.sheet import Sheet, advising
 
 
 class Dataset(NamedTuple):
@@ -22,9 +21,15 @@ class Dataset(NamedTuple):
     y: np.ndarray
     weights: np.ndarray | None
     categorical: tuple[int, ...]
-    """Positions in `X`."""
+    """The positions in `X` of the columns in `--categorical`."""
     groups: np.ndarray | None = None
     fold_column: np.ndarray | None = None
+
+    def names(self, positions: tuple[int, ...]) -> tuple[str, ...]:
+        return tuple(self.X.columns[j] for j in positions)
+
+    def text_columns(self) -> tuple[int, ...]:
+        return tuple(j for j, kind in enumerate(self.X.dtypes) if not pd.api.types.is_numeric_dtype(kind))
 
 
 def read_datasets(
@@ -36,45 +41,69 @@ def read_datasets(
     """
     if options.file is None:
         raise ValueError("Give a FILE to read, and name the column to predict with --target.")
-    if all(is_parquet(path) for path in (options.file, test_file) if path):
-        refuse([name for name in given(options) if name in _TEXT_FORMAT], "on a Parquet file")
-    if not classify and not markers and options.merge_labels:
-        refuse(["merge_labels"], "on a regression")
-    check_marks(options)
-    train = _read(options.file, options, classify, markers)
+    check_format(options, [path for path in (options.file, test_file) if path])
+    sheet = read_sheet(options.file, options)
+    with advising(sheet.advice):
+        train = _dataset(sheet, options, classify, markers, None)
+    if options.merge_labels and not (classify or markers or train.text_columns()):
+        refuse(["merge_labels"], "on a regression with no text column")
     if test_file is None:
         return train, None
-    names = list(train.X.columns)
-    test = _read(test_file, dataclasses.replace(options, features=names, ignore=None, weights=None), classify, {})
+    names, sheet = list(train.X.columns), read_sheet(test_file, options)
+    with advising(sheet.advice):
+        test = _dataset(
+            sheet, dataclasses.replace(options, features=names, ignore=None, weights=None), classify, {}, train
+        )
     return train, test._replace(X=test.X.set_axis(names, axis=1))
 
 
-def _read(path: Path, options: DataOptions, classify: bool, markers: Mapping[str, str]) -> Dataset:
-    sheet = read_sheet(path, options)
+def _dataset(
+    sheet: Sheet, options: DataOptions, classify: bool, markers: Mapping[str, str], train: Dataset | None
+) -> Dataset:
+    """With `train`, the sheet is a test file, and each feature is read as it was there."""
     roles = assign_roles(sheet, options, markers)
-    labelled = [*roles.categorical, *[roles.target] * classify]
-    used = [position for position in (roles.target, *roles.features, roles.weights) if position is not None]
-    columns = {position: Column(sheet, position, options, position in labelled) for position in used}
-    marking = {option: Column(sheet, position, options, True) for option, position in roles.markers.items()}
-    checked = {roles.markers[option]: column for option, column in marking.items()} | columns
 
-    keep = ~np.any([column.missing for column in checked.values()], axis=0)
+    def feature(j: int, position: int) -> Column:
+        if train is not None and j in train.text_columns():
+            return Column(sheet, position, options, "text", train.X.iloc[:, j].dropna().unique())
+        role = "label" if position in roles.categorical else "feature" if train is None else "number"
+        return Column(sheet, position, options, role)
+
+    features = {position: feature(j, position) for j, position in enumerate(roles.features)}
+    target = Column(sheet, roles.target, options, "label" if classify else "target")
+    marking = {option: Column(sheet, position, options, "label") for option, position in roles.markers.items()}
+    weighting = {} if roles.weights is None else {roles.weights: Column(sheet, roles.weights, options, "number")}
+    others = {roles.markers[option]: column for option, column in marking.items()} | {roles.target: target} | weighting
+    needed = [*others.items(), *([] if options.impute else features.items())]
+
+    keep = ~np.any([column.missing for _, column in needed], axis=0)
     if not keep.any():
-        emptiest = max(checked, key=lambda position: checked[position].missing.sum())
+        emptiest = max(needed, key=lambda entry: entry[1].missing.sum())[0]
         raise ValueError(
-            f"{path}: every row lacks a value, most often in column {sheet.header[emptiest]!r}. "
+            f"{sheet.source}: every row lacks a value, most often in column {sheet.header[emptiest]!r}. "
             "Fill it in, or leave a feature out with --ignore or --features."
         )
-    values = {position: column.values(keep) for position, column in columns.items()}
+    y = target.values(keep)
+    X = pd.DataFrame({sheet.header[position]: _feature(column, keep) for position, column in features.items()})
+    weights = None if roles.weights is None else weighting[roles.weights].values(keep)
     if not options.drop_missing:
-        for column in checked.values():
-            column.refuse_missing()
+        for position, column in needed:
+            column.refuse_missing("add --drop-missing" + " or --impute" * (position not in others))
     if not keep.all():
-        warnings.warn(f"{path}: dropped {(~keep).sum():,} of {len(keep):,} rows for missing values.", stacklevel=2)
+        dropped = f"dropped {(~keep).sum():,} of {len(keep):,} rows for missing values"
+        warnings.warn(f"{sheet.source}: {dropped}.", stacklevel=2)
+    for column in features.values():
+        if train is None and column.missing[keep].all():
+            raise column.error(np.argmax(keep), "no row has a value to fill the gaps with. Leave it out with --ignore.")
 
-    weights = None
-    if roles.weights is not None and ((weights := values[roles.weights]) < 0).any():
-        raise columns[roles.weights].error(sheet.cells.index[keep][np.argmax(weights < 0)], "a weight must be >= 0.")
-    X = pd.DataFrame({sheet.header[position]: values[position] for position in roles.features})
+    if roles.weights is not None and weights is not None and (weights < 0).any():
+        raise weighting[roles.weights].error(np.flatnonzero(keep)[np.argmax(weights < 0)], "a weight must be >= 0.")
     marks = {option: column.identifiers(keep) for option, column in marking.items()}
-    return Dataset(X, values[roles.target], weights, tuple(map(roles.features.index, roles.categorical)), **marks)
+    return Dataset(X, y, weights, tuple(map(roles.features.index, roles.categorical)), **marks)
+
+
+def _feature(column: Column, keep: np.ndarray) -> Any:
+    """Booleans are 0 and 1. With gaps they keep their type, so that `Impute` fills in the commoner and not a mean."""
+    values = column.values(keep)
+    has_gaps = column.is_boolean and not column.is_text and column.missing[keep].any()
+    return pd.array(values, dtype="boolean") if has_gaps else values

@@ -1,5 +1,6 @@
 """A fit in the forms that the commands write."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ class FitView(NamedTuple):
 
     def table(self) -> Table:
         return self.fit.table()
+
+    def to_latex(self, path: Path) -> str:
+        return self.fit.to_latex(path)
 
     def to_dict(self) -> dict[str, Any]:
         fit = self.fit

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxsl.cli.model_table import model_options
-from jaxsl.cli.options import flag
+from jaxsl.cli.options import flag, listed
 
 MOST_VALUES = 10_000
 
@@ -19,35 +19,51 @@ _WORDS = {"true": True, "false": False, "none": None}
 _FORMS = "Write KEY=VALUES, as in degree=0..9, l2=log:1e-3:1e3:25 or n_train=20,50,100."
 
 
-def parse_grid(specs: Sequence[str] | None) -> dict[str, list[Any]]:
+def parse_grid(specs: Sequence[str] | None) -> dict[Any, list[Any]]:
     """
     >>> parse_grid(["degree=1..3,9", "l2=log:0.1:10:3", "n-train=log:10:100:3"])
     {'degree': [1, 2, 3, 9], 'l2': [0.1, 1.0, 10.0], 'n_train': [10, 32, 100]}
+    >>> parse_grid(["n_train,n_features=20:10,40:20"])
+    {('n_train', 'n_features'): [(20, 10), (40, 20)]}
     """
     grid = {}
     for spec in specs or ():
-        key, _, text = (part.strip() for part in spec.partition("="))
-        key = "count" if key == "bumps" else key.replace("-", "_")
+        names, _, text = (part.strip() for part in spec.partition("="))
+        keys = tuple("count" if key == "bumps" else key.replace("-", "_") for key in listed([names]))
         try:
-            if not key or not text:
+            if not all(keys) or not text:
                 raise ValueError(_FORMS)
-            if key in grid:
+            if len({*keys} - {*_by_key(grid)}) < len(keys):
                 raise ValueError("This key was given before. Put all its values in one list.")
-            grid[key] = _logarithmic(text, _field(key) in _WHOLE) if text.startswith("log:") else _list(text)
+            if len(keys) > 1:
+                grid[keys] = _linked(text, len(keys))
+            elif text.startswith("log:"):
+                grid[keys[0]] = _logarithmic(text, _field(keys[0]) in _WHOLE)
+            else:
+                grid[keys[0]] = _list(text)
         except ValueError as error:
             raise ValueError(f"--grid {spec}: {error}") from error
     return grid
 
 
-def swept(grid: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """The grid by field name, without the dotted paths."""
-    return {_field(key): values for key, values in grid.items()}
+def swept(grid: Mapping[Any, list[Any]]) -> dict[str, list[Any]]:
+    """The grid by field name, without the dotted paths, and with linked keys taken apart."""
+    return {_field(key): values for key, values in _by_key(grid).items()}
 
 
-def refuse_overridden(options: Iterable[str], grid: Mapping[str, list[Any]]) -> None:
+def refuse_overridden(options: Iterable[str], grid: Mapping[Any, list[Any]]) -> None:
     for name in options:
         if (field := _FIELD_OF_OPTION.get(name, name)) in swept(grid):
             raise ValueError(f"{flag(name)} has no effect, because --grid sets {field}. Keep one of them.")
+
+
+def _by_key(grid: Mapping[Any, list[Any]]) -> dict[str, list[Any]]:
+    found = {}
+    for keys, values in grid.items():
+        found |= (
+            {keys: values} if isinstance(keys, str) else {k: [row[i] for row in values] for i, k in enumerate(keys)}
+        )
+    return found
 
 
 def _field(key: str) -> str:
@@ -66,7 +82,22 @@ def _list(text: str) -> list[Any]:
         elif ".." in item:
             raise ValueError("a..b takes two whole numbers. For others, use log:low:high:count or a comma list.")
         else:
-            values.append(_WORDS.get(item.lower(), item) if re.fullmatch(r"[A-Za-z_]+", item) else _number(item))
+            values.append(_value(item))
+    return _distinct(values)
+
+
+def _linked(text: str, count: int) -> list[Any]:
+    rows = [item.split(":") for item in text.split(",")]
+    if any(len(row) != count for row in rows):
+        raise ValueError(f"Each entry needs {count} values joined by ':', as in n_train,n_features=20:10,40:20.")
+    return _distinct([tuple(_value(item.strip()) for item in row) for row in rows])
+
+
+def _value(text: str) -> Any:
+    return _WORDS.get(text.lower(), text) if re.fullmatch(r"[A-Za-z_]+", text) else _number(text)
+
+
+def _distinct(values: list[Any]) -> list[Any]:
     if len(set(values)) < len(values):
         raise ValueError("A value is listed twice. Decimals take a point, as in 0.1,0.5.")
     return values

@@ -11,7 +11,9 @@ import typer
 from jaxsl.cli.bias_variance import bias_variance
 from jaxsl.cli.command import INTERRUPTED, register
 from jaxsl.cli.cv import cv
+from jaxsl.cli.estimator_study import estimator_study
 from jaxsl.cli.info import info
+from jaxsl.cli.predict import predict
 from jaxsl.cli.saved import merge, show
 from jaxsl.core.disk_cache import keep_compilations
 from jaxsl.version import __version__
@@ -37,13 +39,14 @@ def _root(
     Try a simulation, then a table of your own:
       jaxsl bias-variance --problem sine --n-train 100 --grid degree=0..9 --plot sine.png
       jaxsl bias-variance cars.csv --target mpg --features horsepower --grid degree=1..4
-      jaxsl cv cars.csv --target mpg --features horsepower --grid degree=1..4 --folds 10
+      jaxsl cv cars.csv --target mpg --features horsepower --grid degree=1..4 --save-fit fit.npz
+      jaxsl predict fit.npz new.csv --csv predictions.csv
 
     Each command's --help has more examples.
     """
 
 
-for _command in bias_variance, cv, show, merge, info:
+for _command in bias_variance, estimator_study, cv, predict, show, merge, info:
     register(app, _command)
 
 

@@ -85,7 +85,7 @@ _LINEAR = (
     *BASIS,
     _L2,
     Option("l1", float, "The lasso penalty. Default: 0."),
-    Option("standardize", bool, "Standardise in each training set."),
+    Option("standardize", bool, "Standardise in each training set. Beside linear or logistic, only they do."),
     _NO_INTERCEPT,
     Option("penalize_intercept", bool, "Penalise it too."),
     *SOLVER,

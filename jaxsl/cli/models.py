@@ -2,6 +2,7 @@
 
 import dataclasses
 import pkgutil
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import jaxsl as sl
 from jaxsl.cli.grid import refuse_overridden, swept
 from jaxsl.cli.model_table import BASIS, DEFAULT_MODEL, MODELS, SOLVER, SOLVERS, Entry, Option
 from jaxsl.cli.options import DataOptions, ModelOptions, flag, given, listed, refuse
+from jaxsl.cli.steps import Steps
 
 if TYPE_CHECKING:
     from jaxsl.cli.dataset import Dataset
@@ -24,11 +26,12 @@ class Models:
     """
 
     def __init__(
-        self, options: ModelOptions, data: DataOptions, grid: Mapping[str, list[Any]], has_classes: bool = False
+        self, options: ModelOptions, data: DataOptions, grid: Mapping[Any, list[Any]], has_classes: bool = False
     ) -> None:
         self._entries = _look_up(listed(options.model) or [DEFAULT_MODEL])
         self._given = {name: value for name, value in given(options).items() if name not in ("model", "grid")}
-        self._given |= {"categorical": data.categorical} if data.categorical else {}
+        counts_levels = any(entry.takes_categorical for entry in self._entries.values())
+        self._given |= {"categorical": data.categorical} if data.categorical and counts_levels else {}
         self._swept = swept(grid)
         self._task = _common_task(self._entries, options.task, has_classes)
         self.classify = self._task == "classification"
@@ -36,7 +39,21 @@ class Models:
             raise ValueError(f"--solver must be one of {', '.join(SOLVERS)}; got {self._given['solver']!r}.")
         refuse_overridden(self._given, grid)
         self._bagging = self._bagging_arguments()
+        self._steps = Steps(bool(data.impute), self._standardizes_inputs(), numbers_as_levels=not counts_levels)
         self._check_effects()
+
+    def _standardizes_inputs(self) -> bool:
+        """`--standardize` is a setting of the linear models if linear or logistic is listed, and otherwise a step."""
+        asked = bool(self._given.pop("standardize_inputs", False))
+        if not self._entries.keys() & {"linear", "logistic"}:
+            return bool(self._given.pop("standardize", False)) or asked
+        if "standardize" in self._given and not asked and (others := self._entries.keys() & {"knn", "kernel"}):
+            warnings.warn(
+                f"--standardize acts on the linear models alone. To scale the inputs of {min(others)} too, use "
+                "--standardize-inputs.",
+                stacklevel=2,
+            )
+        return asked
 
     def _bagging_arguments(self) -> dict[str, Any] | None:
         """Those of `Bagging`, if the models are to be bagged."""
@@ -57,9 +74,11 @@ class Models:
 
     def build(self, data: "Dataset | None") -> Any:
         """One model, or a dict of them by name."""
-        models = {name: self._model(entry, data) for name, entry in self._entries.items()}
-        if self._bagging:
-            models = {name: sl.Bagging(model, **self._bagging) for name, model in models.items()}
+        models = {}
+        for name, entry in self._entries.items():
+            model = self._model(entry, data)
+            model = sl.Bagging(model, **self._bagging) if self._bagging else model
+            models[name] = self._steps.before(model, data, data.categorical if data and entry.takes_categorical else ())
         return models if len(models) > 1 else models.popitem()[1]
 
     def _check_effects(self) -> None:
@@ -113,7 +132,8 @@ class Models:
         if entry.task == "either":
             arguments["task"] = self._task
         if entry.takes_categorical and data and data.categorical:
-            arguments["categorical"] = data.categorical
+            moved = self._steps.coded_columns(data, data.categorical)  # dummies shift the positions, but not the names
+            arguments["categorical"] = data.names(data.categorical) if moved else data.categorical
         if _takes(entry, BASIS):
             arguments["basis"] = self._basis(data)
         if _takes(entry, SOLVER) and "solver" in self._given:
@@ -130,7 +150,7 @@ class Models:
             return sl.Polynomial(values["degree"])
         if "bumps" not in values and "count" not in values:
             return None
-        low, high = (data.X.min(numeric_only=True).min(), data.X.max(numeric_only=True).max()) if data else (0.0, 1.0)
+        low, high = self._steps.input_range(data)
         count = values["bumps"] if "bumps" in values else values["count"]
         return sl.GaussianBumps(count, values["width"], values.get("low", low), values.get("high", high))
 

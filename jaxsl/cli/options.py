@@ -29,27 +29,52 @@ _data, _format, _source, _folds, _model, _run, _output = map(
 )
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    file: Annotated[
-        Path | None,
-        typer.Argument(metavar="FILE", help="A CSV, TSV or Parquet table.", rich_help_panel="Data"),
-    ] = None
-    target: Annotated[str | None, _data("COLUMN", "The column to predict.")] = None
-    features: Annotated[list[str] | None, _data("COLUMNS", "The inputs, as a,b,c. Default: all the others.")] = None
-    ignore: Annotated[list[str] | None, _data("COLUMNS", "Leave these out of the default features.")] = None
-    categorical: Annotated[list[str] | None, _data("COLUMNS", "Features that naive-bayes takes as categories.")] = None
-    weights: Annotated[str | None, _data("COLUMN", "The rows' weights, as frequencies.")] = None
-    drop_missing: Annotated[bool | None, _data(None, "Drop rows that lack a value in use.", "--drop-missing")] = None
+@dataclass(frozen=True, kw_only=True)
+class FormatOptions:
+    """How a file writes its table, its gaps and its labels."""
+
+    drop_missing: Annotated[bool | None, _data(None, "Pass over rows that lack a value in use.", "--drop-missing")] = (
+        None
+    )
     missing: Annotated[list[str] | None, _data("TEXT", "One more way to write a missing value, such as -999.")] = None
     merge_labels: Annotated[
         bool | None, _data(None, "Take labels that differ only by case or spaces as one.", "--merge-labels")
     ] = None
-    sep: Annotated[str | None, _format("CHAR", "The field separator, or 'tab'. Default: a comma; tab for .tsv.")] = None
+    sep: Annotated[
+        str | None, _format("CHAR", "The field separator, tab, or whitespace. Commas, ';' and tabs need no option.")
+    ] = None
+    no_header: Annotated[
+        bool | None, _format(None, "The first row is data. The columns are named 1, 2, 3, ...", "--no-header")
+    ] = None
+    names: Annotated[list[str] | None, _format("NAMES", "Name the columns of a file with no header, as a,b,c.")] = None
+    sheet: Annotated[str | None, _format("NAME", "A workbook's sheet, by name or number. Default: the first.")] = None
     decimal: Annotated[str | None, _format("CHAR", "The decimal mark, '.' or ','. Default: '.'")] = None
     thousands: Annotated[str | None, _format("CHAR", "The mark between groups of digits. Default: none.")] = None
     skip_rows: Annotated[int | None, _format("N", "The number of lines above the header.")] = None
     encoding: Annotated[str | None, _format("NAME", "Such as cp1252 or utf-16. Default: utf-8.")] = None
+
+    @property
+    def headerless(self) -> bool:
+        return bool(self.no_header or self.names)
+
+
+@dataclass(frozen=True)
+class DataOptions(FormatOptions):
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A table: text such as CSV, Parquet or .xlsx.", rich_help_panel="Data"),
+    ] = None
+    target: Annotated[str | None, _data("COLUMN", "The column to predict.")] = None
+    features: Annotated[list[str] | None, _data("COLUMNS", "The inputs, as a,b,c. Default: all the others.")] = None
+    ignore: Annotated[list[str] | None, _data("COLUMNS", "Leave these out of the default features.")] = None
+    categorical: Annotated[
+        list[str] | None,
+        _data("COLUMNS", "Take these as categories, even if they hold numbers. naive-bayes counts them."),
+    ] = None
+    weights: Annotated[str | None, _data("COLUMN", "The rows' weights, as frequencies.")] = None
+    impute: Annotated[
+        bool | None, _data(None, "Fill a feature's gaps with the training mean, or the commonest level.", "--impute")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +90,9 @@ class SourceOptions:
     n_features: Annotated[int | None, _source("N", "A problem's number of inputs.")] = None
     noise_sd: Annotated[float | None, _source("X", "A problem's noise, as a standard deviation.")] = None
     signal: Annotated[float | None, _source("X", "The norm of the linear problem's true coefficients.")] = None
+    coef: Annotated[str | None, _source("X,X", "The true coefficients of linear, logistic or poisson.")] = None
+    correlation: Annotated[float | None, _source("X", "For linear, inputs i and j correlate by X ** |i - j|.")] = None
+    snr: Annotated[float | None, _source("X", "For linear, the variance of the truth over that of the noise.")] = None
     test_file: Annotated[Path | None, _source("FILE", "Test rows. Default: score each row when it is left out.")] = None
     scheme: Annotated[str | None, _source("NAME", "bootstrap (default), subsample, or disjoint.")] = None
     stratify: Annotated[bool | None, _source(None, "Keep the class proportions in every set.", "--stratify")] = None
@@ -81,6 +109,10 @@ class FoldOptions:
     stratify: Annotated[
         bool | None,
         _folds(None, "Keep the class proportions in every fold. Default: for classifiers.", "--stratify/--no-stratify"),
+    ] = None
+    nested: Annotated[
+        bool | None,
+        _folds(None, "Score the tuning itself: choose a cell anew in each fold, by 5 inner folds.", "--nested"),
     ] = None
 
 
@@ -110,9 +142,16 @@ class ModelOptions:
     model: Annotated[list[str] | None, _model("NAMES", f"{_MODEL_NAMES}. Several are compared.")] = None
     grid: Annotated[
         list[str] | None,
-        _model("KEY=VALUES", "Sweep a setting over a..b, log:low:high:count or a comma list. May be repeated."),
+        _model(
+            "KEY=VALUES",
+            "Sweep a setting over a..b, log:low:high:count or a comma list; or several together, as in "
+            "n_train,n_features=20:10,40:20. May be repeated.",
+        ),
     ] = None
     task: Annotated[str | None, _model("NAME", f"Whether {_FOLLOW_TASK} does regression or classification.")] = None
+    standardize_inputs: Annotated[
+        bool | None, _model(None, "Standardise every model's inputs in each training set.", "--standardize-inputs")
+    ] = None
     bag: Annotated[int | None, _model("N", "Average this many fits of each model. --grid members=... also does.")] = (
         None
     )
@@ -125,9 +164,6 @@ class ModelOptions:
 class RunOptions:
     """Each is the library's argument of the same name."""
 
-    loss: Annotated[
-        str | None, _run("NAME", "squared or poisson; for classifiers zero-one (default), log or brier.")
-    ] = None
     seed: Annotated[int | None, _run("N", "The random seed. Default: 0.")] = None
     dtype: Annotated[str | None, _run("NAME", "The precision of the fits: float64 (default) or float32.")] = None
 
@@ -137,7 +173,16 @@ class RunOptions:
     ] = None
 
     def arguments(self) -> dict[str, Any]:
-        return given(self) | ({"loss": self.loss.replace("-", "_")} if self.loss else {})
+        return given(self)
+
+
+@dataclass(frozen=True)
+class EstimatorOptions:
+    truth: Annotated[str | None, _run("X,X", "The true coefficients. Default: the problem's.")] = None
+    level: Annotated[float | None, _run("X", "The intervals' confidence level. Default: 0.95.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return given(self) | ({} if self.truth is None else {"truth": numbers_in(self.truth, "truth")})
 
 
 @dataclass(frozen=True)
@@ -152,11 +197,15 @@ class ReplicateOptions:
     checkpoint: Annotated[Path | None, _run("FILE", "Keep the run's state here. The same command resumes it.")] = None
     shard: Annotated[str | None, _run("I/N", "Run part I, from 0, of N. `jaxsl merge` joins the parts.")] = None
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, out: Path | None) -> dict[str, Any]:
         if self.shard is None:
             return given(self)
         if not (found := re.fullmatch(r"(\d+)/(\d+)", self.shard)) or int(found[1]) >= int(found[2]):
             raise ValueError(f"--shard must be I/N with I from 0 to N-1, as in 0/4 to 3/4; got {self.shard!r}.")
+        if not (out or self.checkpoint):
+            raise ValueError(
+                "This --shard would be saved nowhere, so it could not be merged. Add --out or --checkpoint."
+            )
         return given(self) | {"shard": (int(found[1]), int(found[2]))}
 
 
@@ -164,12 +213,36 @@ class ReplicateOptions:
 class OutputOptions:
     json: Annotated[bool, _output(None, "Print JSON instead of the table.", "--json")] = False
     csv: Annotated[Path | None, _output("FILE", "Write one row per cell of the grid.")] = None
+    latex: Annotated[Path | None, _output("FILE", "Write the table as a LaTeX tabular.")] = None
     plot: Annotated[Path | None, _output("FILE", "Draw the result, as .png, .svg or .pdf.")] = None
 
 
 Out = Annotated[Path | None, _output("FILE", "Save the result as .npz, for `jaxsl show` or jaxsl.load.")]
 SaveFit = Annotated[Path | None, _output("FILE", "Train the best cell on all rows, and save that fit as .npz.")]
 PlotFits = Annotated[Path | None, _output("FILE", "Draw sample fits of the best cell, for a regression on one input.")]
+PredictionsCsv = Annotated[Path | None, _output("FILE", "Write the predictions here. Default: print them.")]
+Summary = Annotated[
+    bool, _output(None, "For a fit, give its coefficients with standard errors, intervals and p-values.", "--summary")
+]
+Level = Annotated[float | None, _output("X", "The confidence level of --summary. Default: 0.95.")]
+StudyLoss = Annotated[str | None, _run("NAME", "squared or poisson; for classifiers zero-one (default), log or brier.")]
+FoldLoss = Annotated[
+    str | None, _run("NAME", "squared, absolute or poisson; for classifiers zero-one (default), log, brier or auc.")
+]
+IntegrateNoise = Annotated[
+    bool, _run(None, "Sample only the inputs, and average over a problem's noise exactly.", "--integrate-noise")
+]
+
+
+def loss_argument(name: str | None) -> dict[str, str]:
+    return {"loss": name.replace("-", "_")} if name else {}
+
+
+def numbers_in(text: str, option: str) -> list[float]:
+    try:
+        return [float(item) for item in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag(option)} must list numbers, such as 1,0.5,0; got {text!r}.") from None
 
 
 def given(group: Any) -> dict[str, Any]:

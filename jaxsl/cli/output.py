@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def checked_outputs(options: OutputOptions, inputs: Iterable[Path | None], **oth
     """
     taken = {"an input file": [path for path in inputs if path]}
     with ExitStack() as locks:
-        for name, path in ({"csv": options.csv, "plot": options.plot} | others).items():
+        for name, path in ({"csv": options.csv, "latex": options.latex, "plot": options.plot} | others).items():
             if path is not None:
                 if problem := _problem(path, name.startswith("plot"), taken):
                     raise ValueError(f"{flag(name)} {path}: {problem}")
@@ -44,11 +44,34 @@ def report(result: Any, options: OutputOptions, out: Path | None = None) -> None
     finally:
         print(json.dumps(result.to_dict(), allow_nan=False) if options.json else _text(result.table()), flush=True)
     if options.csv:
-        frame = result.to_frame().map(_inert).rename(columns=_inert)
-        with options.csv.open("w", encoding="utf-8", newline="") as file:
-            frame.to_csv(file, index=False)
+        write_csv(result.to_frame(), options.csv)
+    if options.latex:
+        result.to_latex(options.latex)
     if options.plot:
         result.plot(options.plot)
+
+
+def write_csv(frame: Any, path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        _with_text(frame, _inert).to_csv(file, index=False)
+
+
+def print_csv(frame: Any) -> None:
+    from jaxsl.report.table import printable
+
+    shown = _with_text(frame, lambda text: _encodable(printable(_inert(text))))
+    shown.to_csv(sys.stdout, index=False, lineterminator="\n")
+    sys.stdout.flush()
+
+
+def _with_text(frame: Any, change: Callable[[str], str]) -> Any:
+    """The frame with `change` applied to all its text, the names of its columns included."""
+
+    def changed(cell: Any) -> Any:
+        return change(cell) if isinstance(cell, str) else cell
+
+    columns = frame.apply(lambda column: column if column.dtype.kind in "biuf" else column.map(changed))
+    return columns.rename(columns=changed)
 
 
 def _problem(path: Path, is_plot: bool, taken: Mapping[str, list[Path]]) -> str | None:
@@ -76,12 +99,17 @@ def _text(table: Any) -> str:
     spelled = {ord(char): plain for char, plain in _IN_ASCII.items() if not char.encode(encoding, "ignore")}
 
     def fit(text: str) -> str:
-        return text.translate(spelled).encode(encoding, "backslashreplace").decode(encoding)
+        return _encodable(text.translate(spelled))
 
     columns = {fit(name): list(map(fit, cells)) for name, cells in table.columns.items()}
     return table._replace(title=fit(table.title), columns=columns, notes=list(map(fit, table.notes))).text()
 
 
-def _inert(cell: Any) -> Any:
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _inert(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    return "'" + cell if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
+    return "'" + cell if cell.lstrip().startswith(_FORMULA_STARTS) else cell

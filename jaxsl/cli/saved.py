@@ -6,13 +6,15 @@ from typing import Annotated, Any
 import typer
 
 import jaxsl as sl
-from jaxsl.cli.options import Out, OutputOptions
+from jaxsl.cli.options import Level, Out, OutputOptions, Summary, refuse
 from jaxsl.cli.output import checked_outputs, report
 
 
 def show(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A file that jaxsl saved.", rich_help_panel="Input")],
     output: OutputOptions,
+    summary: Summary = False,
+    level: Level = None,
 ) -> None:
     """Print, export or plot a saved result.
 
@@ -26,9 +28,17 @@ def show(
     The numbers for another program, and a picture:
       jaxsl show run.npz --json
       jaxsl show run.npz --csv cells.csv --plot run.png
+
+    \b
+    A fit's coefficients with their standard errors, also as LaTeX:
+      jaxsl show fit.npz --summary --latex coefficients.tex
     """
+    refuse(["level"] * (level is not None and not summary), "without --summary")
     with checked_outputs(output, [file]):
-        _report(sl.load(file), output)
+        result = sl.load(file)
+        if summary and not isinstance(result, sl.Fit):
+            raise ValueError(f"--summary needs a fit, and {file} holds none. Save one with `jaxsl cv ... --save-fit`.")
+        _report((result.summary() if level is None else result.summary(level)) if summary else result, output)
 
 
 def merge(

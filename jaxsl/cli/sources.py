@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jaxsl as sl
 from jaxsl.cli.grid import refuse_overridden, swept
-from jaxsl.cli.options import DataOptions, SourceOptions, given, refuse
+from jaxsl.cli.options import DataOptions, SourceOptions, given, numbers_in, refuse
 
 if TYPE_CHECKING:
     from jaxsl.cli.dataset import Dataset
@@ -24,7 +24,7 @@ _RESAMPLING = "n_train", "scheme", "stratify"
 
 
 def build_source(
-    data: DataOptions, options: SourceOptions, grid: Mapping[str, list[Any]], classify: bool
+    data: DataOptions, options: SourceOptions, grid: Mapping[Any, list[Any]], classify: bool
 ) -> "tuple[Any, Dataset | None]":
     """The source, and the file's rows if there is one."""
     if (data.file is None) == (options.problem is None):
@@ -57,7 +57,7 @@ def count_inputs(source: Any) -> int:
     return jax.eval_shape(lambda: source.test_set(jax.random.key(0)).x).shape[1]
 
 
-def _problem(name: str, arguments: dict[str, Any], grid: Mapping[str, list[Any]], classify: bool) -> Any:
+def _problem(name: str, arguments: dict[str, Any], grid: Mapping[Any, list[Any]], classify: bool) -> Any:
     if name not in _PROBLEM_HAS_CLASSES:
         raise ValueError(f"--problem must be one of {', '.join(_PROBLEM_HAS_CLASSES)}; got {name!r}.")
     if _PROBLEM_HAS_CLASSES[name] != classify:
@@ -65,6 +65,10 @@ def _problem(name: str, arguments: dict[str, Any], grid: Mapping[str, list[Any]]
         raise ValueError(f"--problem {name} needs {needed}.")
     make = getattr(sl.problems, name)
     refuse([key for key in arguments if key not in inspect.signature(make).parameters], f"on --problem {name}")
+    if "coef" in arguments:
+        arguments["coef"] = numbers_in(arguments["coef"], "coef")
+    if name == "linear":  # these exist in the problem only if it is built with them
+        arguments |= {key: values[0] for key, values in swept(grid).items() if key in ("snr", "correlation")}
     source = make(**arguments)
     if "n_test" in swept(grid) and getattr(source, "x_test", None) is not None:
         raise ValueError(f"--grid n_test has no effect on --problem {name}, whose test points are fixed. Use --n-test.")

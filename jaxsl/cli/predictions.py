@@ -1,0 +1,24 @@
+"""A fit's predictions as the table that `jaxsl predict` writes."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxsl.models.classifier import winner
+from jaxsl.studies.fits.result import Fit
+
+_ROWS_AT_ONCE = 2**16  # so that dummy columns and basis functions never exist for a whole file
+
+
+def predictions(fit: Fit, x: np.ndarray, usable: np.ndarray) -> Any:
+    """One row for each row of `x`, whose text is coded as in the fit. Those that are not `usable` are empty."""
+    x = x if usable.all() else x[usable]
+    output = np.concatenate([fit.on_codes(x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)])
+    if fit.labels is None:
+        columns = {"prediction": output}
+    else:
+        labels = [int(label) if isinstance(label, float) else label for label in fit.labels]  # which are whole
+        columns = {"prediction": pd.Categorical.from_codes(np.asarray(winner(output)), pd.Index(labels, dtype=object))}
+        columns |= {f"probability_{label}": np.exp(output[:, k]) for k, label in enumerate(labels)}
+    return pd.DataFrame(columns, index=np.flatnonzero(usable)).reindex(range(len(usable)))
