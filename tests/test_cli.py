@@ -154,7 +154,7 @@ def test_logarithmic_ranges_are_rounded_for_whole_options():
         *(
             (f"--problem sine {options}", message)
             for options, message in [
-                ("--model tree", "linear, logistic"),
+                ("--model boosting", "linear, logistic"),
                 ("--model linear,lda", "mixes"),
                 ("--target y", "--target has no effect"),
                 ("--scheme subsample", "--scheme has no effect"),
@@ -177,6 +177,13 @@ def test_logarithmic_ranges_are_rounded_for_whole_options():
                 ("--grid l2=0,1,0,5", "listed twice"),
                 ("--grid l2=1 --grid l2=2", "given before"),
                 ("--grid degree", "KEY=VALUES"),
+                ("--grid n_train,degree=20:1,40", "2 values joined by ':'"),
+                ("--grid n_train,degree=20:1,20:1", "listed twice"),
+                ("--grid n_train,degree=20:1 --grid degree=1,2", "given before"),
+                ("--degree 2 --grid n_train,degree=20:1", "--grid sets degree"),
+                ("--coef 1,2", "--coef has no effect"),
+                ("--impute", "--impute has no effect"),
+                ("--latex absent/a.tex", "does not exist"),
                 ("--grid depth=1,2", "'depth' is not a field"),
                 ("--grid l2=big", "l2 must be"),
                 ("--l2 -1", "l2 must be"),
@@ -239,7 +246,7 @@ def imported_by(result):
         ("--version", sl.__version__),
         ("--help", "--problem sine"),
         ("bias-variance --help", "File format:"),
-        *((f"{name} --help", f"    jaxsl {name}") for name in ("cv", "show", "merge", "info")),
+        *((f"{name} --help", f"    jaxsl {name}") for name in ("estimator-study", "cv", "predict", "show", "merge", "info")),
     ],
 )
 def test_help_imports_neither_jax_nor_pandas(line, shown, tmp_path):
@@ -278,7 +285,7 @@ def test_one_entry_in_the_table_adds_a_model_and_its_options(frame, tmp_path):
     for command in "bias-variance", "cv":
         shown = " ".join(python_m_jaxsl(f"{command} --help", tmp_path, "new_entry").stdout.split())
         assert "or powers. Several are compared." in shown and "--top-power N The highest power." in shown
-        assert "--width X The bumps' width. For powers, the penalty." in shown
+        assert "--width X The bumps' width. The kernel's width. Default: 1. For powers, the penalty." in shown
 
     refused = python_m_jaxsl("cv data.csv --target y --top-power 2", tmp_path, "new_entry", check=False)
     assert refused.returncode == 2 and "--top-power has no effect on --model linear." in refused.stderr

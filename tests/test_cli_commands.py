@@ -166,7 +166,7 @@ def test_show_opens_a_simulation():
     simulation = sl.simulate(lambda key, x, y, w: {"mean": y.mean()}, sl.problems.sine(5), replicates=64)
     simulation.save("simulation.npz")
     assert as_json("show simulation.npz") == simulation.to_dict()
-    assert "cannot draw a simulation" in error_of("show simulation.npz --plot a.png")
+    assert run("show simulation.npz --plot a.png").exit_code == 0 and Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_network_options():

@@ -81,7 +81,7 @@ def test_files_as_people_save_them_give_the_clean_values(read, content, options)
         (CLEAN, {"features": ["weight,Y"]}, "lists the target"),
         (CLEAN, {"features": ["weight,WEIGHT"]}, "twice"),
         (CLEAN, {"target": None}, "--target.*'größe'"),
-        (CLEAN, {}, "line 2, column 'name': 'chevelle' is not a number.*--ignore 'name'"),
+        (CLEAN, {}, "line 2, column 'name': 'chevelle'.*nearly every row has a level.*--ignore 'name'"),
         ("y,x\ncat,1\n", {}, "choose a classifier"),
         ('y,x\n1,"1,234"\n', {}, "--thousands ',', or else --decimal ','"),
         ('y,x\n1,"1,5"\n', {"thousands": ","}, "'1,5' is not a number"),
@@ -137,9 +137,9 @@ def test_spellings_of_one_label_are_one_class(read):
     assert read("y,x\nCat,1\ncat,2\n", classify=True, merge_labels=True).y.tolist() == ["cat", "cat"]
 
 
-def test_text_becomes_categories_only_when_asked(read):
-    data = read("y,x,colour\na,1,red\nb,2,blue\n", classify=True, categorical=["Colour"])
-    assert (data.X["colour"].tolist(), data.categorical) == (["red", "blue"], (1,))
+def test_categorical_takes_text_that_would_be_refused(read):
+    data = read("y,x,doors\na,1,2\nb,2,5more\n", classify=True, categorical=["Doors"])
+    assert (data.X["doors"].tolist(), data.categorical) == (["2", "5more"], (1,))
 
 
 def test_unusual_names_can_be_chosen(read):

@@ -75,7 +75,7 @@ def bias_variance(
     """
     grid = parse_grid(modelling.grid)
     models = Models(modelling, data, grid, has_classes(sampling))
-    arguments = repeats.arguments(out) | run.arguments() | loss_argument(loss) | {"integrate_noise": integrate_noise}
+    arguments = repeats.arguments(out) | run.arguments() | loss_argument(loss)
     with checked_outputs(
         output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out, plot_fits=plot_fits
     ):
@@ -85,7 +85,7 @@ def bias_variance(
             raise ValueError(
                 "--plot-fits needs a regression on one input, a number. Use --plot, or name one column in --features."
             )
-        study = sl.bias_variance(models.build(rows), source, grid=grid, **arguments)
+        study = sl.bias_variance(models.build(rows), source, grid=grid, integrate_noise=integrate_noise, **arguments)
         report(study, output, out)
         if plot_fits:
             study.plot_fits(plot_fits)

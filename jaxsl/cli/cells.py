@@ -54,7 +54,7 @@ class Column:
             gap = (gap | self._doubtful) & ~(texts.isin(levels) | words.isin(levels)).to_numpy()
         if extra:  # -999 may be saved as -999.0
             gap = gap | np.isin(self._parsed(texts.where(self._is_number, "nan")), marks)
-            gap[~self._is_number] |= texts[~self._is_number].map(fold).isin(extra).to_numpy(bool)
+            gap[~self._is_number] |= texts.loc[~self._is_number].map(fold).isin(extra).to_numpy(bool)
         present = ~gap & ~self._doubtful
         if role == "label":
             self.is_text = sheet.typed or not self._is_number[present].all()

@@ -29,14 +29,14 @@ def parse_grid(specs: Sequence[str] | None) -> dict[Any, list[Any]]:
     grid = {}
     for spec in specs or ():
         names, _, text = (part.strip() for part in spec.partition("="))
-        keys = tuple("count" if key == "bumps" else key.replace("-", "_") for key in listed([names]))
+        keys = ["count" if key == "bumps" else key.replace("-", "_") for key in listed([names])]
         try:
             if not all(keys) or not text:
                 raise ValueError(_FORMS)
             if len({*keys} - {*_by_key(grid)}) < len(keys):
                 raise ValueError("This key was given before. Put all its values in one list.")
             if len(keys) > 1:
-                grid[keys] = _linked(text, len(keys))
+                grid[tuple(keys)] = _linked(text, len(keys))
             elif text.startswith("log:"):
                 grid[keys[0]] = _logarithmic(text, _field(keys[0]) in _WHOLE)
             else:

@@ -234,7 +234,7 @@ IntegrateNoise = Annotated[
 ]
 
 
-def loss_argument(name: str | None) -> dict[str, str]:
+def loss_argument(name: str | None) -> dict[str, Any]:
     return {"loss": name.replace("-", "_")} if name else {}
 
 

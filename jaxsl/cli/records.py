@@ -67,9 +67,8 @@ class Lines:
                 f'Name every column, and quote cells that hold {sep!r}, as in "1{sep}234". '
                 "For a title above the header, use --skip-rows; for another separator, --sep."
             )
-        return TooManyFields(
-            f"{self.path}, line {line} has more fields than the {width} of line {self.top + 1}, {first[:60]!r}. {advice}"
-        )
+        fault = f"line {line} has more fields than the {width} of line {self.top + 1}, {first[:60]!r}"
+        return TooManyFields(f"{self.path}, {fault}. {advice}")
 
     def _parse(self, data: bytes, count: int | None = None) -> tuple[Any, np.ndarray]:
         """With the line at which each record starts, and one more for the next."""

@@ -23,8 +23,8 @@ _DATE = re.compile(
 _CURRENCY = r"(usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|brl|kr|rs|fr)\.?|[a-z]{1,2}\$"
 # A sign or a currency, digits, and a unit. Ranks (2nd) and bands (18-25, <5, 65+) are levels.
 _QUANTITY = re.compile(
-    rf"({_CURRENCY})?[^\w<>≤≥#]{{0,4}}\d[\d.,'\N{{RIGHT SINGLE QUOTATION MARK}} _/]*"
-    r"([ed][-+]?\d+)? ?([^\d+]{1,12}[23]?)?|[-+]?inf(inity)?"
+    rf"({_CURRENCY})?[^\w<>≤≥#]{{0,4}}"
+    r"\d[\d.,'\N{RIGHT SINGLE QUOTATION MARK} _/]*([ed][-+]?\d+)? ?([^\d+]{1,12}[23]?)?|[-+]?inf(inity)?"
 )
 _ORDINAL = re.compile(r"\d+(st|nd|rd|th)\b.*")
 

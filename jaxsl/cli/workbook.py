@@ -15,8 +15,9 @@ def read_workbook(path: Path, options: FormatOptions, keep_empty: bool) -> Sheet
     titles, title, rows = _values(path, options.sheet)
     source, others = f"{path}, sheet {title!r}", ", ".join(repr(other) for other in titles if other != title)
     advice = f"The workbook also has {others}: choose with --sheet." if others and options.sheet is None else ""
-    records = pd.DataFrame([[_text(value, options.decimal or ".") for value in row] for row in rows], dtype=object)
-    records = records.fillna("").astype(str).set_axis(range(1, len(rows) + 1)).iloc[options.skip_rows or 0 :]
+    width, decimal = max(map(len, rows), default=0), options.decimal or "."
+    texts = [[_text(value, decimal) for value in row] + [""] * (width - len(row)) for row in rows]
+    records = pd.DataFrame(texts, index=range(1, len(rows) + 1), dtype=str).iloc[options.skip_rows or 0 :]
     filled = records.index[is_filled(records)]
     if filled.empty:
         raise ValueError(f"{source} is empty{' after --skip-rows' * bool(options.skip_rows)}. {advice}".strip())
