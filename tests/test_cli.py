@@ -246,7 +246,10 @@ def imported_by(result):
         ("--version", sl.__version__),
         ("--help", "--problem sine"),
         ("bias-variance --help", "File format:"),
-        *((f"{name} --help", f"    jaxsl {name}") for name in ("estimator-study", "cv", "predict", "show", "merge", "info")),
+        *(
+            (f"{name} --help", f"    jaxsl {name}")
+            for name in ("estimator-study", "cv", "predict", "show", "merge", "info")
+        ),
     ],
 )
 def test_help_imports_neither_jax_nor_pandas(line, shown, tmp_path):

@@ -1,7 +1,5 @@
-import json
 import os
 import platform
-import shlex
 import signal
 import sys
 from importlib import metadata
@@ -13,35 +11,18 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, LeaveOneGroupOut, LeaveOneOut, PredefinedSplit, cross_val_score
-from typer.testing import CliRunner
 
 import jaxsl as sl
 from jaxsl.cli import nvidia
 from jaxsl.cli.dataset import read_datasets
-from jaxsl.cli.main import app
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import DataOptions, ModelOptions
 from jaxsl.engine.progress import Progress
+from tests.cli_runs import as_json, error_of, run
 
 SINE = "bias-variance --problem sine --n-train 30 --n-test 20 --noise-sd 0.2 --grid degree=1,2 --chunk-size 64"
 RIDGE = "cv data.csv --target y --features a,b --grid l2=0.1,10"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="JAX supports CUDA only on Linux")
-
-
-def run(line):
-    return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-
-
-def as_json(line):
-    result = run(line + " --json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout, parse_constant=pytest.fail)
-
-
-def error_of(line):
-    result = run(line)
-    assert result.exit_code == 2 and result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1
-    return result.stderr
 
 
 @pytest.fixture(autouse=True)

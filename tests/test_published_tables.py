@@ -90,6 +90,8 @@ def test_a_second_separator_in_the_names_or_cells_does_not_mislead(read):
     assert read("load (kg, net);y\n1.5;2\n3;4\n").X.to_dict("list") == {"load (kg, net)": [1.5, 3]}
     assert read("x\tname\ty\n1\tLee, A\t2\n3\tWu, B\t4\n", ignore=["name"]).y.tolist() == [2, 4]
     assert read("x,tags;more,y\n1,a;b,2\n3,c;d,4\n", features=["x"]).y.tolist() == [2, 4]
+    with pytest.warns(UserWarning, match="dropped 1 of 3"):
+        assert read("y,x,a;b\n1,2,p;q\n3,p;q\n5,6,p;q\n", features=["x"], drop_missing=True).y.tolist() == [1, 5]
 
 
 def test_row_names_without_quotes_are_announced_and_na_is_a_gap_as_in_r(read):
@@ -163,6 +165,12 @@ def test_a_word_that_could_mean_missing_is_a_level_until_the_user_says_otherwise
     with pytest.warns(UserWarning, match="line 3.*'NA' is taken as a level"):
         assert read(content, impute=True).X["x"].fillna("gap").tolist() == ["EU", "NA", "gap"] * 3
     assert read(content, impute=True, missing=["NA"]).X["x"].fillna("gap").tolist() == ["EU", "gap", "gap"] * 3
+
+
+@pytest.mark.parametrize("other", ["north.", "\N{FULLWIDTH LATIN SMALL LETTER N}orth"])
+def test_levels_that_look_alike_are_pointed_out(read, other):
+    with pytest.warns(UserWarning, match=f"line 4, column 'x': '{other}' and 'north' are taken as two levels"):
+        assert read(f"x,y\nnorth,1\nnorth,2\n{other},3\n").X["x"].nunique() == 2
 
 
 def test_booleans_are_numbers_except_as_class_labels(read):

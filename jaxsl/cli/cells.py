@@ -206,7 +206,14 @@ class Column:
                     f"({self._sheet.unit} {places[other_row]}). If they are one {kind}, add --merge-labels.",
                 )
         mostly_numbers = self._is_number[self._codes[rows]].mean() > 0.5
+        alike: dict[str, str] = {}
         for row, label in seen.values():
+            if self._role == "feature" and (other := alike.setdefault(spellings.rough_key(label), label)) != label:
+                warnings.warn(
+                    f"{self._sheet.place(places[row], self._position)}: {label!r} and {other!r} are taken as two "
+                    "levels. If they are one, spell them alike.",
+                    stacklevel=2,
+                )
             if self._doubtful[code := self._codes[row]] or (mostly_numbers and not self._is_number[code]):
                 warnings.warn(
                     f"{self._sheet.place(places[row], self._position)}: {label!r} is taken as a {kind}. "

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxsl.cli import separators
-from jaxsl.cli.options import FormatOptions
+from jaxsl.cli.options import DataOptions, FormatOptions
 from jaxsl.cli.records import Lines, TooManyFields
-from jaxsl.cli.sheet import Sheet, advising, is_filled, split_header, stripped
+from jaxsl.cli.sheet import Sheet, advising, fold, is_filled, split_header, stripped
 
 _LINES_SAMPLED = 20
 
@@ -23,6 +23,8 @@ def read_delimited(path: Path, options: FormatOptions, keep_empty: bool) -> Shee
 
     sample, usual = [lines[i] for i in first], separators.usual_separator(path)
     found = [named] if named else separators.sniff(sample) or [usual]
+    if not named and usual not in found and _names_the_target(sample[0].split(usual), options):
+        found = [usual, *found]  # ragged rows hid it from the sniffer
     ambiguous = len(found) > 1
     # A header lets the usual separator be tried, since a wrong one gives none of the names that the user asks for.
     if ambiguous and (options.headerless or usual not in found):
@@ -33,6 +35,11 @@ def read_delimited(path: Path, options: FormatOptions, keep_empty: bool) -> Shee
     with advising(advice):
         header, cells = _table(Lines(path, lines, first[0], sep), options, keep_empty)
     return Sheet(str(path), header, cells, sep, ambiguous=ambiguous, advice=advice)
+
+
+def _names_the_target(fields: list[str], options: FormatOptions) -> bool:
+    target = options.target if isinstance(options, DataOptions) and not options.headerless else None
+    return target is not None and fold(target) in [fold(field.strip('" ')) for field in fields]
 
 
 def _text(path: Path, encoding: str) -> str:

@@ -1,6 +1,7 @@
 """The ways in which files write numbers, gaps and labels."""
 
 import re
+import unicodedata
 
 from jaxsl.cli.options import FormatOptions
 from jaxsl.cli.sheet import fold
@@ -70,6 +71,11 @@ def is_measurement(cell: str) -> bool:
     """
     text = fold(cell[:80])
     return is_date(cell) or bool(_QUANTITY.fullmatch(text) and not _ORDINAL.fullmatch(text))
+
+
+def rough_key(label: str) -> str:
+    """What labels share if they also differ by a final full stop, or by the width of their letters."""
+    return label_key(unicodedata.normalize("NFKC", label)).rstrip(".,;:")
 
 
 def label_key(label: str) -> str:
