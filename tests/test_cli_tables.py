@@ -172,7 +172,7 @@ def test_a_summary_names_the_levels_in_every_form(frame):
     assert as_json("show fit.npz --summary --level 0.9") == summary.to_dict()
     peer = sm.OLS(frame.y, sm.add_constant(pd.get_dummies(frame[["load", "region"]], drop_first=True, dtype=float)))
     written = pd.read_csv("summary.csv")
-    np.testing.assert_allclose(written[["low", "high"]], peer.fit().conf_int(0.1), rtol=1e-8)
+    np.testing.assert_allclose(written[["lower", "upper"]], peer.fit().conf_int(0.1), rtol=1e-8)
     assert written.iloc[:, 0].tolist() == ["intercept", "load", "region=north", "region=west"]
     assert "without --summary" in error_of("show fit.npz --level 0.9")
 

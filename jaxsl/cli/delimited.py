@@ -70,7 +70,7 @@ def _table(lines: Lines, options: FormatOptions, keep_empty: bool) -> tuple[list
             raise
 
     header, cells = split_header(str(lines.path), stripped(records), options)
-    filled = is_filled(cells)
+    filled = is_filled(cells).to_numpy(copy=True)
     if keep_empty:
         filled[~filled] = [bool(lines.lines[line - 1].strip(" ")) for line in cells.index[~filled]]
     cells, width = cells if filled.all() else cells[filled], len(header)
