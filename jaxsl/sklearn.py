@@ -10,13 +10,15 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.models.adopt import as_model
 from jaxsl.models.classifier import winner
+from jaxsl.models.composite import holds
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.studies.fits.fit import fit
 from jaxsl.studies.shared.grid import Grid, fields_of
 
@@ -71,7 +73,15 @@ class _Wrapper(BaseEstimator):
 
     def _inputs(self, X: Any) -> Any:
         check_is_fitted(self)
-        return _named_like(X, validate_data(self, X, reset=False))
+        return self._validated(X, reset=False)
+
+    def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
+        """`X`, or with `y` both. A pipeline takes text and gaps, so it is given `X` as it is, and checks it itself."""
+        if holds(as_model(self._model()), lambda part: isinstance(part, Pipeline)):
+            validate_data(self, X, reset=options.get("reset", True), skip_check_array=True)
+            return (X, column_or_1d(y[0], warn=True)) if y else X
+        found: Any = validate_data(self, X, *y, **options)
+        return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
 
 
 class Regressor(RegressorMixin, _Wrapper):
@@ -84,8 +94,7 @@ class Regressor(RegressorMixin, _Wrapper):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
-        checked, y = validate_data(self, X, y, y_numeric=True)
-        return self._fit(_named_like(X, checked), y, sample_weight)
+        return self._fit(*self._validated(X, y, y_numeric=True), sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._inputs(X)
@@ -99,12 +108,12 @@ class Classifier(ClassifierMixin, _Wrapper):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
-        checked, y = validate_data(self, X, y)
+        X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class, and a classifier needs at least two.")
-        return self._fit(_named_like(X, checked), y, sample_weight)
+        return self._fit(X, y, sample_weight)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         X = self._inputs(X)
