@@ -126,6 +126,7 @@ def test_coef_reaches_a_problem_of_counts():
         ("bias-variance --problem linear --snr 2 --noise-sd 1", "snr"),
         ("bias-variance --problem logistic --model lda --snr 2", "--snr has no effect"),
         ("bias-variance --problem sine --model tree --integrate-noise", "linear in"),
+        ("estimator-study data.csv --target y", "--truth"),
         ("estimator-study --problem linear --truth a", "--truth must list numbers"),
         ("estimator-study --problem linear --level 95", "level"),
         ("estimator-study --problem linear --shard 0/2", "saved nowhere"),

@@ -156,7 +156,9 @@ def test_nested_cross_validation_scores_and_saves_a_tuned_model(frame):
     )
     np.testing.assert_allclose(found["fold_errors"], expected.fold_errors, rtol=1e-9)
     np.testing.assert_allclose(predicted("fit.npz full.csv").prediction, expected.fit.predict(X), rtol=1e-9)
-    assert as_json("show fit.npz")["best"] == expected.fit.best and "best" in output_of("show fit.npz --csv fit.csv")
+    shown = as_json("show fit.npz --csv fit.csv")
+    assert (shown["best"], shown["coef_names"]) == (expected.fit.best, ["load", "region=north", "region=west"])
+    assert f"best[l2],{expected.fit.best['l2']}" in Path("fit.csv").read_text().splitlines()
     assert "something to choose among" in error_of("cv full.csv --target y --nested")
     assert "--save-fit" in error_of("predict cv.npz full.csv")
 

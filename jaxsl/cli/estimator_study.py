@@ -46,6 +46,8 @@ def estimator_study(
     grid = parse_grid(modelling.grid)
     models = Models(modelling, data, grid, has_classes(sampling))
     arguments = estimating.arguments() | repeats.arguments(out) | run.arguments()
+    if data.file and estimating.truth is None:
+        raise ValueError("A file has no known coefficients. Give those to compare with, as in --truth 1,0.5,0.")
     with checked_outputs(output, [data.file, sampling.test_file], checkpoint=repeats.checkpoint, out=out):
         source, rows = build_source(data, sampling, grid, models.classify)
         report(sl.estimator_study(models.build(rows), source, grid=grid, **arguments), output, out)
