@@ -35,8 +35,8 @@ def write_table(path: str, rows: int) -> None:
     table.to_csv(path, index=False)
 
 
-def process(arguments: list[str], folder: str) -> tuple[float, float]:
-    """The seconds and the peak memory in MiB of a new Python process, with no compilation cache."""
+def process(arguments: list[str], folder: str) -> tuple[float, float, float]:
+    """The seconds, CPU seconds and peak memory in MiB of a new Python process, with no compilation cache."""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_ENABLE_COMPILATION_CACHE": "false"}
     began = time.perf_counter()
     with subprocess.Popen(
@@ -45,19 +45,20 @@ def process(arguments: list[str], folder: str) -> tuple[float, float]:
         _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise RuntimeError(f"python {' '.join(arguments)} failed.")
-    return time.perf_counter() - began, usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+    memory = usage.ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+    return time.perf_counter() - began, usage.ru_utime + usage.ru_stime, memory
 
 
 def main(sizes: list[int]) -> None:
-    print(f"{'command':8} {'rows':>10} {'file MiB':>9} {'seconds':>8} {'peak MiB':>9}")
+    print(f"{'command':8} {'rows':>10} {'file MiB':>9} {'seconds':>8} {'CPU seconds':>12} {'peak MiB':>9}")
     for rows in sizes:
         with tempfile.TemporaryDirectory() as folder:
             # A child's peak counts its parent's memory, so this process never holds the table.
             process(["-c", f"from benchmarks.tables import write_table; write_table('table.csv', {rows})"], folder)
             size = Path(folder, "table.csv").stat().st_size / 2**20
             for name, line in COMMANDS.items():
-                seconds, memory = process(["-m", "jaxsl", *line.split()], folder)
-                print(f"{name:8} {rows:10,} {size:9.1f} {seconds:8.1f} {memory:9,.0f}", flush=True)
+                seconds, cpu, memory = process(["-m", "jaxsl", *line.split()], folder)
+                print(f"{name:8} {rows:10,} {size:9.1f} {seconds:8.1f} {cpu:12.1f} {memory:9,.0f}", flush=True)
 
 
 if __name__ == "__main__":

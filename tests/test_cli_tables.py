@@ -67,7 +67,8 @@ def test_gaps_text_and_scales_are_learnt_in_each_fold_as_in_scikit_learn(frame, 
     monkeypatch.setattr(predictions, "_ROWS_AT_ONCE", 25)
     with_gaps(frame).iloc[:, ::-1].rename(columns=str.upper).to_csv("new.txt", sep=";", decimal=",", index=False)
     assert output_of("predict fit.npz new.txt --decimal , --csv out.csv") == ""
-    assert list(written := pd.read_csv("out.csv")) == ["prediction"]
+    written = pd.read_csv("out.csv")
+    assert list(written) == ["prediction"]
     np.testing.assert_allclose(written.prediction, peer.fit(X, frame.y).predict(X), rtol=1e-9)
 
     Path("empty.csv").write_text("load,region,member\n,,\n\n1,NA,TRUE\n")
