@@ -119,5 +119,6 @@ def test_linked_keys_work_in_cross_validation_and_tuning():
     grid = {("degree", "l2"): [(1, 0.0), (2, 1e-9), (3, 1e5)]}
     assert sl.cross_validate(model, X, y, grid=grid).best == {"degree": 2, "l2": 1e-9}
     assert sl.fit(sl.Tuned(model, grid), X, y).best == {"degree": 2, "l2": 1e-9}
+    assert sl.cross_validate(model, X, y, grid=grid | {"intercept": [True, False]}).error.shape == (3, 2)
     with pytest.raises(ValueError, match="2 values at a time"):
         sl.cross_validate(model, X, y, grid={("degree", "l2"): [(1, 0.0), (2,)]})

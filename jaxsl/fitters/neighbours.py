@@ -54,7 +54,8 @@ def _rank(points: Array, rows: Array, weights: Array, few: int) -> _Ranking:
     def of_block(points: Array) -> _Ranking:
         distances = tied_distances(points, rows, weights)
         coarse, nearest = jax.lax.top_k(-distances.astype(jnp.float32), few)  # only float32 has a fast `top_k`
-        complete = (coarse > coarse[:, -1:]) | (few == len(rows))
+        # Slicing off the last, in place of `min`, would make XLA sort every row.
+        complete = (coarse > coarse.min(axis=1, keepdims=True)) | (few == len(rows))
         exact, nearest, complete = jax.lax.sort((jnp.take_along_axis(distances, nearest, axis=1), nearest, complete))
         places, rises = jnp.arange(few, dtype=jnp.int32)[None], exact[:, 1:] > exact[:, :-1]
         first = jax.lax.cummax(jnp.where(jnp.pad(rises, ((0, 0), (1, 0))), places, 0), axis=1)

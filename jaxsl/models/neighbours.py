@@ -97,7 +97,8 @@ def _last_distance_of_many(distances: Float[Array, "points n"], weights: Array, 
     if len(weights) <= 16 * _SHORTLIST:
         return among_all()
     coarse, nearest = jax.lax.top_k(-distances.astype(jnp.float32), _SHORTLIST)  # only float32 has a fast `top_k`
-    listed = jnp.where(coarse > coarse[:, -1:], weights[nearest], 0)  # a row as far as the last may tie with others
+    # A row as far as the last may tie with others. Slicing that off, in place of `min`, would make XLA sort every row.
+    listed = jnp.where(coarse > coarse.min(axis=1, keepdims=True), weights[nearest], 0)
 
     def among_listed() -> Array:
         return _last_distance(

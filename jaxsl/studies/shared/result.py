@@ -84,7 +84,8 @@ class GridResult(Tabular):
                 aligned(self._unreliable(), first := next(iter(self._series().values()))[0]), first.shape
             )
             table = table._replace(
-                columns=beside(keys, columns | {"": ["unreliable" * int(bad) for bad in flagged.flat]})
+                notes=[note for note in table.notes if not note.startswith("test ±")],
+                columns=beside(keys, columns | {"": ["unreliable" * int(bad) for bad in flagged.flat]}),
             )
         return written(table.latex(booktabs), path)
 
