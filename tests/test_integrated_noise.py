@@ -132,3 +132,12 @@ def test_a_checkpoint_does_not_mix_the_two_ways(tmp_path):
 def test_what_is_not_linear_or_not_simulated_is_refused(model, source, message):
     with pytest.raises(ValueError, match=message):
         sl.bias_variance(model, source, integrate_noise=True)
+
+
+def test_a_source_that_draws_its_own_noise_is_refused():
+    class Laplace(sl.Simulated):
+        def draw_label_noise(self, key, n, dtype):
+            return jax.random.laplace(key, (n,), dtype) / 2**0.5
+
+    with pytest.raises(ValueError, match="in the usual way"):
+        sl.bias_variance(sl.LinearRegression(), Laplace(wave, uniform, 1.0, 20), integrate_noise=True)

@@ -25,13 +25,20 @@ def check_integrable(models: Sequence[Model], sources: Sequence[Source], loss: L
                 f"{reason}. Leave integrate_noise out."
             )
     for source in sources:
-        if not isinstance(source, Simulated) or type(source).sample is not Simulated.sample:
+        if not isinstance(source, Simulated) or _draws_its_own_labels(source):
             raise ValueError(
                 "integrate_noise=True needs the true mean and noise of every training row, which only a Simulated "
-                f"source with the usual sample gives; got {type(source).__name__}. Leave integrate_noise out."
+                f"source that draws its labels in the usual way gives; got {type(source).__name__}. Leave "
+                "integrate_noise out."
             )
     if loss.name != "squared":
         raise ValueError(f"integrate_noise=True needs loss='squared', got {loss.name!r}.")
+
+
+def _draws_its_own_labels(source: Simulated) -> bool:
+    """Its noise could then not be switched off, and would be counted twice."""
+    methods = "sample", "sample_with_noise", "draw_label_noise"
+    return any(getattr(type(source), name) is not getattr(Simulated, name) for name in methods)
 
 
 def check_linear(model: Model, survey: Survey) -> None:
