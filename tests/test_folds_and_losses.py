@@ -141,3 +141,12 @@ def test_two_cells_compare_as_in_a_paired_t_test(tmp_path):
     assert gap.error == pytest.approx(np.mean(a - b))
     assert gap.error / gap.stderr == pytest.approx(scipy.stats.ttest_rel(a, b).statistic)
     assert "share training rows" in " ".join(str(gap).split())
+
+
+def test_auc_ties_the_rows_that_an_ensemble_gives_even_odds():
+    rng = np.random.default_rng(0)
+    x, y, model = rng.normal(size=(200, 2)), rng.integers(0, 2, 200), sl.NearestNeighbors(5, task="classification")
+    cv = sl.cross_validate(sl.Bagging(model, 4), x, y, folds=FOLDS, loss="auc")
+    shares = cv.out_of_fold()[:, 1].round(9)
+    expected = [metrics.roc_auc_score(y[held], shares[held]) for _, held in FOLDS.split(x)]
+    np.testing.assert_allclose(1 - cv.fold_errors, expected, rtol=1e-12)

@@ -47,6 +47,7 @@ class OneLessAUC(Score):
 def _log_odds(output: Float[Array, "n K"]) -> Float[Array, " n"]:
     """Rounded to ten digits, so that rows which a fit cannot tell apart are tied however its sums were ordered."""
     log_odds = (output[:, 1] - output[:, 0]).astype(float)
+    log_odds = jnp.where(jnp.abs(log_odds) < 1e-14, 0, log_odds)  # even odds leave only rounding, which has no digits
     return jax.lax.reduce_precision(log_odds, exponent_bits=11, mantissa_bits=35)
 
 
