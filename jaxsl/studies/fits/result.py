@@ -22,6 +22,7 @@ from jaxsl.files.identity import Identity
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
+from jaxsl.models.composite import holds
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.estimator_fit import Wanted
 from jaxsl.models.linear.bases import Polynomial
@@ -200,9 +201,7 @@ class ClassifierFit(Fit):
         return self.classes[winner(self._by_estimator(X, "votes") if has_own_votes else self._evaluate(adopt.apply, X))]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        if isinstance(model := last_model(self.chosen_model()), Estimator) and not hasattr(
-            model.estimator, "predict_proba"
-        ):
+        if holds(model := last_model(self.chosen_model()), _gives_no_probabilities):
             raise ValueError(f"{model.name} gives no probabilities. Use predict.")
         return self._evaluate(adopt.apply, X)
 
@@ -258,6 +257,10 @@ class ClassifierFit(Fit):
     ) -> Any:
         """For one input, draw each class's posterior probability, and the true one if `problem` is given."""
         return pictures.posteriors(self, problem, limits, path, ax)
+
+
+def _gives_no_probabilities(model: Model) -> bool:
+    return isinstance(model, Estimator) and not hasattr(model.estimator, "predict_proba")
 
 
 def _predictions(number: Array, model: Model, dtype: str, params: Any, x: Array) -> tuple[Array, Array]:
