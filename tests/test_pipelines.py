@@ -206,3 +206,29 @@ def test_scikit_learn_can_search_over_a_pipeline_on_a_mixed_table():
     X, y = mixed_table()
     ours = jaxsl.sklearn.Regressor(sl.Pipeline(*STEPS, sl.LinearRegression())).set_params(model__model__l2=5.0)
     np.testing.assert_allclose(fold_errors(ours, X, y), fold_errors(prepared(linear_model.Ridge(5.0)), X, y), rtol=1e-9)
+
+
+def test_a_column_that_a_second_one_hot_codes_is_a_category_to_every_step():
+    X, y = mixed_table()
+    X["age"] = (X.age % 3).mask(X.index % 8 == 0)
+    first, line = (sl.Impute(), sl.Standardize()), sl.LinearRegression(l2=1.0)
+    models = {
+        "two": sl.Pipeline(*first, sl.OneHot(), sl.OneHot(["age"]), line),
+        "one": sl.Pipeline(*first, sl.OneHot(["region", "age", "member", "size"]), line),
+    }
+    np.testing.assert_allclose(*sl.cross_validate(models, X, y, folds=FOLDS).fold_errors, rtol=1e-9)
+    with pytest.raises(ValueError, match=r"'age'\) holds 7"):
+        sl.fit(models["two"], X, y).predict(X.assign(age=7))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [sl.Pipeline(sl.Impute(), sl.LinearRegression()), sl.Bagging(sl.Pipeline(*STEPS, sl.LinearRegression()), 2)],
+)
+def test_a_checkpoint_refuses_a_column_that_became_a_category(model, tmp_path):
+    X, y = mixed_table()
+    X, path = X[["load", "age"]].assign(age=(X.age % 3).mask(X.index % 8 == 0)), tmp_path / "study.npz"
+    for replicates in 4, 8:
+        sl.bias_variance(model, sl.Resampled(X.astype({"age": "category"}), y), replicates=replicates, checkpoint=path)
+    with pytest.raises(ValueError, match="category columns"):
+        sl.bias_variance(model, sl.Resampled(X, y), replicates=12, checkpoint=path)

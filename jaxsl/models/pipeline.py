@@ -1,6 +1,7 @@
 """Steps that prepare the columns, and then a model."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -118,7 +119,7 @@ class Pipeline(Composite):
         for i, step in enumerate(self.steps):
             later = (*self.steps[i + 1 :], self.model)
             if isinstance(step, Step):
-                kept = _taken_as_categories(later, schema) if isinstance(step, Impute | Standardize) else ()
+                kept = _taken_as_categories(later, schema, x) if isinstance(step, Impute | Standardize) else ()
                 step, schema = step.for_inputs(schema, x, kept)
                 looked_at = any(_looks_at_rows(part) for part in later)
                 x = step.transform(step.learn(x, np.ones(len(x))), x) if looked_at else np.zeros((0, schema.width))
@@ -141,7 +142,7 @@ class Pipeline(Composite):
         return _taken_as_categories((*self.steps, self.model), schema)
 
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
-        return traits.levels_by_column(_first_to_move_columns((*self.steps, self.model)))
+        return _levels_by_column((*self.steps, self.model))
 
     def with_classes(self, n_classes: int | None) -> Self:
         return replace(self, model=traits.with_classes(self.model, n_classes))
@@ -208,16 +209,36 @@ def _trial(step: Model, x: Array, y: Array) -> Array:
     return _columns(step, adopt.train(step, x.dtype.name, jax.random.key(0), x, y, jnp.ones(len(x)))[0], x)
 
 
-def _first_to_move_columns(parts: tuple[Model, ...]) -> Model:
-    return next(part for part in parts if not isinstance(part, _KEEP_POSITIONS))
+def _from_first_to_move_columns(parts: Sequence[Model]) -> list[Model]:
+    return list(itertools.dropwhile(lambda part: isinstance(part, _KEEP_POSITIONS), parts))
 
 
-def _taken_as_categories(parts: tuple[Model, ...], schema: Schema) -> tuple[int, ...]:
-    """The columns of `schema` that reach, unchanged, a part that takes them as categories."""
-    first = _first_to_move_columns(parts)
+def _taken_as_categories(parts: Sequence[Model], schema: Schema, x: np.ndarray | None = None) -> tuple[int, ...]:
+    """The columns of `schema` that reach, unchanged, a part that takes them as categories.
+
+    Where they stand after a `OneHot` depends on its levels, so only with the rows `x` are they followed past one.
+    """
+    first, *later = _from_first_to_move_columns(parts)
     found = traits.categorical_columns(first, schema)
-    if isinstance(first, OneHot):  # it passes on the text that it does not code
-        return tuple(sorted({*found, *(j for j, levels in enumerate(schema.levels) if levels)}))
+    if not isinstance(first, OneHot):
+        return found
+    found = {
+        *found,
+        *(j for j, levels in enumerate(schema.levels) if levels),
+    }  # it passes on text that it does not code
+    if x is not None and any(map(_looks_at_rows, later)):
+        first, coded = first.for_inputs(schema, x, ())
+        further = _taken_as_categories(later, coded, first.transform(None, x))
+        found |= {j for j, place in first.passed_on().items() if place in further}
+    return tuple(sorted(found))
+
+
+def _levels_by_column(parts: Sequence[Model]) -> dict[int, tuple[float, ...]]:
+    first, *later = _from_first_to_move_columns(parts)
+    found = traits.levels_by_column(first)
+    if isinstance(first, OneHot) and (passed_on := first.passed_on()):
+        further = _levels_by_column(later)
+        return found | {j: further[place] for j, place in passed_on.items() if place in further}
     return found
 
 

@@ -78,6 +78,11 @@ class OneHot(Step):
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return dict(self.allowed)
 
+    def passed_on(self) -> dict[int, int]:
+        """Once bound, the place among the outputs of each input that is not coded."""
+        ends = np.cumsum([1 if values is None else len(values) for values in self.dummies or ()])
+        return {j: int(ends[j]) - 1 for j, values in enumerate(self.dummies or ()) if values is None}
+
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         dummies: list[Any] = [None] * schema.width
         allowed, parts = [], [schema.select([j]) for j in range(schema.width)]

@@ -22,6 +22,7 @@ from jaxsl.fitters.groups import count_programs, group_cells
 from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.models.adopt import as_model, classifies
 from jaxsl.models.base import Model
+from jaxsl.models.composite import holds
 from jaxsl.models.estimator import adopt_estimators
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.solvers.status import Status
@@ -129,13 +130,7 @@ class Plan:
     def _settings(self) -> dict[str, Any]:
         """What the results need to be read, as JSON."""
         sources = [cell.source for cell in self.first_cells]
-        # What a pipeline makes of the columns depends on their types, which the source's own settings leave out.
-        coded = [
-            cell.model.inputs.names or ()
-            for cell in self.cells[0]
-            if type(cell.model) is Pipeline and cell.model.inputs
-        ]
-        return ({"columns": list(map(list, dict.fromkeys(coded)))} if coded else {}) | {
+        return self._column_types() | {
             "axes": self.grid.labelled_axes(),
             "loss": self.loss.name,
             "dtype": self.dtype,
@@ -144,6 +139,16 @@ class Plan:
             "sets": list(map(sets_per_replicate, sources)),
             "inputs": [str(name) for name in sources[0].schema(0).names or ()],
         }
+
+    def _column_types(self) -> dict[str, Any]:
+        """What a pipeline makes of the columns depends on their types, which the source's own settings leave out."""
+        if not any(holds(model, lambda part: isinstance(part, Pipeline)) for model in self._models):
+            return {}
+        schemas = [cell.source.schema(cell.survey.x.shape[1]) for cell in self.first_cells]
+        declared = (
+            f"{schema.name(j)}: {list(map(str, values))}" for schema in schemas for j, values in schema.declared
+        )
+        return {"category columns": list(dict.fromkeys(declared))}
 
     def _arrays(self) -> dict[str, Any]:
         return {
