@@ -95,3 +95,12 @@ def test_an_ensemble_of_estimators_without_probabilities_gives_none():
     fit = sl.fit(sl.Bagging(linear_model.RidgeClassifier(), 2), X[["load"]], y > np.median(y))
     with pytest.raises(ValueError, match="no probabilities"):
         fit.predict_proba(X)
+
+
+@pytest.mark.parametrize("steps", [(), (sl.Standardize(),)])
+def test_an_ensemble_of_estimators_has_its_diversity(steps):
+    members = {"theirs": linear_model.Ridge(1.0), "ours": sl.LinearRegression(l2=1.0)}
+    models = {name: sl.Bagging(member, 3) for name, member in members.items()}
+    models = {name: sl.Pipeline(*steps, model) if steps else model for name, model in models.items()}
+    study = sl.bias_variance(models, sl.problems.linear(20, 2, n_test=10), grid={"members": [2, 3]}, replicates=4)
+    np.testing.assert_allclose(*study.details["diversity"], rtol=1e-8, equal_nan=False)

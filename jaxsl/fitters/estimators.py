@@ -20,8 +20,10 @@ from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.table import fast_path
 from jaxsl.fitters.training_sets import OneSet, TrainingSets
 from jaxsl.models import adopt, traits
+from jaxsl.models.bagging import Bagging
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.estimator_fit import Wanted, fit_and_predict
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.solvers.status import Status
 
 
@@ -36,7 +38,7 @@ class HostFits(Fitter, OnHost):
         if self.survey.extra == "coefficients":
             return self._coefficients(each)
         fits = self._by_joblib(each) if type(self.models[0]) is Estimator else self._in_turn(each)
-        outputs, status = zip(*fits, strict=True)
+        outputs, status, spreads = zip(*fits, strict=True)
 
         # Folds may differ in size. Rows of weight 0 bring them to one shape, so that their errors compile once.
         cells, longest = len(self.models), max(len(data.y) for _, data, _ in each)
@@ -47,15 +49,17 @@ class HostFits(Fitter, OnHost):
             predictions.append(own[:, len(data.y) :])
             y.append(data.y[rows])
             weights.append(np.pad(data.weights, (0, longest - len(data.y))))
+        extras = {} if spreads[0] is None else {"diversity": np.reshape(spreads, (len(each), cells, -1))}
         return Fits(
             predictions=jax.device_put(np.stack(predictions)),
             train_error=call_compiled(_train_error, self.survey.loss, *map(np.stack, (fitted, y, weights))),
             status=jax.device_put(np.reshape(status, (-1, cells))),
             accepted=jax.device_put(np.ones(len(each), bool)),
+            extras=jax.device_put(extras),
         )
 
-    def _by_joblib(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int]]:
-        """For each set and then each cell: the outputs at its training rows and test points, and its status."""
+    def _by_joblib(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int, None]]:
+        """For each set and then each cell: the outputs at its rows and test points, its status, and no diversity."""
         import joblib
         from sklearn import get_config
 
@@ -74,7 +78,8 @@ class HostFits(Fitter, OnHost):
         fits: Any = joblib.Parallel()(call for one in each for call in calls(*one))
         lacks_a_class = [classes is not None and len(set(d.y[d.weights > 0])) < len(classes) for _, d, _ in each]
         for (output, converged), lacks in zip(fits, np.repeat(lacks_a_class, len(self.models)), strict=True):
-            yield output, (Status.MISSING_CLASS if lacks else Status.CONVERGED if converged else Status.MAX_STEPS).code
+            status = Status.MISSING_CLASS if lacks else Status.CONVERGED if converged else Status.MAX_STEPS
+            yield output, status.code, None
 
     def _coefficients(self, each: list[OneSet]) -> Fits:
         def fit(model: Any, seed: np.ndarray, data: TrainingSet) -> tuple[Any, int]:
@@ -86,12 +91,22 @@ class HostFits(Fitter, OnHost):
         coef = jnp.asarray(np.reshape(np.broadcast_arrays(*coef), (*status.shape, -1)))
         return Fits(None, jnp.full(status.shape, jnp.nan), status, jnp.ones(len(each), bool), {"coef": coef})
 
-    def _in_turn(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int]]:
+    def _in_turn(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int, np.ndarray | None]]:
         """The same for a model that holds estimators, such as `Tuned`."""
         for (seed, data, x_test), model in itertools.product(each, self.models):
             params, info = adopt.train(model, self.survey.dtype, _key(seed), *data)
             output = adopt.apply(model, self.survey.dtype, params, jnp.concatenate([data.x, x_test]))
-            yield np.asarray(output), np.asarray(info.status).item()
+            diversity = _diversity(model, params, jnp.asarray(x_test)) if self.survey.splits is None else None
+            yield np.asarray(output), np.asarray(info.status).item(), diversity
+
+
+def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
+    """For an ensemble, the spread of its members about their mean at each point."""
+    if type(model) is Pipeline:
+        return _diversity(model.model, params.model, model.transform(params.steps, x))
+    if type(model) is not Bagging:
+        return None
+    return np.var(np.asarray(model.member_predictions(params, x)), axis=0).reshape(len(x), -1).sum(axis=1)
 
 
 def _key(seed: Any) -> Array:
