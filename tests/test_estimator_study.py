@@ -107,6 +107,15 @@ def test_narrower_cells_are_nan_past_their_width():
     assert len(wider.table().columns["bias"]) == 5
 
 
+def test_a_grid_over_degree_may_start_at_0():
+    line = sl.Simulated(lambda x: 2 * x[:, 0], np.linspace(-1, 1, 9), 0.0)
+    study = sl.estimator_study(
+        sl.LinearRegression(sl.Polynomial(1)), line, grid={"degree": range(3)}, truth=[1.5, 0], replicates=4
+    )
+    np.testing.assert_allclose(study.bias, [[np.nan, np.nan], [0.5, np.nan], [0.5, 0]], atol=1e-12)
+    assert study.used.tolist() == [4, 4, 4]
+
+
 def test_a_tuned_models_coefficients_are_its_choices():
     tuned = sl.Tuned(sl.LinearRegression(), {"l2": [0.1, 5.0]}, folds=3)
     study = sl.estimator_study(tuned, PROBLEM, replicates=4)

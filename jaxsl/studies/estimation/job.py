@@ -13,7 +13,6 @@ from jaxsl.engine.job import Job
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.fitters.base import Fitter
 from jaxsl.models import traits
-from jaxsl.models.adopt import with_overflow
 from jaxsl.models.pipeline import last_model
 from jaxsl.solvers.status import Status
 from jaxsl.studies.fits.summary import critical_value
@@ -50,7 +49,8 @@ class _Estimates(FittingJob):
         if self.used_by_intercept is not None:
             used = jnp.isfinite(stderr).sum(axis=-1) + self.used_by_intercept
             critical = jnp.interp(sets.arrays().weights.sum(axis=1, keepdims=True) - used, *self.critical)
-        return _Outputs(coef, stderr, critical, with_overflow(fits.status, coef, classify=False)), fits.accepted
+        status = Status.DIVERGED.where(~jnp.isfinite(coef).all(axis=-1), fits.status)
+        return _Outputs(coef, stderr, critical, status), fits.accepted
 
     def for_tallying(self) -> Self:
         return replace(super().for_tallying(), used_by_intercept=None)

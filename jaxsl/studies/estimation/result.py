@@ -69,9 +69,9 @@ class EstimatorStudy(GridResult):
         truths = pad_and_stack([np.zeros(width), *map(np.array, settings["truth"])])[1:]
         self.truth = np.where(self._exists, truths[index[0]], np.nan)
 
-        n = whole["coefficients"].n.astype(int)
-        self.used, self.intervals = n[..., 0, 0], n[..., TALLIED.index("covered")]
+        self.intervals = whole["coefficients"].n[..., TALLIED.index("covered")].astype(int)
         self.counts = status_counts(np.rint(whole["status"].value).astype(int))
+        self.used = np.asarray(sum(n * (status not in settings["exclude"]) for status, n in self.counts.items()))
         self._left_out = self.used < (1 - MOST_LEFT_OUT) * self.replicates
         share = whole["worst"].score / self.used / np.nansum(self.mse, axis=-1)
         is_rounding = np.nansum(self.mse, axis=-1) <= 1e-24 * np.nansum(self.truth**2, axis=-1)
@@ -82,7 +82,7 @@ class EstimatorStudy(GridResult):
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
-        settings, gives_some = self._record.settings, self.intervals.any(axis=-1)
+        settings, gives_some = self._record.settings, self.intervals.any(axis=-1)[self._exists.any(axis=-1)]
         reasons = settings["interval_notes"]
         applicable = [
             (True, "± is one Monte Carlo standard error."),

@@ -36,7 +36,8 @@ class Targets(NamedTuple):
     @staticmethod
     def of(plan: Plan, truth: Any) -> "Targets":
         widths = [_widths(cells) for cells in plan.cells]
-        widest = max(map(max, widths))
+        if not (widest := max(map(max, widths))):
+            raise ValueError("The model has no coefficient but its intercept. Give it a larger basis.")
         given = None if truth is None else _checked(truth, widest, plan)
         truths = []
         for cells, own in zip(plan.cells, widths, strict=True):
@@ -63,7 +64,7 @@ def _widths(cells: list[Cell]) -> list[int]:
             shape = (*model.score_shape, model.n_coefficients(survey.x.shape[1]) - model.intercept)
         else:
             shape = np.shape(_coef(model, *data) if runs_on_host(model) else shape_of(_coef, model, *data))
-        if len(shape) != 1 or not shape[0]:
+        if len(shape) != 1:
             raise ValueError(
                 f"estimator_study needs a model with one row of coefficients, and {model.name} has "
                 f"{'one for each class' if len(shape) > 1 else 'none'}. For its predictions, use bias_variance."

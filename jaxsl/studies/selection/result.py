@@ -190,6 +190,8 @@ class CrossValidation(GridResult):
             notes.append("simplest is the simplest setting whose error is within one standard error of the best.")
         if self._marked(self._best).any():
             notes.append("The least of several errors is optimistic. Cross-validate a Tuned model for a fair estimate.")
+        if "Tuned(" in self._record.provenance.get("model", ""):
+            notes.append("For a Tuned model this is nested: each fold chooses its settings on its own training rows.")
         notes += status_notes(self.counts)
         if self._failed.any():
             notes.append(
