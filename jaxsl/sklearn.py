@@ -94,7 +94,8 @@ class Regressor(RegressorMixin, _Wrapper):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
-        return self._fit(*self._validated(X, y, y_numeric=True), sample_weight)
+        X, y = self._validated(X, y, y_numeric=True)
+        return self._fit(X, y, sample_weight)
 
     def predict(self, X: Any) -> np.ndarray:
         X = self._inputs(X)

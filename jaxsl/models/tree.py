@@ -93,5 +93,5 @@ class Tree(EitherTask):
 
         uniforms = jax.random.uniform(key, (2 * n, d), jnp.float32).T
         return jax.lax.scan(
-            choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, np.arange(d, 0, -1, dtype=np.float32))
+            choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, jnp.asarray(np.arange(d, 0, -1), jnp.float32))
         )[1].T

@@ -100,7 +100,7 @@ def _describe(setting: Mapping[Any, Any]) -> str:
 
 def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
     others = {name: values for name, values in plot.axes.items() if name not in (along, hue)}
-    apart = plot.levels is not None and ax is None
+    apart = (plot.levels is not None and ax is None) or len(plot.series) == 1  # then the y axis names the term
     plots = (
         [plot._replace(series={name: pair}, quantity=name) for name, pair in plot.series.items()] if apart else [plot]
     )
