@@ -25,12 +25,12 @@ def log_axis(ax: Any, label: str, ticks: list[int]) -> None:
 
 
 @contextmanager
-def picture(path: Path, panels: int) -> Iterator[Any]:
-    """A row of axes, which is saved on leaving."""
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
-    axes = figure.subplots(1, panels)
+def picture(path: Path, panels: int, rows: int = 1) -> Iterator[Any]:
+    """Rows of `panels` axes each, which are saved on leaving."""
+    figure = Figure(figsize=(12, 4.2 * rows), layout="constrained")
+    axes = figure.subplots(rows, panels)
     yield axes
-    for ax in axes:
+    for ax in axes.flat:
         ax.spines[["top", "right"]].set_visible(False)
         if ax.get_legend() is None:
             ax.legend(frameon=False, fontsize=9)

@@ -57,3 +57,20 @@ def test_heeding_costs_sells_fewer_sea_bass_as_salmon(run):
 def test_a_network_that_trains_longer_fits_better(run):
     short, long = run("network_width")["study"].train_error
     assert np.all(long < short)
+
+
+def agrees(study, term, expected, cell=..., allowance=0.0):
+    """Whether a term is within four standard errors, of the replicates and the test points together."""
+    stderr = np.hypot(getattr(study.stderr, term), getattr(study.test_stderr, term))
+    return np.all(abs(getattr(study, term)[cell] - expected) <= 4 * stderr[cell] + allowance)
+
+
+def test_all_the_neighbours_and_none_of_the_columns_predict_the_mean_label(run):
+    """The labels are fair coins, so their mean over 80 rows has a variance of 1/320."""
+    found = run("neighbours_and_subsets")
+    for (squared, zero_one), cell in (found["neighbours"], -1), (found["subsets"], 0):
+        assert agrees(squared, "bias2", 1 / 4, cell)
+        assert agrees(squared, "variance", 1 / 320, cell)
+        assert agrees(zero_one, "error", 1 / 2, cell)
+    assert found["neighbours"][0].best == {"k": 8}
+    assert found["subsets"][0].best == found["subsets"][1].best == {"size": 10}
