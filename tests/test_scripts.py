@@ -74,3 +74,14 @@ def test_all_the_neighbours_and_none_of_the_columns_predict_the_mean_label(run):
         assert agrees(zero_one, "error", 1 / 2, cell)
     assert found["neighbours"][0].best == {"k": 8}
     assert found["subsets"][0].best == found["subsets"][1].best == {"size": 10}
+
+
+def test_ridge_wins_on_a_dense_truth_and_the_lasso_on_a_sparse_one(run):
+    found = run("lasso_and_ridge")
+    lasso, ridge = found["lasso"], found["ridge"]
+    dense, sparse = lasso.error.min(axis=1) - ridge.error.min(axis=1)
+    best = [study.stderr.error[[0, 1], study.error.argmin(axis=1)] for study in (lasso, ridge)]
+    assert np.all([dense, -sparse] > 4 * np.hypot(*best))
+    # The largest penalty leaves only the intercept, which is the mean of 50 labels of variance 1.25.
+    assert agrees(lasso, "bias2", 1, np.s_[:, -1])
+    assert agrees(lasso, "variance", 1.25 / 50, np.s_[:, -1])
