@@ -85,3 +85,13 @@ def test_ridge_wins_on_a_dense_truth_and_the_lasso_on_a_sparse_one(run):
     # The largest penalty leaves only the intercept, which is the mean of 50 labels of variance 1.25.
     assert agrees(lasso, "bias2", 1, np.s_[:, -1])
     assert agrees(lasso, "variance", 1.25 / 50, np.s_[:, -1])
+
+
+def test_a_forests_diversity_is_proportional_to_one_less_the_reciprocal_of_its_size(run):
+    found = run("forest_diversity")
+    share = 1 - 1 / np.array(found["members"])
+    for study in found["studies"]:
+        for name, shape in ("diversity", share / share[-1]), ("member_variance", 1):
+            values, stderr = study.details[name], study.details_stderr[name]
+            assert np.all(abs(values - shape * values[-1]) <= 4 * np.hypot(stderr, shape * stderr[-1]))
+        assert study.variance[0] - study.variance[-1] > 4 * np.hypot(*study.stderr.variance[[0, -1]])
