@@ -95,3 +95,10 @@ def test_a_forests_diversity_is_proportional_to_one_less_the_reciprocal_of_its_s
             values, stderr = study.details[name], study.details_stderr[name]
             assert np.all(abs(values - shape * values[-1]) <= 4 * np.hypot(stderr, shape * stderr[-1]))
         assert study.variance[0] - study.variance[-1] > 4 * np.hypot(*study.stderr.variance[[0, -1]])
+
+
+def test_intervals_after_selection_cover_as_their_formulas_say(run):
+    found = run("coverage_after_selection")
+    assert found["limit"](0) == pytest.approx(0.95**10, abs=1e-4)
+    for study, after_selection in (found["useless"], 0.95**10), (found["one_real"], found["limit"](1)):
+        assert np.all(abs(study.coverage[:, 0, 0] - [0.95, after_selection]) < 4 * study.stderr.coverage[:, 0, 0])
