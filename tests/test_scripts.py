@@ -102,3 +102,12 @@ def test_intervals_after_selection_cover_as_their_formulas_say(run):
     assert found["limit"](0) == pytest.approx(0.95**10, abs=1e-4)
     for study, after_selection in (found["useless"], 0.95**10), (found["one_real"], found["limit"](1)):
         assert np.all(abs(study.coverage[:, 0, 0] - [0.95, after_selection]) < 4 * study.stderr.coverage[:, 0, 0])
+
+
+def test_ridge_is_near_its_marchenko_pastur_limit(run):
+    """The limit is reached at the rate 1/rows, so 4/rows of it is allowed besides four standard errors."""
+    found = run("proportional_ridge")
+    for study, ratio in (found["growing"], 2), (found["widening"], 0.5):
+        for term in "bias2", "variance":
+            limit = found["limit"](ratio)[term]
+            assert agrees(study, term, limit, allowance=4 / 48 * limit)
