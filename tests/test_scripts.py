@@ -57,3 +57,57 @@ def test_heeding_costs_sells_fewer_sea_bass_as_salmon(run):
 def test_a_network_that_trains_longer_fits_better(run):
     short, long = run("network_width")["study"].train_error
     assert np.all(long < short)
+
+
+def agrees(study, term, expected, cell=..., allowance=0.0):
+    """Whether a term is within four standard errors, of the replicates and the test points together."""
+    stderr = np.hypot(getattr(study.stderr, term), getattr(study.test_stderr, term))
+    return np.all(abs(getattr(study, term)[cell] - expected) <= 4 * stderr[cell] + allowance)
+
+
+def test_all_the_neighbours_and_none_of_the_columns_predict_the_mean_label(run):
+    """The labels are fair coins, so their mean over 80 rows has a variance of 1/320."""
+    found = run("neighbours_and_subsets")
+    for (squared, zero_one), cell in (found["neighbours"], -1), (found["subsets"], 0):
+        assert agrees(squared, "bias2", 1 / 4, cell)
+        assert agrees(squared, "variance", 1 / 320, cell)
+        assert agrees(zero_one, "error", 1 / 2, cell)
+    assert found["neighbours"][0].best == {"k": 8}
+    assert found["subsets"][0].best == found["subsets"][1].best == {"size": 10}
+
+
+def test_ridge_wins_on_a_dense_truth_and_the_lasso_on_a_sparse_one(run):
+    found = run("lasso_and_ridge")
+    lasso, ridge = found["lasso"], found["ridge"]
+    dense, sparse = lasso.error.min(axis=1) - ridge.error.min(axis=1)
+    best = [study.stderr.error[[0, 1], study.error.argmin(axis=1)] for study in (lasso, ridge)]
+    assert np.all([dense, -sparse] > 4 * np.hypot(*best))
+    # The largest penalty leaves only the intercept, which is the mean of 50 labels of variance 1.25.
+    assert agrees(lasso, "bias2", 1, np.s_[:, -1])
+    assert agrees(lasso, "variance", 1.25 / 50, np.s_[:, -1])
+
+
+def test_a_forests_diversity_is_proportional_to_one_less_the_reciprocal_of_its_size(run):
+    found = run("forest_diversity")
+    share = 1 - 1 / np.array(found["members"])
+    for study in found["studies"]:
+        for name, shape in ("diversity", share / share[-1]), ("member_variance", 1):
+            values, stderr = study.details[name], study.details_stderr[name]
+            assert np.all(abs(values - shape * values[-1]) <= 4 * np.hypot(stderr, shape * stderr[-1]))
+        assert study.variance[0] - study.variance[-1] > 4 * np.hypot(*study.stderr.variance[[0, -1]])
+
+
+def test_intervals_after_selection_cover_as_their_formulas_say(run):
+    found = run("coverage_after_selection")
+    assert found["limit"](0) == pytest.approx(0.95**10, abs=1e-4)
+    for study, after_selection in (found["useless"], 0.95**10), (found["one_real"], found["limit"](1)):
+        assert np.all(abs(study.coverage[:, 0, 0] - [0.95, after_selection]) < 4 * study.stderr.coverage[:, 0, 0])
+
+
+def test_ridge_is_near_its_marchenko_pastur_limit(run):
+    """The limit is reached at the rate 1/rows, so 4/rows of it is allowed besides four standard errors."""
+    found = run("proportional_ridge")
+    for study, ratio in (found["growing"], 2), (found["widening"], 0.5):
+        for term in "bias2", "variance":
+            limit = found["limit"](ratio)[term]
+            assert agrees(study, term, limit, allowance=4 / 48 * limit)
