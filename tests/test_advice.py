@@ -154,3 +154,8 @@ def test_a_remedy_is_judged_by_the_cells_that_tried_it(axis, variance, marked, e
     values = np.array(variance, dtype=float)
     evidence = Evidence([axis], values, stderr=np.full(len(values), 0.1), error=values + 1)
     assert allowed(ALL, evidence, np.isin(np.arange(len(values)), marked)) == expected
+
+
+def test_a_model_that_has_no_penalty_is_not_told_to_raise_it():
+    reading = sl.bias_variance(sl.NearestNeighbors(1), sl.problems.sine(), replicates=100).reading
+    assert reading == "Variance dominates (overfitting). More rows or a simpler model lower it."

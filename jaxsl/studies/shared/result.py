@@ -16,7 +16,12 @@ from jaxsl.studies.shared.provenance import from_settings
 
 Series = dict[str, tuple[np.ndarray, np.ndarray]]
 """Values and their standard errors, by the name of the term."""
-HEADINGS = {"bias2": "bias²", "bias2_plus_noise": "bias² + noise", "train_error": "training error"}
+HEADINGS = {
+    "bias2": "bias²",
+    "bias2_plus_noise": "bias² + noise",
+    "train_error": "training error",
+    "member_variance": "one member's variance",
+}
 
 
 class GridResult(Tabular):

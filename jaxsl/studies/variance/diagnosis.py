@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.variance.remedies import Evidence, Remedy, allowed
+from jaxsl.studies.variance.remedies import Evidence, Remedy, allowed, takes_no_penalty
 
 if TYPE_CHECKING:
     from jaxsl.studies.variance.result import Study
@@ -84,7 +84,7 @@ def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: n
         sentences.append(f"{opening}{_where(cells, names)}.")
         evidence = _evidence(study, axes, term)
         applicable: list[Remedy] = list(wording)
-        if label == "underfits" and not penalised[cells].all():
+        if takes_no_penalty(study._record.identity.settings) or (label == "underfits" and not penalised[cells].all()):
             applicable.remove("penalty")
         remedies = allowed(applicable, evidence, cells, more=label == "overfits")
         if remedies:
@@ -98,7 +98,9 @@ def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: n
 
 def advice_on_tails(study: "Study", axes: Sequence[Axis], heavy: np.ndarray) -> str:
     """A sentence on what can tame the variance of the `heavy` cells. Empty if the table rules out every remedy."""
-    remedies = allowed(list(_FOR_TAILS), _evidence(study, axes, "variance"), heavy)
+    lacks_penalty = takes_no_penalty(study._record.identity.settings)
+    applicable: list[Remedy] = [remedy for remedy in _FOR_TAILS if remedy != "penalty" or not lacks_penalty]
+    remedies = allowed(applicable, _evidence(study, axes, "variance"), heavy)
     return f"{_either([_FOR_TAILS[remedy] for remedy in remedies])} can tame it." if remedies else ""
 
 

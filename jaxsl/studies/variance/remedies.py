@@ -63,6 +63,12 @@ def penalised(axes: Sequence[Axis], settings: Mapping[str, str]) -> np.ndarray:
     return marked
 
 
+def takes_no_penalty(settings: Mapping[str, str]) -> bool:
+    """Whether the models are neighbours, subsets or trees, with none beside them that has a penalty."""
+    has_one = any(SETTINGS.get(path.rpartition(".")[2], ("",))[0] == "penalty" for path in settings)
+    return not has_one and not {"NearestNeighbors", "BestSubset", "Tree"}.isdisjoint(settings.values())
+
+
 def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, more: bool = True) -> list[Remedy]:
     """Return those of `remedies` that the table does not speak against, at any cell that the mask `cells` marks.
 
