@@ -107,6 +107,7 @@ import sys, jaxsl as sl
 heavy = "matplotlib pandas optax scipy.linalg sklearn typer jaxsl.engine.runner".split()
 sl.fit(sl.LinearRegression(), [0, 1, 2], [0, 1, 3]).predict([1])
 print([name for name in heavy if name in sys.modules])
+heavy.remove("scipy.linalg")  # the standard errors use scipy.special, which in newer versions imports it
 str(sl.bias_variance(sl.LinearRegression(sl.Polynomial(1)), sl.problems.sine(), grid={"degree": [1, 2]}, replicates=64))
 print([name for name in heavy if name in sys.modules])
 """)

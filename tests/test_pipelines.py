@@ -196,6 +196,10 @@ def test_a_column_of_names_or_of_mixed_cells_is_refused():
         sl.fit(model, pd.DataFrame({"name": [f"unit {i}" for i in range(30)]}), y)
     with pytest.raises(ValueError, match="mixes numbers and text: row 29"):
         sl.fit(model, pd.DataFrame({"load": [*range(29), "heavy"]}), y)
+    for cells, cause in (["1", "2", "?"], r"mixes numbers and text: '\?'"), (["1,5", "2", "2,5"], "numbers as text"):
+        with pytest.raises(ValueError, match=cause):
+            sl.fit(model, X := pd.DataFrame({"load": cells * 10}), y)
+        assert len(sl.fit(model, X.astype("category"), y).coef) == 2
     with pytest.raises(ValueError, match="is a step"):
         sl.fit(sl.Standardize(), y, y)
     with pytest.raises(ValueError, match="scikit-learn's"):

@@ -191,7 +191,7 @@ class Column:
             raise self.error(
                 rows[0],
                 f"{first!r} is not a number, and nearly every row has a level of its own ({count:,} in {len(rows):,} "
-                f"rows), so nothing can be learnt from it. {self._advice_on_text()}",
+                f"complete rows), so nothing can be learnt from it. {self._advice_on_text()}",
             )
 
     def _check_spellings(self, labels: list[str], firsts: np.ndarray, rows: np.ndarray) -> None:
@@ -217,7 +217,7 @@ class Column:
             if self._doubtful[code := self._codes[row]] or (mostly_numbers and not self._is_number[code]):
                 warnings.warn(
                     f"{self._sheet.place(places[row], self._position)}: {label!r} is taken as a {kind}. "
-                    f"If it marks a gap, add --missing={label!r} --drop-missing.",
+                    f"If it marks a gap, add --missing={label!r} --drop-missing{' or --impute' * (kind == 'level')}.",
                     stacklevel=2,
                 )
 

@@ -27,7 +27,8 @@ class Steps(NamedTuple):
         """The model in a pipeline, or the model itself if it needs no step."""
         steps: list[Any] = [sl.Impute()] * self.impute
         if data and (coded := self.coded_columns(data, counted)):
-            steps.append(sl.OneHot() if coded == data.text_columns() else sl.OneHot(data.names(coded)))
+            by_type = coded == data.text_columns() and not data.categorical
+            steps.append(sl.OneHot() if by_type else sl.OneHot(data.names(coded)))
         steps += [sl.Standardize()] * self.standardize
         return sl.Pipeline(*steps, model) if steps else model
 

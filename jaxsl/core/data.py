@@ -89,7 +89,7 @@ class Schema:
             row, column = np.argwhere(np.isnan(x))[0]
             raise ValueError(
                 f"{name} holds nan in row {row}, {self.label(column)}. Every value must be present: drop the row, or "
-                "fill the gap, as Pipeline(Impute(), model) does."
+                "fit Pipeline(Impute(), model), which fills gaps."
             )
 
 
@@ -130,7 +130,8 @@ def read_vector(data: Any, name: str, n_rows: int | None = None) -> np.ndarray:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
-        raise ValueError(f"{name} must hold one value per row, got shape {values.shape}.")
+        got = f"the text {data!r}. Give the column itself" if isinstance(data, str) else f"shape {values.shape}"
+        raise ValueError(f"{name} must hold one value per row, got {got}.")
     if n_rows is not None and len(values) != n_rows:
         raise ValueError(f"{name} has {len(values)} rows, but the inputs have {n_rows}. They must be equally long.")
     return _uniform(values, name)
@@ -210,7 +211,8 @@ def _columns(data: Any, name: str) -> tuple[Any, tuple[Any, ...] | None]:
     if values.ndim == 1:
         values = values[:, None]
     if values.ndim != 2 or 0 in values.shape:
-        raise ValueError(f"{name} must have at least one row and one column, got shape {values.shape}.")
+        got = f"shape {values.shape}" if values.ndim else f"a {type(data).__name__}. Give a frame, an array or lists"
+        raise ValueError(f"{name} must have at least one row and one column, got {got}.")
     return (list(values.T) if values.dtype == object else values.T), names
 
 
@@ -274,7 +276,7 @@ def _coded(column: Column, schema: Schema, j: int, name: str) -> np.ndarray:
 def new_level(name: str, value: Any, row: Any, levels: Any) -> ValueError:
     return ValueError(
         f"{name} holds {value!r} in row {row}, which the training data lack. "
-        f"They hold {np.asarray(levels[:20]).tolist()}."
+        f"They hold {np.asarray(levels[:20]).tolist()}. Correct or drop the row, or fit again on rows that have it."
     )
 
 

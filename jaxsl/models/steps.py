@@ -1,6 +1,7 @@
 """The steps of a pipeline. Each is a model whose `apply` returns columns, and each ignores `y`."""
 
 import abc
+import re
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jaxsl.models.base import Model
 from jaxsl.solvers.status import Info
 
 MOST_DUMMIES = 20_000
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 
 class Step(Model):
@@ -95,6 +97,8 @@ class OneHot(Step):
                     f"X ({schema.label(j)}) has {len(seen):,} levels in {len(x):,} rows, too many to learn anything "
                     "from. Leave the column out, or group its levels."
                 )
+            if text and self.columns is None and j not in dict(schema.declared):
+                _refuse_numbers_as_text(schema.label(j), text, x[:, j])
             declared = dict(schema.declared).get(j, ())
             labels = {value: text[int(value)] if text else _as_declared(value, declared) for value in seen}
             dummies[j] = tuple(sorted(seen, key=labels.__getitem__)[int(self.drop_first) :])
@@ -112,6 +116,22 @@ class OneHot(Step):
         inputs = x[:, np.repeat(np.arange(len(each)), list(map(len, each)))]
         level = np.array([value for values in each for value in values], x.dtype)[None]  # NaN where it is passed on
         return xp.where(np.isnan(level) | xp.isnan(inputs), inputs, inputs == level)
+
+
+def _refuse_numbers_as_text(label: str, text: tuple[Any, ...], codes: np.ndarray) -> None:
+    """One stray `?`, or decimal commas, make pandas read a column of numbers as text. Whole numbers may be codes."""
+    is_number = np.array([bool(_NUMBER.fullmatch(str(level))) for level in text])
+    rows = codes[~np.isnan(codes)].astype(int)
+    odd = [level for level in text if not str(level).strip().isdecimal()]
+    if odd and 2 * is_number[rows].sum() > len(rows):
+        cause = next((level for level in odd if not _NUMBER.fullmatch(str(level))), None)
+        problem = (
+            f"holds numbers as text, such as {odd[0]!r}" if cause is None else f"mixes numbers and text: {cause!r}"
+        )
+        raise ValueError(
+            f"X ({label}) {problem}. Read it as numbers, with pd.read_csv's na_values or decimal. If these are "
+            "categories, give the column a category type, or list it in OneHot(columns=...)."
+        )
 
 
 def nearly_all(levels: int, rows: int) -> bool:

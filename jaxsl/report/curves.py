@@ -20,7 +20,7 @@ from jaxsl.report.canvas import (
     plain,
     x_positions,
 )
-from jaxsl.report.table import describe, show
+from jaxsl.report.table import describe, key_text, show
 
 _STYLES = {
     "error": {"color": "black", "linewidth": 2.0},
@@ -105,6 +105,11 @@ def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
         [plot._replace(series={name: pair}, quantity=name) for name, pair in plot.series.items()] if apart else [plot]
     )
     cuts = list(itertools.product(itertools.product(*(range(len(values)) for values in others.values())), plots))
+    if ax is not None and others:
+        raise ValueError(
+            f"This plot has a panel for each {' and '.join(map(key_text, others))}, so it cannot be drawn on one ax. "
+            "Use that key as x or hue, leave ax out, or plot some rows of to_frame(long=True)."
+        )
     size = (7.6, 4.6) if len(cuts) == 1 else (6.0, 4.4)
     per_row = len(plots) if others and 1 < len(plots) <= 4 else columns_for(len(cuts))  # a row for each setting
     figure, axes = panels(len(cuts), size=size, ax=ax, per_row=per_row, sharey=len(plots) == 1)
@@ -115,6 +120,9 @@ def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
         panel.set_title(plain(setting or plot.title * (len(cuts) == 1)), fontsize=10)
         if panel is axes[0] or len(plots) > 1:
             panel.set_ylabel(plain(f"{own.quantity} (± 2 standard errors)"))
+    for panel, above in zip(axes[len(plots) :] if len(plots) > 1 else [], itertools.cycle(axes[: len(plots)])):
+        panel.sharey(above)  # one term has one scale
+        above.autoscale(axis="y")
     if len(cuts) > 1:
         figure.suptitle(plain(plot.title), fontsize=11)
     entries = {
@@ -151,6 +159,9 @@ def _panel(panel: Any, plot: GridPlot, along: tuple[str, Sequence[Any]], hue: An
             panel.bar(at, y, 0.8 / len(lines), yerr=reach, color=style["color"], alpha=fade, ecolor="grey", label=label)
         if i == 0:
             _mark(panel, at, np.minimum(values[cut], high or np.inf), plot.best[cut], plot.unreliable[cut])
+    if not any(np.isfinite(line.get_ydata()).any() for line in panel.lines) and not panel.patches:
+        panel.update_datalim(np.column_stack([x, np.zeros(len(x))]), updatey=False)
+        panel.text(0.5, 0.7, "not defined", color="grey", ha="center", transform=panel.transAxes)
     for name in set(plot.series) & set(plot.levels or {}):
         panel.axhline((plot.levels or {})[name], color="grey", linestyle=":", linewidth=1)
     if low is not None:

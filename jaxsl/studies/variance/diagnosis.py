@@ -91,7 +91,7 @@ def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: n
             sentences.append(f"{_either([wording[r] for r in remedies])} lower{'s' * ('rows' not in remedies)} it.")
         if len(remedies) < len(applicable) and not np.isnan(evidence.values).all():
             lowest = int(np.nanargmin(evidence.values))
-            if not study.unreliable.flat[lowest]:
+            if not study.unreliable.flat[lowest] and np.flatnonzero(cells).tolist() != [lowest]:
                 sentences.append(f"In this study it is least at {names[lowest]}.")
     return " ".join(sentences)
 
