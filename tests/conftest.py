@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -34,6 +35,14 @@ def reference():
 def published(reference):
     """The published values, by case and then by quantity."""
     return {case["id"]: case["values"] for case in json.loads((reference / "values.json").read_text())}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    """Once a test has imported pyplot, it keeps every later figure open."""
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
 
 
 @pytest.fixture

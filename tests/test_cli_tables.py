@@ -208,7 +208,7 @@ def test_steps_are_added_only_where_they_are_needed():
     assert built("gears,region,load", ["gears"]) == sl.Pipeline(sl.OneHot(["gears", "region"]), sl.LinearRegression())
     assert built("region,gears", ["region,gears"], model=["naive-bayes,lda"]) == {
         "naive-bayes": sl.NaiveBayes(categorical=(0, 1)),
-        "lda": sl.Pipeline(sl.OneHot(), sl.LDA()),
+        "lda": sl.Pipeline(sl.OneHot(["region"]), sl.LDA()),
     }
 
 

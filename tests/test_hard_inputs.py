@@ -159,7 +159,9 @@ def spoil(array, index, value):
     return array
 
 
-@pytest.mark.parametrize("call", [lambda *data: sl.fit(LINE, *data), lambda x, y, w: sl.Resampled(x, y, weights=w)])
+@pytest.mark.parametrize(
+    "call", [lambda *data: sl.fit(LINE, *data), lambda x, y, w: sl.bias_variance(LINE, sl.Resampled(x, y, weights=w))]
+)
 @pytest.mark.parametrize(
     ("x", "y", "weights", "message"),
     [

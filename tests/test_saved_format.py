@@ -80,7 +80,9 @@ def test_the_table_leads_to_the_code_and_lists_every_field(name):
     assert names.saved_name(code) == name
     if dataclasses.is_dataclass(code) or hasattr(code, "_fields"):
         fields = getattr(code, "_fields", None) or [field.name for field in dataclasses.fields(code)]
-        assert set(entry.attributes().values()) == set(fields) - {"versions"}  # those are in the header
+        # Versions are in the header. An estimator's other fields are filled in when it is bound, and then never saved.
+        unsaved = {"Identity": {"versions"}, "Estimator": {"schema", "labels"}, "Schema": {"empty_frame"}}
+        assert set(entry.attributes().values()) == set(fields) - unsaved.get(name, set())
 
 
 def test_every_public_model_basis_solver_and_source_is_in_the_table():

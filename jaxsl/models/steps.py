@@ -65,7 +65,7 @@ class OneHot(Step):
     columns: tuple[Any, ...] | None = eqx.field(default=None, converter=_optional_columns, static=True)
     drop_first: bool = True
     dummies: Any = eqx.field(default=None, static=True, kw_only=True, repr=False)
-    """Once bound, for each input: `None` if it is passed on, or else the values that get a column."""
+    """Once bound, the values of each input that get a column, or `None` for an input that is passed on."""
     allowed: Any = eqx.field(default=(), static=True, kw_only=True, repr=False)
     """Pairs of a coded column and every value that it may hold."""
 

@@ -144,7 +144,10 @@ def _panel(panel: Any, plot: GridPlot, along: tuple[str, Sequence[Any]], hue: An
         cut = tuple(shade if axis == hue else fixed.get(axis, slice(None)) for axis in plot.axes)
         # An unreliable cell's standard error means little, and its band would flood the panel.
         y, reach = _finite(values[cut]), 2 * _finite(np.where(plot.unreliable, np.nan, stderr)[cut])
-        style, label = _STYLES.get(name, {"color": CYCLE[i % len(CYCLE)]}), name if plot.quantity != name else None
+        style, label = (
+            _STYLES.get(name, {"color": CYCLE[i % len(CYCLE)]}),
+            name if len(plot.series) > 1 or plot.quantity != name else None,
+        )
         if hue is not None:
             style = {"color": _shade(shade, len(shades)), "linestyle": _DASHES[i % len(_DASHES)]}
             label = _describe({hue: plot.axes[hue][shade]}) + f": {name}" * (len(plot.series) > 1)

@@ -229,7 +229,7 @@ class CrossValidation(GridResult):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """What this was computed from: the `model`, `source`, `grid`, `seed`, and the `versions` of the libraries."""
+        """The `model`, `source`, `grid` and `seed` that this was computed from, and the libraries' `versions`."""
         return {"folds" if name == "replicates" else name: value for name, value in super().provenance.items()}
 
     def _series(self) -> Series:

@@ -48,7 +48,7 @@ class GridResult(Tabular):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """What this was computed from: the `model`, `source`, `grid`, `seed`, and the `versions` of the libraries."""
+        """The `model`, `source`, `grid` and `seed` that this was computed from, and the libraries' `versions`."""
         record = self._record
         texts = {name: from_settings(record.identity.settings, name) for name in ("model", "source")}
         facts = {"grid": strict_json(self._labels()), "seed": record.seed, "replicates": record.replicates}
