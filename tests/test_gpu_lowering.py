@@ -149,3 +149,25 @@ def test_a_path_that_float32_is_too_coarse_for_runs_in_float64_and_not_by_a_slow
     )
     assert single.fitted_by == double.fitted_by == {"ridge_path": 64}
     np.testing.assert_allclose(single.variance, double.variance, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("model", "is_tried"),
+    [
+        (sl.Bagging(sl.Tree(2), 3), False),
+        (sl.KernelRidge(), False),
+        (sl.BestSubset(1), False),
+        (sl.Pipeline(sl.Standardize(), sl.NearestNeighbors(3)), False),
+        (sl.Pipeline(sl.Standardize(), sl.LinearRegression()), True),
+        ({"tree": sl.Tree(2), "line": sl.LinearRegression()}, True),
+    ],
+)
+def test_float32_is_tried_beside_float64_only_where_it_changes_the_fits(model, is_tried, monkeypatch):
+    trials, trial = [], Run.trial
+    monkeypatch.setattr(Run, "trial", lambda run, count: trials.append(count) or trial(run, count))
+    single, double = (
+        sl.bias_variance(model, sl.problems.sine(20), replicates=64, dtype=d) for d in ("float32", "float64")
+    )
+    assert bool(trials) == is_tried
+    if not is_tried:
+        np.testing.assert_array_equal(single.variance, double.variance)

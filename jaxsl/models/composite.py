@@ -64,6 +64,9 @@ class Composite(Model):
     def takes_gaps(self) -> bool:
         return all(map(traits.takes_gaps, self.parts))
 
+    def ignores_dtype(self) -> bool:
+        return all(map(traits.ignores_dtype, self.parts))
+
     def check_labels(self, labels: tuple[Any, ...] | None) -> None:
         for part in self.parts:
             traits.check_labels(part, labels)

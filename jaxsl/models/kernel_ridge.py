@@ -56,7 +56,7 @@ class KernelRidge(Model):
     intercept: bool = True
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
-    narrows_inputs: ClassVar[bool] = True  # and it never does: a kernel matrix is too ill-conditioned for float32
+    narrows_inputs: ClassVar[bool] = True
     heeds_weights = True
     linear_in_y = True
 
@@ -66,6 +66,9 @@ class KernelRidge(Model):
         check_choice("intercept", self.intercept, (False, True))
         if not callable(self.kernel):
             check_choice("Unless it is a function, kernel", self.kernel, ("gaussian", "laplace"))
+
+    def ignores_dtype(self) -> bool:
+        return True  # a kernel matrix is too ill-conditioned for float32
 
     def complexity(self) -> float:
         return -float(np.log(max(self.l2, 1e-300)) + np.log(self.width))

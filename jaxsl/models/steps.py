@@ -22,9 +22,12 @@ _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 class Step(Model):
     """`learn` and `transform` work on NumPy and JAX arrays alike, so that planning a study compiles neither."""
 
-    narrows_inputs: ClassVar[bool] = True  # and it never does: only the last model rounds to float32
+    narrows_inputs: ClassVar[bool] = True
     heeds_weights = True
     linear_in_y = True
+
+    def ignores_dtype(self) -> bool:
+        return True  # only the last model rounds to float32
 
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> PyTree:
         return None

@@ -36,6 +36,9 @@ class EitherTask(Model):
     def is_classifier(self) -> bool:
         return self.task == "classification"
 
+    def ignores_dtype(self) -> bool:
+        return True
+
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         traits.check_width(self, schema.width)
         return super().bind(schema, x, n_classes, dtype)

@@ -77,6 +77,12 @@ def takes_gaps(model: Any) -> bool:
 
 
 @_unless_the_model_says
+def ignores_dtype(model: Any) -> bool:
+    """Whether it computes in the precision of its data. Then float32 needs no trial beside float64."""
+    return False
+
+
+@_unless_the_model_says
 def coefficient_names(model: Any, inputs: Schema) -> tuple[str, ...] | None:
     """What each entry of a bound model's `coef` multiplies. `None` if only their positions are known."""
     return tuple(map(inputs.name, range(inputs.width)))

@@ -77,6 +77,7 @@ def estimator_study(
         settings: dict[str, Any] = targets.settings() | {"level": float(level)}
         run = tried_run(
             plan.dtype,
+            plan.models,
             lambda dtype: plan.in_precision(dtype).run(options, "estimator_study", job, **settings),
             _figures,
         )

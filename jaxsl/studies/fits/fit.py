@@ -32,7 +32,7 @@ from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
 from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import TRIAL_ROWS, warn_if_apart
+from jaxsl.studies.shared.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
 
 
 class FitError(RuntimeError):
@@ -79,7 +79,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
             return fit_checked(with_labels(bound, labels), root_key(seed), data, schema, labels, dtype)
 
         result = train(data, dtype)
-        if dtype == "float32" and not runs_on_host(model):
+        if needs_trial(dtype, [model]) and not runs_on_host(model):
             _try_both_precisions(train, data)
         return announce(result)
 

@@ -13,7 +13,7 @@ from jaxsl.sources.folds import UNUSED
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
 from jaxsl.studies.shared.grid import Grid
-from jaxsl.studies.shared.single_precision import warn_if_apart
+from jaxsl.studies.shared.single_precision import needs_trial, warn_if_apart
 
 
 def cross_validate(
@@ -87,7 +87,7 @@ def cross_validate(
     bound = validation.bind(models)
     record, fitters = validation.run(bound, cells.labelled_axes(), cells.model_index, given=cells.given["model"])
     result = CrossValidation(record, Live(validation, bound, fitters, cells.axes, validation.functions(bound)))
-    if validation.dtype == "float32" and not _ran_in_float64(fitters, record.fitted_by):
+    if needs_trial(validation.dtype, bound) and not _ran_in_float64(fitters, record.fitted_by):
         double = validation.first_fold_in_float64(models, cells.model_index)
         warn_if_apart(result.fold_errors[..., 0], double, _allowed_gap(result, double, validation), stacklevel=2)
     return result

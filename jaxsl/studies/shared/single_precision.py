@@ -1,10 +1,13 @@
 """Tells whether float32 will do, by trying both precisions on a little of the problem."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from jaxsl.models import traits
+from jaxsl.models.base import Model
 
 if TYPE_CHECKING:  # a single fit needs none of the engine
     from jaxsl.engine.record import Record
@@ -14,12 +17,19 @@ _TRIAL_REPLICATES = 64
 TRIAL_ROWS = 2000
 
 
+def needs_trial(dtype: str, models: Iterable[Model]) -> bool:
+    return dtype == "float32" and not all(map(traits.ignores_dtype, models))
+
+
 def tried_run(
-    dtype: str, build: Callable[[str], "Run"], figures: Callable[["Record"], tuple[np.ndarray, np.ndarray]]
+    dtype: str,
+    models: Iterable[Model],
+    build: Callable[[str], "Run"],
+    figures: Callable[["Record"], tuple[np.ndarray, np.ndarray]],
 ) -> "Run":
-    """A study's run, after a trial if it is in float32. `figures` gives its results, and how far each may be off."""
+    """A study's run, after a trial if it needs one. `figures` gives its results, and how far each may be off."""
     run = build(dtype)
-    if dtype == "float32":
+    if needs_trial(dtype, models):
         count = min(_TRIAL_REPLICATES, run.options.replicates)
         (found, _), (expected, allowed) = (figures(one.trial(count)) for one in (run, build("float64")))
         warn_if_apart(found, expected, allowed, stacklevel=3)

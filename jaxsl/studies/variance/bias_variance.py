@@ -81,7 +81,10 @@ def bias_variance(
         job = functools.partial(study_job, loss=plan.loss, excluded=plan.excluded, diversity=_has_diversity(plan))
         settings = {"integrate_noise": True} if integrate_noise else {}
         run = tried_run(
-            plan.dtype, lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job, **settings), _figures
+            plan.dtype,
+            plan.models,
+            lambda dtype: plan.in_precision(dtype).run(options, "bias_variance", job, **settings),
+            _figures,
         )
         return Study(run.execute(_relative_stderr), plan)
 

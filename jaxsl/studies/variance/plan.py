@@ -59,20 +59,20 @@ class Plan:
         for one in source.values() if isinstance(source, Mapping) else [source]:
             check_source(one)
         self.grid = Grid(adopt_estimators(model), source, grid)
-        self._models = [as_model(model) for model in self.grid.models]
+        self.models = [as_model(model) for model in self.grid.models]
         self.model_numbers, self.model_index = self.grid.models_by_source()
-        classify = classifies(self._models)
-        self.loss = loss_for(loss, self._models)
+        classify = classifies(self.models)
+        self.loss = loss_for(loss, self.models)
         sources = [source.for_task(classify) for source in self.grid.sources]
         if extra == "noise":
-            check_integrable(self._models, sources, self.loss)
+            check_integrable(self.models, sources, self.loss)
             sources = [replace(source, errors=no_errors) for source in sources]
         keys = zip(map(family_key, sources), map(tuple, self.model_numbers), strict=True)
         self._families = grouped(keys, most=len(sources))
         by_models: dict[tuple[int, ...], list[list[Source]]] = {}
         for family in self._families:
             by_models.setdefault(tuple(self.model_numbers[family[0]]), []).append([sources[s] for s in family])
-        meetings = [(families, [self._models[m] for m in numbers]) for numbers, families in by_models.items()]
+        meetings = [(families, [self.models[m] for m in numbers]) for numbers, families in by_models.items()]
         check_programs(sum(_count_shapes(families, models) * count_programs(models) for families, models in meetings))
         for families, models in meetings:
             check_sizes([(largest_of(family), len(family)) for family in families], models)
@@ -93,7 +93,7 @@ class Plan:
 
     def _cells(self, sources: list[Source]) -> list[list[Cell]]:
         def of_family(numbers: list[int]) -> list[list[Cell]]:
-            models = [self._models[m] for m in self.model_numbers[numbers[0]]]
+            models = [self.models[m] for m in self.model_numbers[numbers[0]]]
             return cells_of([sources[s] for s in numbers], models, self.loss, self.dtype, self.seed, self.extra)
 
         return self._by_family(of_family, list(range(len(sources))))
@@ -142,7 +142,7 @@ class Plan:
 
     def _column_types(self) -> dict[str, Any]:
         """What a pipeline makes of the columns depends on their types, which the source's own settings leave out."""
-        if not any(holds(model, lambda part: isinstance(part, Pipeline)) for model in self._models):
+        if not any(holds(model, lambda part: isinstance(part, Pipeline)) for model in self.models):
             return {}
         schemas = [cell.source.schema(cell.survey.x.shape[1]) for cell in self.first_cells]
         declared = (

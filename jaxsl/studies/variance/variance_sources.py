@@ -132,7 +132,7 @@ def variance_sources(
         first = next(iter(model.values()), None) if isinstance(model, Mapping) else model
         loss = "brier" if as_model(first).is_classifier else "squared"
         plan = Plan(model, source, grid, loss, dtype, options.seed, exclude)
-        run = tried_run(plan.dtype, lambda dtype: _run(plan.in_precision(dtype), options), _figures)
+        run = tried_run(plan.dtype, plan.models, lambda dtype: _run(plan.in_precision(dtype), options), _figures)
         return VarianceSplit(run.execute(), plan.grid.axes)
 
 
