@@ -71,7 +71,7 @@ def race(name: str, rates: dict[str, float]) -> bool:
         print(f"  {peer['name']}: {speed}; {overtakes}; {verdict(peer['gap'])}")
     for absent in report["absent"]:
         print(f"  {absent}: not installed")
-    ratio = report["float32_seconds"] / seconds
+    ratio = report["float32_ratio"]
     target = f"target {FLOAT32_TARGET}{'' if ratio <= FLOAT32_TARGET else ', MISSED'}"
     print(f"  float32 takes {ratio:.2f} times as long ({target}); {verdict(report['float32_gap'])}")
     if "cpu_gap" in report:

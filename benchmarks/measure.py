@@ -67,9 +67,12 @@ def _race_peer(peer: Peer, result: Any) -> dict[str, Any]:
 
 
 def _in_float32(workload: Workload, count: int, result: Any) -> dict[str, float]:
+    """The precisions take turns, because a shared machine's speed drifts by more than they differ."""
     single = workload.run(count, dtype="float32")
+    calls = lambda: workload.run(count, dtype="float32"), lambda: workload.run(count)
+    in_single, in_double = np.min([[timed(call)[0] for call in calls] for _ in range(3)], axis=0)
     return {
-        "float32_seconds": fastest(lambda: workload.run(count, dtype="float32")) / count,
+        "float32_ratio": float(in_single / in_double),
         "float32_gap": disagreement(result, {"error": single.error}, count),
     }
 
