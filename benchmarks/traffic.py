@@ -51,7 +51,7 @@ def report(name: str, largest: int) -> None:
     kilobytes, target = sum(kernel.bytes for kernel in kernels) / 1000, TARGETS.get(name)
     verdict = f" (target {target}{'' if kilobytes <= target else ', MISSED'})" if target else ""
     with h100.planning():
-        fitted_by = run(64 if name == "mlp" else 4096).fitted_by
+        fitted_by = run(64 if name in ("mlp", "forest") else 4096).fitted_by  # these two are slow to fit
     shares = ", ".join(f"{fitter} {count / sum(fitted_by.values()):.1%}" for fitter, count in fitted_by.items())
     print(
         f"{name}: {sum(kernel.count for kernel in kernels):,} launches per chunk of {size:,}; "
