@@ -61,7 +61,7 @@ _LINEAR = "basis l2 intercept penalize_intercept standardize solver dtype"
 _COVARIANCE = "n_classes dtype priors shrinkage ddof"
 _CLASSES = "n_train n_test stratify"
 _FIT = "model params status steps history train_error total_weight schema dtype described labels extent categories"
-_FIT += " identity"
+_FIT += " identity notation"
 
 NAMES = {
     # Models, their parts and their parameters

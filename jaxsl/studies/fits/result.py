@@ -61,6 +61,8 @@ class Fit(Tabular):
     """For each categorical input, by position, the numbers that stand for its categories."""
     identity: Identity = field(default_factory=Identity)
     """The model as it was fitted, with the fingerprint of any function of the user's that it predicts with."""
+    notation: dict[str, Any] = field(default_factory=dict)
+    """If the command made the fit: how its table wrote numbers, labels and missing values, for `jaxsl predict`."""
 
     def __getattr__(self, name: str) -> Any:
         if name in (described := vars(self).get("described", {})):
