@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.models.adopt import as_model
 from jaxsl.models.classifier import winner
 from jaxsl.models.composite import holds
@@ -93,7 +93,7 @@ class Regressor(RegressorMixin, _Wrapper):
     _default = LinearRegression()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
+        check_same_rows(X=X, y=y, sample_weight=sample_weight)
         X, y = self._validated(X, y, y_numeric=True)
         return self._fit(X, y, sample_weight)
 
@@ -108,7 +108,7 @@ class Classifier(ClassifierMixin, _Wrapper):
     _default = LogisticRegression(l2=0.5)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        warn_if_reordered(X=X, y=y, sample_weight=sample_weight)
+        check_same_rows(X=X, y=y, sample_weight=sample_weight)
         X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_ = np.unique(y)

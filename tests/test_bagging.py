@@ -1,4 +1,3 @@
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,11 +97,7 @@ def test_only_the_whole_training_set_can_lack_a_class(x64):
         assert sl.Status.from_code(model.train(jax.random.key(0), X, labels, 1.0 * weights)[1].status) == status
 
 
-class OwnL1(sl.LinearRegression):
-    l1: float = 0.5
-
-
-class HasL1(eqx.Module):
+class HasL1(sl.Model):
     l1: float = 1.0
 
     def train(self, key, x, y, weights):
@@ -112,17 +107,19 @@ class HasL1(eqx.Module):
         return jnp.full(len(x), params)
 
 
-def test_a_bare_key_reaches_a_later_field_only_if_no_other_has_its_name():
+def test_a_bare_key_reaches_every_model_that_has_the_field_and_does_not_tune_it():
     def varies(models, key, values, source=None):
         study = sl.bias_variance(models, source or sl.problems.sine(n_test=5), grid={key: values}, replicates=8)
         return (np.ptp(study.error, axis=-1) > 0).tolist()
 
     tuned = sl.Tuned(sl.LinearRegression(sl.Polynomial(1)), {"l2": [0.1, 1]}, folds=2)
     both = {"tuned": tuned, "fixed": sl.LinearRegression(sl.Polynomial(1))}
-    assert varies({"own": HasL1(), "linear": sl.LinearRegression()}, "l1", [1, 2]) == [True, False]
+    assert varies({"own": HasL1(), "linear": sl.LinearRegression()}, "l1", [1, 2]) == [True, True]
     assert varies(tuned, "degree", [0, 1])
-    assert varies(both, "degree", [0, 1]) == [False, True]
+    assert varies(both, "degree", [0, 1]) == [True, True]
+    assert varies(both, "l2", [0, 1]) == [False, True]
     assert varies(both, "basis.degree", [0, 1]) == [True, True]
     with pytest.raises(ValueError, match="Tuned chooses it"):
         varies(tuned, "l2", [1, 2])
-    assert not OwnL1(solver=sl.GradientDescent()).is_lasso
+    with pytest.raises(ValueError, match=r"ambiguous.*'source.scheme' or 'model.scheme'"):
+        varies(sl.Bagging(HasL1(), 2), "scheme", ["bootstrap", "subsample"], sl.Resampled([1, 2, 3, 4], [1, 2, 3, 5]))

@@ -1,6 +1,5 @@
 import json
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +30,7 @@ L2 = [0.0, 1e-15, 3.0, 30.0, 3000.0]
 RIDGE = sl.LinearRegression()
 
 
-class Neighbours(eqx.Module):
+class Neighbours(sl.Model):
     """Ignores its weights."""
 
     k: int = 3

@@ -36,8 +36,6 @@ ROOT = Path(jaxsl.__file__).parent
 
 def rank(parts):
     """Of a module's innermost layer. `jaxsl` itself gives the names of `api`."""
-    if tuple(parts[:2]) == ("compat", "released"):  # old members of models, so it stands with them
-        return LAYERS.index("models")
     return LAYERS.index(next((name for name in (".".join(parts[:2]), *parts[:1]) if name in LAYERS), "api"))
 
 

@@ -24,7 +24,11 @@ Y = X @ [1.0, -2.0] + RNG.standard_t(2, 30)
 LABELS = np.arange(30) % 3
 
 
-class Huber(eqx.Module):
+def limited(model, steps):
+    return dataclasses.replace(model, solver=dataclasses.replace(model.solver, max_steps=steps))
+
+
+class Huber(sl.Model):
     delta: float = 1.0
     solver: Any = None
 
@@ -38,7 +42,7 @@ class Huber(eqx.Module):
         return optax.huber_loss(output, y, delta=self.delta)
 
 
-class Neighbours(eqx.Module):
+class Neighbours(sl.Model):
     k: int = 3
 
     def train(self, key, x, y, weights):
@@ -125,7 +129,7 @@ def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
     solver = sl.GradientDescent(rate, tol=None, max_steps=1)
     model = sl.MLP((4, 3), "relu", l2, solver, task, n_classes=3 if classify else None)
     y, key = LABELS if classify else Y, jax.random.key(1)
-    start, end = (jax.jit(model.with_limit(steps).train)(key, X, y)[0] for steps in (0, 20))
+    start, end = (jax.jit(limited(model, steps).train)(key, X, y)[0] for steps in (0, 20))
 
     # Its penalty, and its squared error, are halves of ours.
     options = (
@@ -143,7 +147,7 @@ def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
 
 
 def test_a_network_starts_from_the_same_values_in_either_precision():
-    single, double = (sl.fit(sl.MLP(3).with_limit(5), X, Y, dtype=dtype) for dtype in ("float32", "float64"))
+    single, double = (sl.fit(limited(sl.MLP(3), 5), X, Y, dtype=dtype) for dtype in ("float32", "float64"))
     assert single.train_error == pytest.approx(double.train_error, rel=1e-5)
 
 
@@ -230,11 +234,28 @@ def test_even_an_empty_subclass_is_fitted_by_its_own_train():
     assert study.fitted_by == {"ridge_cholesky": 8, "plain": 8}
 
 
-def test_the_contract_is_small_and_the_released_hooks_still_answer():
-    assert len([name for name in vars(sl.Model) if not name.startswith("_")]) <= 12
-    model = sl.LinearRegression(sl.Polynomial(2), l2=3.0, solver=sl.SGD())
-    assert (model.n_coefficients(2), model.complexity(), model.with_limit(7).solver.max_epochs) == (6, -3.0, 7)
-    assert (model.settled(None), model.levels_by_column(), sl.LDA().n_coefficients(2)) == (None, {}, None)
+def test_the_contract_is_small_and_has_the_methods_that_simplest_asks():
+    assert len([name for name in dir(sl.Model) if not name.startswith("_")]) <= 14
+    model = sl.LinearRegression(sl.Polynomial(2), l2=3.0)
+    assert (model.n_coefficients(2), model.complexity(), sl.LDA().n_coefficients(2)) == (6, -3.0, None)
+
+
+def test_a_module_that_is_no_model_is_told_to_become_one():
+    class Bare(eqx.Module):
+        train, apply = Neighbours.train, Neighbours.apply
+
+    with pytest.raises(ValueError, match=r"got Bare.*subclass jaxsl\.Model"):
+        sl.fit(Bare(), X, Y)
+
+
+def test_a_model_may_have_the_members_that_naive_bayes_and_networks_have():
+    class Own(Huber):
+        categorical: bool = True
+
+        def network(self):
+            raise AssertionError
+
+    assert sl.features.rank(Own(), X, Y, folds=2).features == [1, 0]
 
 
 class Mean(sl.Model):
@@ -247,7 +268,7 @@ class Mean(sl.Model):
         return jnp.full(len(x), params)
 
 
-def test_a_users_released_hook_is_still_asked():
+def test_a_users_complexity_decides_which_cell_is_simplest():
     class Ranked(Mean):
         def complexity(self):
             return super().complexity() or -self.shrink
@@ -267,8 +288,8 @@ def test_fields_may_have_the_names_of_hooks():
 
     class Bare(sl.Model):
         family: str
-        name: str
         size: int
+        name: str = "mean"
         train, apply, shrink = Mean.train, Mean.apply, 0.0
 
     class Noted(Coin):
@@ -276,7 +297,7 @@ def test_fields_may_have_the_names_of_hooks():
         sets: int = 3
         check: bool = False
 
-    for model in Named(family="gaussian"), Bare("gaussian", "mean", 1):
+    for model in Named(family="gaussian"), Bare("gaussian", 1):
         assert sl.fit(model, X, Y).predict(X[:1]) == pytest.approx(Y.mean())
         cv = sl.cross_validate(model, X, Y, folds="loo")
         assert cv.error == pytest.approx(Y.var() * (30 / 29) ** 2)

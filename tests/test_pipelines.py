@@ -8,6 +8,7 @@ from sklearn.pipeline import make_pipeline
 
 import jaxsl as sl
 import jaxsl.sklearn
+from tests.fast_and_plain import plain
 from tests.mixed_tables import mixed_table, prepared
 
 FOLDS = model_selection.KFold(4, shuffle=True, random_state=0)
@@ -70,6 +71,28 @@ def test_fixed_steps_keep_the_fast_path_and_the_coded_matrixs_answer():
         np.testing.assert_allclose(ours.error, plain.error, rtol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("steps", "model", "grid"),
+    [
+        (STEPS[:2], sl.LinearRegression(), None),
+        (STEPS, sl.LinearRegression(), {"l2": [0.0, 1.0, 30.0]}),
+        ((*STEPS, sl.PCA(2)), sl.LinearRegression(sl.Polynomial(1), l2=0.1), {"degree": [1, 3]}),
+    ],
+)
+def test_least_squares_behind_learnt_steps_keeps_a_fast_path_and_the_plain_answer(steps, model, grid):
+    X, y = mixed_table()
+    X["rare"] = np.where(np.arange(len(y)) < 3, np.arange(len(y)), np.nan)  # some resamples have no value of it
+    weights = np.arange(len(y)) % 3 + 0.5
+    for run in (
+        lambda model: sl.cross_validate(model, X, y, grid=grid, weights=weights),
+        lambda model: sl.bias_variance(model, sl.Resampled(X, y, weights=weights), grid=grid, replicates=64),
+    ):
+        fast, slow = run(sl.Pipeline(*steps, model)), run(sl.Pipeline(*steps, plain(model)))
+        assert fast.fitted_by["ridge_cholesky"] > sum(fast.fitted_by.values()) / 2 and set(slow.fitted_by) == {"plain"}
+        np.testing.assert_allclose([fast.error, fast.train_error], [slow.error, slow.train_error], rtol=1e-8)
+        assert all(np.array_equal(fast.counts[status], slow.counts[status]) for status in fast.counts)
+
+
 def test_a_grid_reaches_a_step_and_the_model():
     X, y = mixed_table()
     model = sl.Pipeline(*STEPS, sl.PCA(1), sl.LinearRegression())
@@ -117,10 +140,10 @@ def test_polars_gives_what_pandas_gives():
         np.testing.assert_allclose(run(polars), run(X), rtol=1e-12)
 
 
-def test_a_level_that_the_type_declares_or_a_fold_lacks_is_a_zero_column():
+def test_a_level_that_a_fold_lacks_is_a_zero_column():
     X = pd.DataFrame({"kind": pd.Categorical(list("aabbc"), list("abcd"))})
     model, y = sl.Pipeline(sl.OneHot(), sl.LinearRegression()), [1.0, 3.0, 6.0, 8.0, 20.0]
-    assert sl.fit(model, X, y).predict(pd.DataFrame({"kind": ["d", "c"]})) == pytest.approx([2, 20])
+    assert sl.fit(model, X, y).predict(pd.DataFrame({"kind": ["a", "c"]})) == pytest.approx([2, 20])
     assert sl.cross_validate(model, X, y, folds="loo").predictions == pytest.approx([3, 1, 8, 6, 2])
 
 

@@ -19,7 +19,7 @@ CLASSES = sl.SimulatedClasses(lambda x: jax.nn.softmax(x), lambda key, n: jax.ra
 RNG = np.random.default_rng(0)
 
 
-class Mean(eqx.Module):
+class Mean(sl.Model):
     """Predicts `shrink * mean(y)`, and fails where the mean leaves `low..high`."""
 
     shrink: float = 1.0
@@ -34,7 +34,7 @@ class Mean(eqx.Module):
         return jnp.full(len(x), params)
 
 
-class Frequency(eqx.Module):
+class Frequency(sl.Model):
     n_classes: int | None = eqx.field(default=None, static=True)
 
     def train(self, key, x, y, weights):
@@ -44,7 +44,7 @@ class Frequency(eqx.Module):
         return jnp.tile(params, (len(x), 1))
 
 
-class Level(eqx.Module):
+class Level(sl.Model):
     solver: Any
 
     def init(self, key, x):

@@ -35,22 +35,31 @@ CALLS = {
 
 
 @pytest.mark.parametrize(("names", "call"), CALLS.values(), ids=CALLS)
-def test_the_same_labels_in_another_order_give_one_warning_at_the_callers_line(names, call):
-    with pytest.warns(UserWarning, match=f"{names} have the same index labels.*sort_index") as caught:
+def test_the_same_labels_in_another_order_are_refused(names, call):
+    with pytest.raises(ValueError, match=f"{names} have different indexes.*sort_index"):
         call()
-    assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_reordered_rows_are_still_matched_by_position():
-    with pytest.warns(UserWarning, match="X and y"):
-        fit = sl.fit(LINE, X, Y[::-1])
-    assert_allclose(fit.coef, np.linalg.lstsq(np.c_[X, np.ones(12)], Y.to_numpy()[::-1])[0][:2])
+def test_a_reversed_target_is_refused_even_beside_the_default_index():
+    x = pd.DataFrame({"x": np.arange(10.0)})
+    with pytest.raises(ValueError, match="row 0 is labelled 0 in one and 9 in the other"):
+        sl.fit(LINE, x, (2 * x.x)[::-1])
+    assert_allclose(sl.fit(LINE, x, (2 * x.x)[::-1].sort_index()).coef, [2])
 
 
-def test_other_labels_and_no_labels_give_no_warning():
-    pairs = Y.set_axis(pd.MultiIndex.from_product([range(3), range(4)]))
-    for y in Y, Y.reset_index(drop=True), pairs, Y.tolist(), pl.Series(Y.to_numpy()):
-        assert sl.metrics.rmse(Y, y) == 0
+@pytest.mark.parametrize("call", [sl.fit, sl.cross_validate, lambda _, x, y: sl.Resampled(x, y)])
+def test_arguments_that_each_lost_another_row_are_refused(call):
+    x = pd.DataFrame({"x": np.arange(10.0)})
+    with pytest.raises(ValueError, match=r"X and y have different indexes: row 2 .* 3 in one and 2 .*one frame"):
+        call(LINE, x.drop(2), (2 * x.x).drop(7))
+    with pytest.raises(ValueError, match="different indexes"):
+        call(LINE, X, Y.set_axis(pd.MultiIndex.from_product([range(3), range(4)])))
+
+
+def test_equal_indexes_the_default_index_and_no_index_are_paired_by_position():
+    for y in Y, Y.reset_index(drop=True), Y.tolist(), pl.Series(Y.to_numpy()):
+        assert sl.metrics.rmse(Y, y) == sl.metrics.rmse(y, Y) == 0
+    assert sl.metrics.rmse(Y.set_axis(range(30, 18, -1)), Y.reset_index(drop=True)) == 0
 
 
 @pytest.mark.parametrize(

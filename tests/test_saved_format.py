@@ -13,7 +13,7 @@ import pytest
 import jaxsl as sl
 from jaxsl.engine.job import stream_probe
 from jaxsl.files import names, storage
-from tests import version_1
+from tests import version_1, version_2
 from tests.version_1 import FOLDER, X, Y
 
 
@@ -146,3 +146,50 @@ def test_a_column_name_that_a_file_cannot_hold_is_refused_when_saving(tmp_path):
 def test_a_random_key_among_the_parameters_survives_saving(tmp_path):
     storage.write(tmp_path / "key.npz", jax.random.key(7))
     assert storage.read(tmp_path / "key.npz") == jax.random.key(7)
+
+
+def entries(path):
+    with np.load(path) as file:
+        return [file[name].astype(float).ravel() for name in file if file[name].dtype.kind in "fiu"]
+
+
+def holds(path, values):
+    return np.isin(values, np.concatenate(entries(path))).any()
+
+
+def test_a_version_2_fit_of_a_users_basis_predicts_and_is_saved_again_without_the_data_that_it_read(tmp_path):
+    old = version_2.FOLDER / "fit_own_basis.npz"
+    with pytest.warns(UserWarning, match="only partly checked"):
+        fit = sl.load(old, sl.LinearRegression(version_2.relative))
+    assert np.mean((fit.predict(version_2.X) - version_2.Y) ** 2) == pytest.approx(fit.train_error)
+    with pytest.raises(ValueError, match=r"model\.basis is not the same"):
+        sl.load(old, sl.LinearRegression(lambda x: version_2.relative(x) * 1.001))
+    sl.load(old).save(tmp_path / "again.npz")
+    assert holds(old, version_2.SALARIES) and not holds(tmp_path / "again.npz", version_2.SALARIES)
+
+
+@pytest.mark.filterwarnings("ignore:.*only partly checked")
+def test_version_2_fits_of_bare_modules_and_of_subclasses_take_their_models():
+    mean = version_2.shrunk_mean(sl.Model)
+    for name, model in ("module", mean()), ("module_in_pipeline", sl.Pipeline(sl.Standardize(), mean())):
+        fit = sl.load(version_2.FOLDER / f"fit_{name}.npz", model)
+        assert fit.predict(version_2.X[:1]) == pytest.approx(version_2.Y.mean() / 2)
+    with pytest.raises(ValueError, match=r"model\.share is 0.5 against 0.7"):
+        sl.load(version_2.FOLDER / "fit_module.npz", mean(0.7))
+    fit = sl.load(version_2.FOLDER / "fit_subclass.npz", version_2.OwnPoisson())
+    assert fit.predict(version_2.X).sum() == pytest.approx(np.round(version_2.Y**2).sum())  # the score equation
+
+
+@pytest.mark.filterwarnings("ignore:.*only partly checked")
+def test_version_2_studies_of_a_users_basis_resume_and_merge(same_draws, tmp_path):
+    shards = [version_2.FOLDER / f"own_basis_shard_{shard}.npz" for shard in (0, 1)]
+    resumed = version_2.own_basis(128, checkpoint=shutil.copy(version_2.FOLDER / "own_basis.npz", tmp_path))
+    for found in resumed, sl.merge(shards), sl.merge([shards[0], version_2.own_basis(128, shard=(1, 2))]):
+        np.testing.assert_allclose(numbers(found), numbers(version_2.own_basis(128)), rtol=1e-8)
+
+
+def test_an_older_checkpoint_whose_numbers_have_changed_opens_but_is_not_extended(same_draws, tmp_path):
+    path = shutil.copy(version_2.FOLDER / "tuned.npz", tmp_path)
+    with pytest.raises(ValueError, match="this version of jaxsl has corrected the model"):
+        version_2.tuned(128, checkpoint=path)
+    assert sl.load(path).replicates == 64

@@ -37,7 +37,7 @@ LABELS = np.where(Y > 0, 2, 1)
 REAL = sl.Resampled(X[:20], Y[:20], X[20:], Y[20:])
 
 
-class SmallRidge(eqx.Module):
+class SmallRidge(sl.Model):
     """The checks compile some forty shapes, which this model does fastest."""
 
     l2: float = 1.0
@@ -49,7 +49,7 @@ class SmallRidge(eqx.Module):
         return x @ params
 
 
-class Centroids(eqx.Module):
+class Centroids(sl.Model):
     n_classes: int | None = eqx.field(default=None, static=True)
 
     def train(self, key, x, y, weights):

@@ -18,7 +18,7 @@ FOLDS = np.arange(60) % 3
 SPLITTER = model_selection.PredefinedSplit(FOLDS)
 
 
-class Shrunk(eqx.Module):
+class Shrunk(sl.Model):
     """A share of the mean, which is cheap to compile."""
 
     share: float = 1.0
@@ -31,7 +31,7 @@ class Shrunk(eqx.Module):
         return jnp.full(len(x), params)
 
 
-class Neighbours(eqx.Module):
+class Neighbours(sl.Model):
     k: int = 1
     heeds_weights = True
 
@@ -188,7 +188,7 @@ def test_bad_arguments(call, message):
 
 
 def test_a_model_that_might_count_padding_is_refused():
-    class Careless(eqx.Module):
+    class Careless(sl.Model):
         k: int = 1
         apply = Neighbours.apply
 

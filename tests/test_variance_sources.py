@@ -23,7 +23,7 @@ class OneRow(sl.Source):
         return sl.TestSet(jnp.zeros((1, 1)), jnp.zeros(1), 1.0)
 
 
-class Products(eqx.Module):
+class Products(sl.Model):
     """Each product of three standard Gaussians is one term of the analysis. It fails if the first passes `limit`."""
 
     limit: float = 99.0
@@ -37,7 +37,7 @@ class Products(eqx.Module):
         return jnp.full(len(x), params)
 
 
-class NoisyMean(eqx.Module):
+class NoisyMean(sl.Model):
     def train(self, key, x, y, weights):
         return y.mean() + 0.2 * jax.random.normal(key), None
 
@@ -115,7 +115,7 @@ def test_real_data_have_rows_and_learner(scheme, ddof):
 
 
 def test_a_classifier_is_split_under_brier_loss():
-    class Frequency(eqx.Module):
+    class Frequency(sl.Model):
         n_classes: int | None = eqx.field(default=None, static=True)
 
         def train(self, key, x, y, weights):
@@ -137,7 +137,7 @@ def test_sources_that_cannot_be_split_are_refused():
 
 
 def test_shards_merge_and_separated_fits_are_unreliable():
-    class Separated(eqx.Module):
+    class Separated(sl.Model):
         n_classes: int | None = eqx.field(default=None, static=True)
 
         def train(self, key, x, y, weights):

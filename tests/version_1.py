@@ -1,5 +1,6 @@
 """The studies behind the files in data/version_1. Run this with commit 9986db5 installed to write them again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def own_statistic(replicates, **options):
 
 FITS = {
     "tuned": (sl.Tuned(sl.LinearRegression(sl.GaussianBumps(2, 1.0)), {"l2": [0.1, 1]}, folds=2), X, Y),
-    "network": (sl.MLP(2).with_limit(3), X, Y),
+    "network": (sl.MLP(2, solver=replace(sl.MLP().solver, max_steps=3)), X, Y),
     "own_basis": (sl.LinearRegression(wave), X, Y),
     "naive_bayes": (sl.NaiveBayes(categorical=["age"]), X.assign(age=np.where(X["age"] > 0, "old", "new")), LABELS),
     "belief_network": (sl.BeliefNetwork({"load": ["y"], "age": ["y"]}, "y"), 1 * (X > 0), LABELS),

@@ -1,6 +1,5 @@
 """`jaxsl cv`."""
 
-import warnings
 from typing import Any
 
 import jaxsl as sl
@@ -78,12 +77,6 @@ def cv(
         model = models.build(rows)
         if folding.nested:
             model, grid = sl.Tuned(model, grid, _INNER_FOLDS, **loss_argument(loss)), {}
-        if folding.nested and folding.groups is not None:
-            warnings.warn(
-                "--groups holds for the outer folds, so the error is honest. The inner folds split the groups, and may "
-                "choose too flexible a cell.",
-                stacklevel=2,
-            )
         result = sl.cross_validate(model, rows.X, rows.y, grid=grid, **arguments)
         try:
             report(result, output, out)

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     constructor: str  # the import path of a class, or of a function that returns a model
     task: Literal["regression", "classification", "either"]  # "either" follows --task, and is passed `task`
     options: tuple[Option, ...] = ()
-    takes_categorical: bool = False  # it is passed `categorical`, the positions of the columns in --categorical
+    takes_categorical: bool = False  # it counts levels itself, and is passed the positions of those in --categorical
     default_solver: str | None = None  # the key in `SOLVERS` whose options adjust its own solver, without --solver
 
 
@@ -54,8 +54,8 @@ BASIS = (
     Option("degree", int, "Use a polynomial basis of this degree."),
     Option("bumps", int, "Use a basis of this many Gaussian bumps per input.", keyword="count"),
     Option("width", float, "The bumps' width."),
-    Option("low", float, "The first bump's centre. Default: FILE's least input, or 0."),
-    Option("high", float, "The last bump's centre. Default: FILE's greatest input, or 1."),
+    Option("low", float, "The first bump's centre. Default: each training set's least input, or 0 with no FILE."),
+    Option("high", float, "The last bump's centre. Default: each training set's greatest input, or 1 with no FILE."),
 )
 SOLVER = (
     Option("solver", str, "gd or sgd. Default: least squares, Newton, or for mlp Adam."),
@@ -85,7 +85,7 @@ _LINEAR = (
     *BASIS,
     _L2,
     Option("l1", float, "The lasso penalty. Default: 0."),
-    Option("standardize", bool, "Standardise in each training set. Beside linear or logistic, only they do."),
+    Option("standardize", bool, "Standardise every model's columns, after any basis, in each training set."),
     _NO_INTERCEPT,
     Option("penalize_intercept", bool, "Penalise it too."),
     *SOLVER,

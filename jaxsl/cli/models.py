@@ -2,7 +2,6 @@
 
 import dataclasses
 import pkgutil
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import jaxsl as sl
 from jaxsl.cli.grid import refuse_overridden, swept
 from jaxsl.cli.model_table import BASIS, DEFAULT_MODEL, MODELS, SOLVER, SOLVERS, Entry, Option
 from jaxsl.cli.options import DataOptions, ModelOptions, flag, given, listed, refuse
-from jaxsl.cli.steps import Steps
+from jaxsl.cli.steps import with_steps
 
 if TYPE_CHECKING:
     from jaxsl.cli.dataset import Dataset
@@ -30,8 +29,6 @@ class Models:
     ) -> None:
         self._entries = _look_up(listed(options.model) or [DEFAULT_MODEL])
         self._given = {name: value for name, value in given(options).items() if name not in ("model", "grid")}
-        counts_levels = any(entry.takes_categorical for entry in self._entries.values())
-        self._given |= {"categorical": data.categorical} if data.categorical and counts_levels else {}
         self._swept = swept(grid)
         self._task = _common_task(self._entries, options.task, has_classes)
         self.classify = self._task == "classification"
@@ -39,21 +36,9 @@ class Models:
             raise ValueError(f"--solver must be one of {', '.join(SOLVERS)}; got {self._given['solver']!r}.")
         refuse_overridden(self._given, grid)
         self._bagging = self._bagging_arguments()
-        self._steps = Steps(bool(data.impute), self._standardizes_inputs(), numbers_as_levels=not counts_levels)
+        self._impute = bool(data.impute)
+        self._standardize_inputs = bool(self._given.pop("standardize_inputs", False))
         self._check_effects()
-
-    def _standardizes_inputs(self) -> bool:
-        """`--standardize` is a setting of the linear models if linear or logistic is listed, and otherwise a step."""
-        asked = bool(self._given.pop("standardize_inputs", False))
-        if not self._entries.keys() & {"linear", "logistic"}:
-            return bool(self._given.pop("standardize", False)) or asked
-        if "standardize" in self._given and not asked and (others := self._entries.keys() & {"knn", "kernel"}):
-            warnings.warn(
-                f"--standardize acts on the linear models alone. To scale the inputs of {min(others)} too, use "
-                "--standardize-inputs.",
-                stacklevel=2,
-            )
-        return asked
 
     def _bagging_arguments(self) -> dict[str, Any] | None:
         """Those of `Bagging`, if the models are to be bagged."""
@@ -78,7 +63,10 @@ class Models:
         for name, entry in self._entries.items():
             model = self._model(entry, data)
             model = sl.Bagging(model, **self._bagging) if self._bagging else model
-            models[name] = self._steps.before(model, data, data.categorical if data and entry.takes_categorical else ())
+            # A model with a basis standardises the basis's columns itself. For any other, its columns are its inputs.
+            scales = self._standardize_inputs or ("standardize" in self._given and not _takes(entry, BASIS))
+            codes = not entry.takes_categorical
+            models[name] = with_steps(model, data, impute=self._impute, code=codes, standardize=scales)
         return models if len(models) > 1 else models.popitem()[1]
 
     def _check_effects(self) -> None:
@@ -108,8 +96,6 @@ class Models:
 
         if "no_intercept" in chosen or not values.get("l2"):
             self._refuse("penalize_intercept", "unless there is an intercept and --l2 is above 0")
-        if "categorical" not in chosen:
-            self._refuse("smoothing", "without --categorical")
 
     def _refuse(self, name: str, reason: str) -> None:
         if name in self._swept:
@@ -131,9 +117,10 @@ class Models:
         } | arguments
         if entry.task == "either":
             arguments["task"] = self._task
-        if entry.takes_categorical and data and data.categorical:
-            moved = self._steps.coded_columns(data, data.categorical)  # dummies shift the positions, but not the names
-            arguments["categorical"] = data.names(data.categorical) if moved else data.categorical
+        if entry.takes_categorical:
+            arguments["categorical"] = data.categorical if data else ()
+            if not (data and (data.categorical or data.text_columns())):
+                self._refuse("smoothing", "without a column of text, or --categorical")
         if _takes(entry, BASIS):
             arguments["basis"] = self._basis(data)
         if _takes(entry, SOLVER) and "solver" in self._given:
@@ -150,7 +137,7 @@ class Models:
             return sl.Polynomial(values["degree"])
         if "bumps" not in values and "count" not in values:
             return None
-        low, high = self._steps.input_range(data)
+        low, high = (0.0, 1.0) if data is None else (None, None)  # for a table, the range of each training set
         count = values["bumps"] if "bumps" in values else values["count"]
         return sl.GaussianBumps(count, values["width"], values.get("low", low), values.get("high", high))
 
@@ -193,9 +180,7 @@ def _own_options(entry: Entry) -> list[Option]:
 
 
 def _names_taken(entry: Entry) -> list[str]:
-    names = [option.name for option in entry.options]
+    names = ["standardize", *(option.name for option in entry.options)]
     if entry.task == "either":
         names.append("task")
-    if entry.takes_categorical:
-        names.append("categorical")
     return names

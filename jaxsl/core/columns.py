@@ -1,6 +1,7 @@
 """Takes a table apart into columns, and builds a frame again. It works on pandas and Polars, and imports neither."""
 
 import datetime
+import decimal
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,6 +17,18 @@ class Column(NamedTuple):
     """For a category or boolean type, the values that it allows."""
 
 
+def as_frame(table: Any) -> Any:
+    """An Arrow table as a pandas frame, and anything else as it is."""
+    return table.to_pandas() if hasattr(table, "column_names") and hasattr(table, "to_pandas") else table
+
+
+def plain_value(value: Any) -> Any:
+    """A `Decimal` is a float, and a bin of `pandas.cut` is its text, such as `(0, 10]`."""
+    if isinstance(value, decimal.Decimal):
+        return float(value)
+    return str(value) if type(value).__name__ == "Interval" else value
+
+
 def has_mixed_types(table: Any) -> bool:
     """Whether it is a frame that must be read column by column, as one array would lose its types."""
     if not hasattr(table, "dtypes") or not hasattr(table, "columns"):
@@ -28,13 +41,14 @@ def has_mixed_types(table: Any) -> bool:
 
 def read_column(series: Any, name: str) -> Column:
     kind = getattr(series, "dtype", None)
-    declared = tuple(kind.categories.to_list()) if type(kind).__name__ in ("CategoricalDtype", "Enum") else None  # pyright: ignore[reportOptionalMemberAccess]
+    declared = _categories(kind) if type(kind).__name__ in ("CategoricalDtype", "Enum") else None
     if isinstance(kind, np.dtype) and kind.kind in "iuf":
         return Column(np.asarray(series, float))
     try:
         codes, distinct = _factorised(series)
     except TypeError:
         raise ValueError(f"{name} holds lists or the like. Every cell must be one number or one text.") from None
+    distinct = list(map(plain_value, distinct))
     present = [value for value in distinct if not _is_gap(value)]
     if present and all(isinstance(value, bool | np.bool_) for value in present):
         declared = False, True
@@ -45,9 +59,13 @@ def read_column(series: Any, name: str) -> Column:
         row = np.argmax(codes == next(i for i, value in enumerate(distinct) if value is odd))
         problem = "mixes numbers and text" if isinstance(odd, str) else "must hold numbers or text"
         raise ValueError(f"{name} {problem}: row {row} holds {odd!r}. Correct or drop it.")
-    position = {level: code for code, level in enumerate(sorted(present))}
+    position = {level: code for code, level in enumerate(sorted(set(present)))}
     values = np.array([position.get(value, np.nan) for value in (*distinct, None)], float)[codes]
     return Column(values, tuple(position), declared)
+
+
+def _categories(kind: Any) -> tuple[Any, ...]:
+    return tuple(map(plain_value, kind.categories.to_list()))
 
 
 def _factorised(series: Any) -> tuple[np.ndarray, list[Any]]:
@@ -81,7 +99,7 @@ def frame_like(empty: Any, columns: list[np.ndarray]) -> Any:
                 return pd.Series(np.where(np.equal(values, np.array(None)), np.nan, values), dtype=object)
             if isinstance(kind, pd.CategoricalDtype):
                 return pd.Categorical.from_codes(
-                    pd.Index(kind.categories, dtype=object).get_indexer(values), dtype=kind
+                    pd.Index(_categories(kind), dtype=object).get_indexer(values), dtype=kind
                 )
             if _would_round(values, kind.kind in "iub"):
                 return values

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.columns import Column, empty_like, frame_like, has_mixed_types, read_column
+from jaxsl.core.arrays import TrainingSet
+from jaxsl.core.columns import Column, as_frame, empty_like, frame_like, has_mixed_types, plain_value, read_column
 from jaxsl.core.cores import over_rows
 from jaxsl.core.precision import refuse_tracers
 
@@ -104,7 +105,7 @@ def read_features(
         new_levels: Add text that `like` lacks to the schema that is returned.
     """
     refuse_tracers(data)
-    columns, names = _columns(data, name)
+    columns, names = _columns(data := as_frame(data), name)
     if like is not None:
         columns = _align(columns, names, like, name)
     schema = like or Schema(names, (None,) * len(columns), empty_frame=empty_like(data))
@@ -184,6 +185,28 @@ def read_weights(data: Any, n_rows: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("weights are all 0. At least one row needs a positive weight.")
     return weights
+
+
+def hide_absent_rows(data: TrainingSet, schema: Schema) -> tuple[TrainingSet, Schema]:
+    """Overwrite each row of weight 0 with a row that is present, and forget the levels that only such rows held.
+
+    No model can then learn from such a row, or keep it in a file. Dropping it would change the arrays' shape, so that
+    a loop over bootstrap weights would compile for every fit.
+    """
+    if (present := data.weights > 0).all():
+        return data, schema
+    rows = np.where(present, np.arange(len(present)), np.argmax(present))
+    x, levels = data.x[rows], list(schema.levels)
+    for j, text in enumerate(schema.levels):
+        if text is not None and (known := ~np.isnan(x[:, j])).any():
+            kept, x[known, j] = np.unique(x[known, j], return_inverse=True)
+            levels[j] = tuple(text[int(code)] for code in kept)
+    return TrainingSet(x, data.y[rows], data.weights), replace(schema, levels=tuple(levels))
+
+
+def read_groups(data: Any, n_rows: int) -> np.ndarray:
+    """The number of each row's group."""
+    return np.unique(read_vector(data, "groups", n_rows), return_inverse=True)[1].astype(np.int32)
 
 
 def _array(data: Any, name: str) -> np.ndarray:
@@ -273,10 +296,13 @@ def _coded(column: Column, schema: Schema, j: int, name: str) -> np.ndarray:
     return np.where(present, codes, np.nan)
 
 
-def new_level(name: str, value: Any, row: Any, levels: Any) -> ValueError:
+def new_level(name: str, value: Any, row: Any, levels: Any, is_input: bool = True) -> ValueError:
+    as_missing = " To treat it as missing, put None in its place, and fit a Pipeline that starts with Impute()."
     return ValueError(
         f"{name} holds {value!r} in row {row}, which the training data lack. "
         f"They hold {np.asarray(levels[:20]).tolist()}. Correct or drop the row, or fit again on rows that have it."
+        + as_missing
+        * is_input
     )
 
 
@@ -287,13 +313,14 @@ def encode(values: np.ndarray, levels: Any, name: str) -> np.ndarray:
     codes = np.array([position.get(value, -1) for value in distinct.tolist()], dtype=np.int32)[inverse]
     if (codes < 0).any():
         row = np.argmax(codes < 0)
-        raise new_level(name, values.tolist()[row], row, list(levels))
+        raise new_level(name, values.tolist()[row], row, list(levels), is_input=False)
     return codes
 
 
 def _uniform(values: np.ndarray, name: str) -> np.ndarray:
     """A vector of finite numbers, or of text throughout."""
     if values.dtype == object:
+        values = np.frompyfunc(plain_value, 1, 1)(values)
         is_text = np.array([isinstance(value, str) for value in values], dtype=bool)
         for row in np.flatnonzero(~is_text):
             if not isinstance(values[row], Real | np.bool_) or values[row] != values[row]:

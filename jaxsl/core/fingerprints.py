@@ -1,9 +1,12 @@
-"""What is kept of a user's function, to tell later, or on another machine, whether it still computes the same."""
+"""What is kept of a user's function, to tell later, or on another machine, whether it still computes the same.
+
+A function may read private data, and a fingerprint goes into files that are shared. So it holds only checksums.
+"""
 
 import functools
 import hashlib
 import importlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from jaxsl.core.traces import Trace, as_numpy, trace
 from jaxsl.core.trees import join, split
 
 EXAMPLES = 3
-_KEPT_ENTRIES = 256  # of each output
+_COMPARED_ENTRIES = 256  # of each output
 
 
 class Fingerprint:
@@ -26,14 +29,16 @@ class Fingerprint:
     Attributes:
         name: Says which of the user's functions it is about, such as `model.basis`.
         digest: Of the program without its constants. `None` if it runs Python code, so that only `outputs` can tell.
-        constants: The numbers that the program holds.
+        exact_digest: Of the program with every bit of its constants.
+        constants: The `constant_checksums` of the numbers that the program holds.
         tracer: Stands for the code, JAX aside, that the program also passed through.
         key: Equal for two fingerprints of one process if one compiled program serves both. It is not saved.
     """
 
     name: str
     digest: str | None
-    constants: list[np.ndarray]
+    exact_digest: str | None
+    constants: np.ndarray
     tracer: str
     key: Hashable = None
 
@@ -41,7 +46,8 @@ class Fingerprint:
         """`output(i)` is the output on example `i`."""
         self.name, self.tracer, self._output = name, _tracer(), output
         self.digest = None if traced is None or traced.callbacks else traced.digest
-        self.constants = [] if traced is None else [np.array(constant) for constant in traced.constants]
+        self.exact_digest = None if traced is None or traced.callbacks else traced.exact_digest
+        self.constants = constant_checksums([] if traced is None else traced.constants)
         self.key = None if traced is None else traced.key
         if self.digest is None:  # Python code may have changed by the time that the outputs are asked for
             self.outputs = self._compute_outputs()
@@ -58,39 +64,76 @@ class Fingerprint:
         return Fingerprint(" or ".join(names), traced, lambda number: run(np.uint32(number), *arrays[1:]))
 
     @functools.cached_property
-    def outputs(self) -> list[np.ndarray]:
-        """They take a compilation, so they wait until they are needed, which is mostly for a file."""
+    def outputs(self) -> np.ndarray:
+        """Their `output_checksums`. They take a compilation, so they wait until they are needed, mostly for a file."""
         return self._compute_outputs()
 
-    def _compute_outputs(self) -> list[np.ndarray]:
+    def _compute_outputs(self) -> np.ndarray:
         with full_precision():
             leaves = [leaf for number in range(EXAMPLES) for leaf in jax.tree.leaves(self._output(number))]
-            return [as_numpy(leaf).flat[:_KEPT_ENTRIES] for leaf in leaves]
+            return output_checksums([as_numpy(leaf).flat[:_COMPARED_ENTRIES] for leaf in leaves])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("name", "digest", "constants", "tracer", "outputs")}
+        kept = "name", "digest", "exact_digest", "constants", "tracer", "outputs"
+        return {name: getattr(self, name) for name in kept}
 
     def same_program(self, other: "Fingerprint") -> bool:
         """For fingerprints from the same versions of the libraries. Other machines may round constants otherwise."""
         if self.digest != other.digest:
             return False
-        pairs = list(zip(self.constants, other.constants, strict=False))
-        if self.digest is not None and all(a.tobytes() == b.tobytes() for a, b in pairs):
+        if self.exact_digest is not None and self.exact_digest == other.exact_digest:
             return True
         # A constant that is tiny may be the rounding of 0, or may matter. The outputs tell which.
-        return all(_close(a, b, power=0.6, least_scale=1.0) for a, b in pairs) and self.same_outputs(other)
+        tolerances = np.array([np.finfo(np.float64).eps, np.finfo(np.float32).eps]) ** 0.6
+        return bool((np.abs(self.constants - other.constants) <= tolerances).all()) and self.same_outputs(other)
 
     def same_outputs(self, other: "Fingerprint") -> bool:
-        pairs = zip(self.outputs, other.outputs, strict=False)
-        return len(self.outputs) == len(other.outputs) and all(_close(a, b, power=0.4) for a, b in pairs)
+        """To about 6 digits in float64."""
+        if self.outputs.shape != other.outputs.shape:
+            return False
+        (size, eps, scale, checksum), (other_size, _, other_scale, other_checksum) = self.outputs.T, other.outputs.T
+        tolerance = eps**0.4
+        same_scale = np.abs(scale - other_scale) <= tolerance * scale
+        same_entries = np.abs(checksum - other_checksum) <= tolerance * np.sqrt(size)  # their errors add at random
+        return bool(((size == other_size) & same_scale & same_entries).all())
 
 
-def _close(a: np.ndarray, b: np.ndarray, power: float, least_scale: float = 0.0) -> bool:
-    """To within `eps ** power` of each entry, or a thousandth of that of the largest."""
-    if a.shape != b.shape or a.dtype.kind not in "fc":
-        return np.array_equal(a, b)
-    tolerance, scale = np.finfo(a.dtype).eps ** power, np.abs(a[np.isfinite(a)]).max(initial=least_scale)
-    return np.allclose(a, b, rtol=tolerance, atol=tolerance * scale / 1000, equal_nan=True)
+def constant_checksums(constants: Sequence[np.ndarray]) -> np.ndarray:
+    """Two checksums for a whole program: of its constants in double precision or integers, and of the coarser ones."""
+    precise, coarse = [np.zeros(0)], [np.zeros(0)]
+    for constant in constants:
+        (coarse if _eps(constant) > np.finfo(float).eps else precise).append(_floats(constant))
+    return np.array([_checksum(np.concatenate(precise)), _checksum(np.concatenate(coarse))])
+
+
+def output_checksums(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    """A row for each output: its size, its machine epsilon, the mean size of its entries, and their checksum."""
+    rows = []
+    for output in outputs:
+        values = _floats(output)
+        scale = np.abs(values[np.isfinite(values)]).sum() / max(values.size, 1)
+        # An entry under a thousandth of the usual size may be mostly rounding, so it counts in absolute terms.
+        rows.append([values.size, _eps(output), scale, _checksum(values / (scale or 1) * 1000)])
+    return np.array(rows, float).reshape(-1, 4)
+
+
+def _checksum(values: np.ndarray) -> float:
+    """A sum with fixed random weights. A hash would change with the last bit, and this changes only as much as they do.
+
+    `arcsinh` is linear near 0 and logarithmic far from it, so a huge value does not drown the others.
+    """
+    weights = np.random.RandomState(0).uniform(-1, 1, len(values))  # NumPy promises never to change this stream
+    weights += np.sign(weights)
+    terms = np.nan_to_num(np.arcsinh(values), nan=1000, posinf=2000, neginf=-2000)
+    return float(np.sum(weights * terms))
+
+
+def _floats(array: np.ndarray) -> np.ndarray:
+    return (np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array).astype(float).ravel()
+
+
+def _eps(array: np.ndarray) -> float:
+    return float(np.finfo(array.dtype if array.dtype.kind in "fc" else float).eps)
 
 
 @functools.cache

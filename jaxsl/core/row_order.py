@@ -1,4 +1,4 @@
-"""Notices arguments whose rows, which are always matched by position, were probably not meant to be."""
+"""Refuses arguments whose rows, which are always matched by position, were not meant to be."""
 
 import inspect
 import itertools
@@ -13,18 +13,31 @@ _RIGHT_ORDER = (
 )
 
 
-def warn_if_reordered(**arguments: Any) -> None:
-    """Warn if two frames or series have the same index labels in different orders, which pandas would align."""
+def check_same_rows(**arguments: Any) -> None:
+    """Raise if the indexes of two pandas objects say that position pairs the wrong rows.
+
+    They must be equal, unless one is the default `0..n-1`, which names no rows, and the other is no reordering of it.
+    """
     indexes = [(name, index) for name, data in arguments.items() if (index := _index(data)) is not None]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
-        comparable = len(index) == len(other) and index.nlevels == other.nlevels
-        if comparable and not index.equals(other) and index.isin(other).all() and other.isin(index).all():
-            _warn(
-                f"{name} and {other_name} have the same index labels in different orders, and their rows are matched "
-                "by position. To match them by label, call .sort_index() on both. If position is what you mean, "
-                "call .reset_index(drop=True) on both."
+        if len(index) != len(other) or index.equals(other):  # the readers explain a wrong length
+            continue
+        is_reordering = index.nlevels == other.nlevels and index.isin(other).all() and other.isin(index).all()
+        if not is_reordering and (_is_default(index) or _is_default(other)):
+            continue
+        pairs = zip(index.tolist(), other.tolist(), strict=True)
+        if differing := next(((row, a, b) for row, (a, b) in enumerate(pairs) if repr(a) != repr(b)), None):
+            row, label, other_label = differing
+            remedy = "call .sort_index() on both" if is_reordering else "join them in one frame before dropping rows"
+            raise ValueError(
+                f"{name} and {other_name} have different indexes: row {row} is labelled {label!r} in one and "
+                f"{other_label!r} in the other, but rows are matched by position. To match them by label, {remedy}. "
+                "If position is what you mean, call .reset_index(drop=True) on both."
             )
-            return
+
+
+def _is_default(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def check_split_order(X: Any, y: Any, X_test: Any, y_test: Any) -> None:

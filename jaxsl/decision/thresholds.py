@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsl.core.data import encode, read_numbers, read_target, read_vector, read_weights
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.decision.rule import action_costs, decide, error_probability, read_proba
 
 
@@ -35,7 +35,7 @@ def rejection_curve(proba: Any, y: Any = None, weights: Any = None, classes: Any
 
     `y` holds class numbers, or labels if `classes` lists the label of each column.
     """
-    warn_if_reordered(proba=proba, y=y, weights=weights)
+    check_same_rows(proba=proba, y=y, weights=weights)
     proba = read_proba(proba)
     if proba.ndim != 2 or not len(proba):
         raise ValueError(f"proba must have shape (n, K) with at least one row, got {proba.shape}.")
@@ -56,7 +56,7 @@ def best_threshold(x: Any, y: Any, costs: Any = None, weights: Any = None) -> Th
     >>> best_threshold([1, 2, 4, 5], ["salmon", "salmon", "bass", "bass"])
     Threshold(value=3.0, below='salmon', above='bass', risk=0.0)
     """
-    warn_if_reordered(x=x, y=y, weights=weights)
+    check_same_rows(x=x, y=y, weights=weights)
     x = read_numbers(x, "x")
     y, labels = read_target(y, len(x), classify=True)
     if labels is None or len(labels) != 2:

@@ -134,6 +134,23 @@ class Codec:
         return dataclasses.replace(thing, versions=self.versions) if isinstance(thing, Identity) else thing
 
 
+def without_users_code(model: Any) -> Any:
+    """A model with an empty `Foreign` for each object of the user's.
+
+    Such an object may hold data. A file has no use for them, as the object must be given again in any case.
+    """
+
+    def is_foreign(node: Any) -> bool:
+        return not (type(node) in (list, tuple, dict) or saved_name(type(node)))
+
+    def emptied(node: Any) -> Any:
+        if eqx.is_array(node) or not any(map(eqx.is_array, jax.tree.leaves(node))):
+            return node
+        return Foreign(node.name if isinstance(node, Foreign) else type(node).__name__, [])
+
+    return jax.tree.map(emptied, model, is_leaf=is_foreign)
+
+
 def survives_saving(value: Any) -> bool:
     codec = Codec()
     return bool(codec.decode(codec.encode(value)) == value)

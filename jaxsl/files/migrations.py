@@ -4,6 +4,9 @@ import importlib
 import re
 from typing import Any
 
+import numpy as np
+
+from jaxsl.core.fingerprints import constant_checksums, output_checksums
 from jaxsl.core.users_code import LIBRARIES
 from jaxsl.files.names import NAMES
 from jaxsl.files.settings import OWN_CODE
@@ -12,13 +15,14 @@ _DIGESTED = re.compile(r"(.*) #[0-9a-f]{16}")
 _DATA = re.compile(r"an array|array of shape.*|list|tuple|set|frozenset|str|bytes|range|DataFrame|Series|Schema|_Held")
 
 
-def migrate(content: Any, version: int) -> Any:
+def migrate(content: Any, arrays: dict[str, np.ndarray], version: int) -> Any:
+    """`arrays` are those that the content names. A step may add to them."""
     for step in _STEPS[version - 1 :]:
-        content = step(content)
+        content = step(content, arrays)
     return content
 
 
-def _identity_as_a_field(content: Any) -> Any:
+def _identity_as_a_field(content: Any, _arrays: dict[str, np.ndarray]) -> Any:
     """1 to 2. The settings' text was one entry of a dict, and held digests of bytecode, which are now dropped."""
     is_fit = "dict" in content
     holder = content if is_fit else content["fields"]["settings"]
@@ -49,7 +53,34 @@ def _with_centring_marked(texts: dict[str, str]) -> dict[str, str]:
     return texts | {path: "True, but wrongly centred" for path in standardised if was_wrong(path.rpartition(".")[0])}
 
 
-_STEPS = [_identity_as_a_field]
+def _checksums_and_no_wrapper(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """2 to 3. A fingerprint held whole arrays. A user's module that was no `Model` was wrapped in an `_Adopted`."""
+    if isinstance(node, list):
+        return [_checksums_and_no_wrapper(part, arrays) for part in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _checksums_and_no_wrapper(part, arrays) for key, part in node.items()}
+    match node:
+        case {"class": "Fingerprint", "fields": fields}:
+            fields["exact_digest"] = None
+            for field, checksums in ("constants", constant_checksums), ("outputs", output_checksums):
+                arrays[name := f"checksums_{len(arrays)}"] = checksums([arrays[old["array"]] for old in fields[field]])
+                fields[field] = {"array": name}
+        case {"class": "_Adopted", "fields": fields}:
+            return fields["inner"]
+        case {"class": "Identity", "fields": fields}:
+            fields["settings"]["dict"] = list(_without_wrappers(dict(fields["settings"]["dict"])).items())
+    return node
+
+
+def _without_wrappers(texts: dict[str, str]) -> dict[str, str]:
+    """The settings under `model.inner` move up to `model`, where they replace the wrapper's own line."""
+    for wrapper in [path for path, text in texts.items() if text == "_Adopted"]:
+        texts = {path.replace(f"{wrapper}.inner", wrapper, 1): text for path, text in texts.items()}
+    return texts
+
+
+_STEPS = [_identity_as_a_field, _checksums_and_no_wrapper]
 """Step `i`, counted from 1, takes version `i` to the next."""
 
 FORMAT_VERSION = len(_STEPS) + 1

@@ -105,11 +105,10 @@ NAMES = {
     "Columns": Entry("models.steps:Columns", "count"),
     "Bagging": Entry("models.bagging:Bagging", "model members scheme dtype"),
     "Tuned": Entry(
-        "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks=_groups folds scoring keep_copies dtype"
+        "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks folds scoring=loss keep_copies dtype"
     ),
-    "_Block": Entry("studies.selection.tuned:_Group", "positions varies"),
+    "_Block": Entry("studies.selection.tuned:_Block", "positions varies"),
     "TunedParams": Entry("studies.selection.tuned:TunedParams", "choice errors fits"),
-    "_Adopted": Entry("models.adopt:_Adopted", "inner"),
     "Estimator": Entry("models.estimator:Estimator", "_held parameters _classifies"),
     "_Held": Entry("models.estimator:_Held", "estimator"),
     "GradientDescent": Entry("solvers.descent:GradientDescent", "learning_rate tol max_steps optimizer history"),
@@ -157,8 +156,11 @@ NAMES = {
     "Moments": Entry("engine.tallies:Moments", "n mean squares"),
     "Largest": Entry("engine.tallies:Largest", "found score replicate values"),
     "Identity": Entry("files.identity:Identity", "settings functions function_index"),
-    "Fingerprint": Entry("core.fingerprints:Fingerprint", "name digest constants tracer outputs"),
+    "Fingerprint": Entry("core.fingerprints:Fingerprint", "name digest constants tracer outputs exact_digest"),
 }
+
+UNWRITTEN_IN_SUBCLASSES = dict(LinearRegression="l1", LogisticRegression="l1", PoissonRegression="l1", Bagging="scheme")
+"""The settings of a user's subclass leave this field out while it has its default, as version 1 has no such field."""
 
 
 def saved_name(code: Any) -> str | None:

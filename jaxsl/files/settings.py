@@ -15,7 +15,7 @@ import numpy as np
 from jaxsl.core.data import Schema
 from jaxsl.core.traces import as_numpy
 from jaxsl.core.users_code import is_builtin, library_name
-from jaxsl.files.names import NAMES, saved_name
+from jaxsl.files.names import NAMES, UNWRITTEN_IN_SUBCLASSES, saved_name
 
 OWN_CODE = "your own code"
 """Stands for a user's function or object. Its fingerprint is compared, not its name or its attributes."""
@@ -51,9 +51,9 @@ def _fields(thing: Any) -> dict[str, Any]:
         thing = Schema(thing.names, thing.levels)
     if name := saved_name(type(thing)):
         return NAMES[name].values(thing)
-    # A user's subclass inherits the fields that were added later, and older files lack those too.
+    unwritten = {UNWRITTEN_IN_SUBCLASSES.get(saved_name(cls) or "") for cls in type(thing).__mro__}
     values = {field: getattr(thing, field.name) for field in dataclasses.fields(thing)}
-    return {f.name: v for f, v in values.items() if not (f.metadata.get("added_later") and v is f.default)}
+    return {f.name: v for f, v in values.items() if not (f.name in unwritten and v is f.default)}
 
 
 def _line(thing: Any) -> str:

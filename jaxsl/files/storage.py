@@ -1,6 +1,6 @@
 """Reads and writes jaxsl's files: one `.npz` with a JSON header and no pickle.
 
-The entry `header` is UTF-8 JSON: `{"format": "jaxsl", "version": 2, "libraries": {...}, "content": node}`.
+The entry `header` is UTF-8 JSON: `{"format": "jaxsl", "version": 3, "libraries": {...}, "content": node}`.
 `encoding.py` describes the nodes, which name the other entries.
 """
 
@@ -92,11 +92,12 @@ def parse(file: IO[bytes], name: str) -> Any:
         raise foreign
     file.seek(0)
     try:
-        with np.load(file, allow_pickle=False) as arrays:
-            header = json.loads(arrays["header"].item()) if "header" in arrays else None
+        with np.load(file, allow_pickle=False) as entries:
+            header = json.loads(entries["header"].item()) if "header" in entries else None
             ours = isinstance(header, dict) and header.get("format") == "jaxsl"
             if header and ours and header["version"] <= FORMAT_VERSION:
-                return Codec(arrays, header["libraries"]).decode(migrate(header["content"], header["version"]))
+                arrays = dict(entries)
+                return Codec(arrays, header["libraries"]).decode(migrate(header["content"], arrays, header["version"]))
     except UnknownName as error:
         raise ValueError(f"{name} holds {error}, which jaxsl {__version__} does not know. Upgrade jaxsl.") from None
     except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, NotImplementedError) as error:

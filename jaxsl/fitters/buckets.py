@@ -49,7 +49,7 @@ def seconds_per_row(model: Any, n_inputs: int) -> float:
     elif not is_builtin(type(model)) or isinstance(model, EitherTask | KernelRidge):
         nanoseconds = 1000 * width
     else:
-        slow = model.is_classifier or as_basis(getattr(model, "basis", None)).is_random
+        slow = model.is_classifier or as_basis(getattr(model, "basis", None)).varies_by_fit
         nanoseconds = width**2 * (3 if slow else 0.3)
     return 1e-9 * (nanoseconds + 20 * (n_inputs + 1))
 

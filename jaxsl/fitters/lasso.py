@@ -68,7 +68,7 @@ class LassoPath(Fitter):
 
 def lasso_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
     model, basis = models[0], as_basis(models[0].basis)
-    if basis.is_random or np.ndim(model.l2) or len({signature(one.basis) for one in models}) > 1:
+    if basis.varies_by_fit or np.ndim(model.l2) or len({signature(one.basis) for one in models}) > 1:
         return []
     (l1, l1_of_cell), (l2, l2_of_cell) = (
         np.unique([float(getattr(one, name)) for one in models], return_inverse=True) for name in ("l1", "l2")

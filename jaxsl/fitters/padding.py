@@ -40,9 +40,8 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     known_solver = solver is None or type(solver) is GradientDescent
     if not (known_solver or (type(solver) is SGD and PaddedSGD.keeps_order(solver, padded_rows))):
         return False
-    own = getattr(model, "inner", model) if is_builtin(type(model)) else model
-    if not is_builtin(type(own)):  # the default of a user's model says nothing of its `init`, which sees the rows
-        declared = any("heeds_weights" in vars(cls) for cls in type(own).__mro__ if not is_builtin(cls))
+    if not is_builtin(type(model)):  # the default of a user's model says nothing of its `init`, which sees the rows
+        declared = any("heeds_weights" in vars(cls) for cls in type(model).__mro__ if not is_builtin(cls))
         return declared and model.heeds_weights
     # A user's basis, activation or kernel might mix the rows, as a batch normalisation does.
     return model.heeds_weights and not users_code(
@@ -50,15 +49,8 @@ def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     )
 
 
-def hashes_rows(model: Any) -> bool:
-    """`Tuned` deals its folds by a hash of each row, so another column, or another last bit, gives it other folds."""
-    if not isinstance(model, Composite):
-        return False
-    return (is_builtin(type(model)) and getattr(model, "keep_copies", False)) or any(map(hashes_rows, model.parts))
-
-
 def takes_padded_columns(model: Any) -> bool:
-    if not is_builtin(type(model)) or hashes_rows(model) or isinstance(model, Pipeline):
+    if not is_builtin(type(model)) or isinstance(model, Pipeline):
         return False
     if isinstance(model, Composite):
         return all(map(takes_padded_columns, model.parts))

@@ -3,7 +3,8 @@
 - Leading steps that are the same for every training set are applied once to the pool, or to each drawn set. Those are
   `OneHot`, `Columns`, and `Impute` where there is no gap. Every fitter of the model then applies.
 - `Standardize` before a linear model on its inputs is that model's own `standardize=True`.
-- Other steps are learnt on each training set. The fitters that take one set at a time, `one_fit.py`, still apply.
+- Other steps are learnt on each training set. The fitters that take one set at a time, `one_fit.py`, still apply,
+  and so do the normal equations of `ridge_primal.py`.
 
 None declines a set itself.
 """
@@ -12,6 +13,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -21,11 +23,13 @@ from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.fitters.base import Fits, Fitter, Survey
 from jaxsl.fitters.one_fit import OneFit
 from jaxsl.fitters.padding import padded, takes_padded_columns
-from jaxsl.fitters.training_sets import Resamples, TrainingSets
+from jaxsl.fitters.ridge_primal import Primal
+from jaxsl.fitters.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.models.bagging import Bagging
 from jaxsl.models.base import Model
 from jaxsl.models.kernel_ridge import KernelRidge
 from jaxsl.models.linear.base import LinearModel
+from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.padded_bases import padded_inputs
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.steps import PCA, Columns, Impute, OneHot, Standardize
@@ -74,6 +78,27 @@ class _BehindLearntSteps(Fitter):
         return sets.map(fit_one, self.x_test, self.fitter.may_pad)
 
 
+class _RidgeBehindLearntSteps(Fitter):
+    """Each set's columns are a little different, but one set of coordinates still keeps them well conditioned."""
+
+    steps: Pipeline
+    fitter: Primal
+    x_test: Float[Any, "points d"]
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.fitter.name
+
+    def __call__(self, sets: TrainingSets) -> Fits:
+        def prepare(key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> tuple[TrainingSet, Array]:
+            columns = functools.partial(self.steps.transform, self.steps.train_steps(key, *data)[0])
+            return data._replace(x=columns(data.x)), self.fitter.design(columns(x_test))
+
+        data, test_design = sets.map(prepare, self.x_test)
+        fits = self.fitter(DrawnSets(sets.keys, data))
+        return fits._replace(predictions=jnp.einsum("scq,spq->scp", fits.predictions, test_design))
+
+
 def shared_steps(pipeline: Any, pads: bool = True) -> Hashable:
     """Equal for pipelines whose steps can be shared: they are the same, but for a last `count` that can be padded."""
     steps = list(pipeline.steps)
@@ -106,16 +131,20 @@ def behind_learnt_steps(
 ) -> Iterator[Fitter]:
     steps, models = _only(members[0], members[0].steps), [member.model for member in members]
     takes_one_set = isinstance(models[0], EitherTask | KernelRidge | Bagging)
-    if not takes_one_set or survey.extra or users_code(steps.steps):
+    is_linear = type(models[0]) is LinearRegression
+    if not (takes_one_set or is_linear) or survey.extra or users_code(steps.steps):
         return
-    x = survey.x[:_SAMPLE_ROWS]
+    rows = slice(None if is_linear else _SAMPLE_ROWS)  # coordinates need every level, and a table may be sorted
+    x = survey.x[rows]
     for step in steps.steps:
         x = step.transform(step.learn(x, np.ones(len(x))), x)  # pyright: ignore[reportAttributeAccessIssue]
-    rows = slice(_SAMPLE_ROWS)
     inner = survey._replace(x=x, y=survey.y[rows], weights=survey.weights[rows], x_test=x[:1], pooled=False)
+    inner = inner._replace(splits=None) if is_linear else inner
     for fitter in fast_fitters([padded(model, inner) for model in models], inner):
         if isinstance(fitter, OneFit):
             yield _BehindLearntSteps(steps, fitter, survey.x_test)
+        elif isinstance(fitter, Primal):
+            yield _RidgeBehindLearntSteps(steps, fitter, survey.x_test)
 
 
 def _only(pipeline: Pipeline, steps: Iterable[Model]) -> Pipeline:

@@ -30,7 +30,7 @@ from jaxsl.solvers.ridge_batches import Solutions, solve_by_cholesky, solve_by_o
 from jaxsl.solvers.whitening import UNROLLED
 
 
-class _Primal(Fitter):
+class Primal(Fitter):
     design: SharedColumns
     test_columns: Float[Array, "points q"]
     y_centre: float
@@ -92,7 +92,7 @@ class _Primal(Fitter):
         return rows.mT @ rows
 
 
-class RidgeCholesky(_Primal):
+class RidgeCholesky(Primal):
     name = "ridge_cholesky"
 
     widths: Float[Array, "widths q"]
@@ -123,7 +123,7 @@ class RidgeGramSchmidt(RidgeCholesky):
         return solve_by_orthogonalising(columns, self.penalty, self.l2, self.widths, self.typical_size)
 
 
-class RidgePath(_Primal):
+class RidgePath(Primal):
     """Its design is in the user's coordinates, where the penalty is a plain sum of squares."""
 
     name = "ridge_path"

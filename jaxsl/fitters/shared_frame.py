@@ -24,7 +24,7 @@ from jaxsl.models.linear.bases import as_basis
 
 def shares_a_frame(model: LinearModel) -> bool:
     """Whether fixed coordinates can serve every training set."""
-    is_fixed = np.ndim(model.l2) == 0 and not model.is_lasso and not as_basis(model.basis).is_random
+    is_fixed = np.ndim(model.l2) == 0 and not model.is_lasso and not as_basis(model.basis).varies_by_fit
     return is_fixed and (model.has_free_intercept or not model.standardize)
 
 

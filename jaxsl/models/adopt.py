@@ -3,72 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import check_shape, error_of, training_arrays
-from jaxsl.core.trees import cast, own_method, replace
+from jaxsl.core.arrays import check_shape, error_of
+from jaxsl.core.trees import cast
+from jaxsl.models import traits
 from jaxsl.models.base import Model
 from jaxsl.models.estimator import adopt_estimators
 from jaxsl.solvers.status import Info, Status
-
-
-class _Adopted(Model):
-    """A module that has the methods of a model without deriving from `Model`."""
-
-    inner: Any
-
-    @property
-    def solver(self) -> Any:
-        return getattr(self.inner, "solver", None)
-
-    @property
-    def trains_by_solver(self) -> bool:
-        return not hasattr(self.inner, "train")
-
-    @property
-    def heeds_weights(self) -> bool:
-        return getattr(self.inner, "heeds_weights", self.trains_by_solver)
-
-    def with_solver(self, solver: Any) -> "_Adopted":
-        return _Adopted(replace(self.inner, solver=solver))
-
-    @property
-    def is_classifier(self) -> bool:
-        return hasattr(self.inner, "n_classes")
-
-    @property
-    def n_classes(self) -> int | None:
-        return self.inner.n_classes
-
-    def with_classes(self, n_classes: int | None) -> "_Adopted":
-        return _Adopted(replace(self.inner, n_classes=n_classes))
-
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[PyTree, Any]:
-        arrays = training_arrays(x, y, weights)
-        if hasattr(self.inner, "train"):
-            return self.inner.train(key, *arrays)
-        return super().train(key, *arrays)
-
-    def apply(self, params: PyTree, x: Array) -> Array:
-        return self.inner.apply(params, x)
-
-    def describe(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Any]:
-        return own(params, x, y, weights) if (own := own_method(self.inner, "describe")) else {}
-
-    def init(self, key: PRNGKeyArray, x: Array) -> PyTree:
-        return self.inner.init(key, x)
-
-    def loss(self, output: Array, y: Array) -> Array:
-        return self.inner.loss(output, y)
-
-    def penalty(self, params: PyTree) -> Array | float:
-        return self.inner.penalty(params) if hasattr(self.inner, "penalty") else 0.0
-
-    @property
-    def name(self) -> str:
-        return type(self.inner).__name__
 
 
 def as_model(model: Any) -> Model:
@@ -76,14 +19,11 @@ def as_model(model: Any) -> Model:
         return model
     if isinstance(model, type):
         raise ValueError(f"model must be an instance: write {model.__name__}(), with the brackets.")
-    trains = hasattr(model, "train") or (hasattr(model, "init") and hasattr(model, "loss"))
-    if isinstance(model, eqx.Module) and trains and hasattr(model, "apply"):
-        return _Adopted(model)
     if hasattr(model, "get_params"):
         return adopt_estimators(model)
     raise ValueError(
-        "model must be an equinox.Module with apply and train methods, or with apply, init and loss; "
-        f"got {type(model).__name__}."
+        f"model must be a jaxsl model or a scikit-learn estimator, got {type(model).__name__}. For a model of your "
+        "own, subclass jaxsl.Model."
     )
 
 
@@ -93,10 +33,13 @@ def classifies(models: Sequence[Model]) -> bool:
     return models[0].is_classifier
 
 
-def train(model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[PyTree, Info]:
-    """`model.train` in `dtype`, with whatever it reports turned into an `Info`."""
+def train(
+    model: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array, groups: Array | None = None
+) -> tuple[PyTree, Info]:
+    """`model.train` in `dtype`, with whatever it reports turned into an `Info`. Few models have a use for `groups`."""
+    further = {"groups": groups} if groups is not None and traits.takes_groups(model) else {}
     model, x, y, weights = _narrow(model, dtype, x, y, weights)
-    result = model.train(key, x, y, weights)
+    result = model.train(key, x, y, weights, **further)
     if type(result) is not tuple or len(result) != 2:
         raise ValueError(f"{model.name}.train must return a pair (params, info). info may be None.")
     params, info = result

@@ -38,7 +38,7 @@ class Bagging(Composite):
 
     model: Model = eqx.field(converter=adopt.as_model)
     members: int = eqx.field(default=50, converter=whole)
-    scheme: str | None = eqx.field(default="bootstrap", metadata=traits.ADDED_LATER)
+    scheme: str | None = "bootstrap"
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     def __check_init__(self) -> None:

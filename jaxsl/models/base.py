@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from jaxtyping import Array, Float, Num, PRNGKeyArray, PyTree
 
-from jaxsl.compat.released import ReleasedModel, unless_a_field
 from jaxsl.core.arrays import training_arrays
 from jaxsl.core.data import Schema
 from jaxsl.core.precision import FullPrecisionMethods
@@ -17,7 +16,7 @@ from jaxsl.solvers.descent import Objective
 from jaxsl.solvers.status import Info
 
 
-class Model(FullPrecisionMethods, ReleasedModel):
+class Model(FullPrecisionMethods):
     """Hyperparameters only, with two pure methods: `train` and `apply`.
 
     Write those two. Or write `init`, `apply`, `loss` and perhaps `penalty`, and `train` minimises
@@ -55,6 +54,15 @@ class Model(FullPrecisionMethods, ReleasedModel):
         """Named arrays that become attributes of a `Fit`, such as `coef`."""
         return {}
 
+    def n_coefficients(self, n_inputs: int) -> int | None:
+        """How many coefficients a fit has, if that is known. `simplest` prefers the cell with the fewest."""
+        return None
+
+    def complexity(self) -> float | None:
+        """Orders models that have as many coefficients, the simplest first. By default, minus the field `l2`."""
+        l2 = np.asarray(getattr(self, "l2", None))
+        return -float(l2.mean()) if l2.dtype.kind in "iuf" else None
+
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         """This model with the static facts of a data set filled in. Drivers call it once, before any tracing.
 
@@ -64,13 +72,11 @@ class Model(FullPrecisionMethods, ReleasedModel):
         model = traits.with_classes(self, n_classes) if self.is_classifier else self
         return replace(model, dtype=dtype) if self.narrows_inputs else model
 
-    @unless_a_field
     @property
     def heeds_weights(self) -> bool:
         """Whether rows of weight 0 have no effect. jaxsl can then pad training sets to one size."""
         return self.trains_by_solver
 
-    @unless_a_field
     @property
     def trains_by_solver(self) -> bool:
         """Whether `train` uses `solver` only by calling its `minimise`. One run then serves every step limit."""
@@ -80,7 +86,6 @@ class Model(FullPrecisionMethods, ReleasedModel):
     def is_classifier(self) -> bool:
         return hasattr(self, "n_classes")
 
-    @unless_a_field
     @property
     def name(self) -> str:
         """For tables and messages."""

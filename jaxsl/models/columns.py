@@ -1,4 +1,4 @@
-"""A model that sees only some of the input columns."""
+"""Models that see only some of the input columns."""
 
 from typing import Any, Self
 
@@ -12,6 +12,8 @@ from jaxsl.core.trees import replace
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite, holds
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.steps import OneHot
 from jaxsl.solvers.status import Info
 
@@ -41,14 +43,36 @@ class OnColumns(Composite):
         nameless = chosen if any(chosen.levels) else Schema(None, chosen.levels, chosen.declared)
         return super().bind(nameless, x[:, self.columns], n_classes, dtype)
 
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None) -> tuple[PyTree, Info]:
-        return adopt.train(self.model, self.dtype, key, jnp.asarray(x)[:, self.columns], y, weights)
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None, groups: Array | None = None
+    ) -> tuple[PyTree, Info]:
+        return adopt.train(self.model, self.dtype, key, jnp.asarray(x)[:, self.columns], y, weights, groups)
 
     def apply(self, params: PyTree, x: Array) -> Array:
         return adopt.apply(self.model, self.dtype, params, jnp.asarray(x)[:, self.columns])
 
 
+class GroupsInLastColumn(Composite):
+    """Hands a bound model the last column as its `groups`. So the groups follow their rows into any training set."""
+
+    model: Model
+    dtype: str = eqx.field(static=True)
+
+    @property
+    def parts(self) -> tuple[Model, ...]:
+        return (self.model,)
+
+    def with_parts(self, parts: tuple[Model, ...]) -> Self:
+        return replace(self, model=parts[0])
+
+    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None) -> tuple[PyTree, Info]:
+        return adopt.train(self.model, self.dtype, key, x[:, :-1], y, weights, x[:, -1].astype(np.int32))
+
+    def apply(self, params: PyTree, x: Array) -> Array:
+        return adopt.apply(self.model, self.dtype, params, x[:, :-1])
+
+
 def _names_columns(model: Model) -> bool:
     if isinstance(model, OneHot):
         return bool(model.columns)
-    return bool(getattr(model, "categorical", ())) or hasattr(model, "network")
+    return isinstance(model, BeliefNetwork) or (isinstance(model, NaiveBayes) and bool(model.categorical))

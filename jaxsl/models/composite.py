@@ -64,6 +64,9 @@ class Composite(Model):
     def takes_gaps(self) -> bool:
         return all(map(traits.takes_gaps, self.parts))
 
+    def takes_groups(self) -> bool:
+        return any(map(traits.takes_groups, self.parts))
+
     def ignores_dtype(self) -> bool:
         return all(map(traits.ignores_dtype, self.parts))
 

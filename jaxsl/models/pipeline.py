@@ -18,10 +18,13 @@ from jaxsl.core.users_code import users_code
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite, holds
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.steps import Columns, Impute, OneHot, Standardize, Step
 from jaxsl.solvers.status import Info
 
 _KEEP_POSITIONS = Impute, Standardize, Columns
+_PASS_MISSING_VALUES = OneHot, Standardize, Columns
 _FIRST_STEP_KEY = 2**32 - 2  # no `split` of the key reaches this, so the model can be given the key itself
 
 
@@ -56,7 +59,7 @@ class Pipeline(Composite):
         *steps, model = map(adopt.as_model, parts)
         if type(model) is Pipeline:
             steps, model = [*steps, *model.steps], model.model
-        self.steps, self.model, self.inputs, self.dtype = tuple(steps), model, None, None
+        self.steps, self.model, self.inputs, self.dtype = _imputing_before_coding(steps), model, None, None
 
     def __repr__(self) -> str:
         return f"Pipeline({', '.join(map(repr, (*self.steps, self.model)))})"
@@ -80,10 +83,13 @@ class Pipeline(Composite):
         ]
         return dict(zip(["model", *numbered], self.parts, strict=True))
 
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[PipelineParams, Info]:
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
+    ) -> tuple[PipelineParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         learnt, status = self.train_steps(key, x, y, weights)
-        params, info = adopt.train(self.model, self.dtype or x.dtype.name, key, self.transform(learnt, x), y, weights)
+        columns = self.transform(learnt, x)
+        params, info = adopt.train(self.model, self.dtype or x.dtype.name, key, columns, y, weights, groups)
         return PipelineParams(learnt, params), info._replace(status=jnp.maximum(status, info.status))
 
     def train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], Any]:
@@ -118,6 +124,8 @@ class Pipeline(Composite):
         steps = []
         for i, step in enumerate(self.steps):
             later = (*self.steps[i + 1 :], self.model)
+            if isinstance(step, OneHot):
+                _refuse_missing_levels(step, schema, x, later)
             if isinstance(step, Step):
                 kept = _taken_as_categories(later, schema, x) if isinstance(step, Impute | Standardize) else ()
                 step, schema = step.for_inputs(schema, x, kept)
@@ -134,7 +142,7 @@ class Pipeline(Composite):
 
     def takes_gaps(self) -> bool:
         for step in self.steps:
-            if isinstance(step, Impute) or not isinstance(step, OneHot | Standardize | Columns):
+            if not isinstance(step, _PASS_MISSING_VALUES):
                 return isinstance(step, Impute) or traits.takes_gaps(step)
         return traits.takes_gaps(self.model)
 
@@ -181,6 +189,25 @@ class Pipeline(Composite):
 
     def why_not_linear_in_y(self) -> str | None:
         return next(filter(None, map(traits.why_not_linear_in_y, self.parts)), None)
+
+
+def _imputing_before_coding(steps: list[Model]) -> tuple[Model, ...]:
+    """Move an `Impute` ahead of a `OneHot`. Behind it, it would fill a missing level's dummies with their means."""
+    passing = list(itertools.takewhile(lambda step: isinstance(step, _PASS_MISSING_VALUES), steps))
+    rest, coding = steps[len(passing) :], [i for i, step in enumerate(passing) if isinstance(step, OneHot)]
+    if not (coding and rest and isinstance(rest[0], Impute)):
+        return tuple(steps)
+    return *passing[: coding[0]], rest[0], *passing[coding[0] :], *rest[1:]
+
+
+def _refuse_missing_levels(step: OneHot, schema: Schema, x: np.ndarray, later: Sequence[Model]) -> None:
+    """For an `Impute` that could not be moved, as it is within a later part."""
+    missing = [j for j in step.categorical_columns(schema) if np.isnan(x[:, j]).any()]
+    if missing and any(holds(part, lambda one: isinstance(one, Impute)) for part in later):
+        raise ValueError(
+            f"X ({schema.label(missing[0])}) has missing levels, which Impute cannot fill once OneHot has coded them. "
+            "Put Impute() before OneHot()."
+        )
 
 
 def last_model(model: Any) -> Any:
@@ -246,6 +273,6 @@ def _looks_at_rows(part: Model) -> bool:
     """Whether binding it needs the values of its inputs. To compute them can take as long as a fit."""
 
     def has_levels(one: Model) -> bool:
-        return isinstance(one, OneHot | Impute) or bool(getattr(one, "categorical", ()) or hasattr(one, "network"))
+        return isinstance(one, OneHot | Impute | NaiveBayes | BeliefNetwork)
 
     return bool(users_code(part)) or holds(part, has_levels)

@@ -57,8 +57,8 @@ def _optional_columns(value: Any) -> tuple[Any, ...] | None:
 class OneHot(Step):
     """Replaces each categorical column, in its place, by a 0/1 column for each of its levels, in sorted order.
 
-    The levels are those of all the rows given to the call, so one that a training set lacks is a column of zeros. At
-    prediction a new level is an error, unless the frame's category type declared it. It then gets 0 in every column.
+    The levels are those of all the rows that may be trained on, so one that a fold or a resample lacks is a column of
+    zeros. Any other level is an error, at prediction or in a test set.
 
     Args:
         columns: Names or positions. By default, the columns of text, category or boolean type.
@@ -105,7 +105,7 @@ class OneHot(Step):
             declared = dict(schema.declared).get(j, ())
             labels = {value: text[int(value)] if text else _as_declared(value, declared) for value in seen}
             dummies[j] = tuple(sorted(seen, key=labels.__getitem__)[int(self.drop_first) :])
-            allowed.append((j, tuple(sorted(map(float, range(len(text)) if text else {*seen, *declared})))))
+            allowed.append((j, tuple(map(float, range(len(text)) if text else seen))))
             names = tuple(f"{schema.name(j)}={labels[value]}" for value in dummies[j])
             parts[j] = Schema(names, (None,) * len(names))
         if not any(part.width for part in parts):

@@ -4,7 +4,6 @@ To answer, a model defines a method of the same name, less the first argument. O
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,9 +16,6 @@ from jaxsl.core.trees import own_method, replace
 from jaxsl.core.users_code import is_builtin
 from jaxsl.solvers.descent import GradientDescent
 
-ADDED_LATER = {"added_later": True}
-"""The metadata of a field whose name older code may use for one of its own. A bare grid key prefers that one."""
-
 
 def _unless_the_model_says(default: Callable[..., Any]) -> Any:
     @functools.wraps(default)
@@ -29,23 +25,20 @@ def _unless_the_model_says(default: Callable[..., Any]) -> Any:
     return ask
 
 
-@_unless_the_model_says
 def n_coefficients(model: Any, n_inputs: int) -> int | None:
-    """How many rows the model can interpolate, if that is known."""
-    return None
+    """That of `Model`, even if the model has a hyperparameter of the same name."""
+    return own_method(model, "n_coefficients")(n_inputs)
+
+
+def complexity(model: Any) -> float | None:
+    """That of `Model`, even if the model has a hyperparameter of the same name."""
+    return own_method(model, "complexity")()
 
 
 @_unless_the_model_says
 def least_rows(model: Any) -> int:
     """`train` raises an error for a shorter training set. Such a set is not padded, which would hide its length."""
     return 1
-
-
-@_unless_the_model_says
-def complexity(model: Any) -> float | None:
-    """Orders models that have as many coefficients, the simplest first. By default, minus the field `l2`."""
-    l2 = np.asarray(getattr(model, "l2", None))
-    return -float(l2.mean()) if l2.dtype.kind in "iuf" else None
 
 
 @_unless_the_model_says
@@ -64,7 +57,10 @@ def levels_by_column(model: Any) -> dict[int, tuple[float, ...]]:
 def check_categories(model: Any, x: np.ndarray, name: str, schema: Schema) -> None:
     """Raise if `x` holds a category outside the model's levels. In the pure layer, that gives NaN."""
     for column, levels in levels_by_column(model).items():
-        if (unknown := ~np.isin(x[:, column], levels) & ~np.isnan(x[:, column])).any():
+        unknown = ~np.isin(x[:, column], levels) & ~np.isnan(x[:, column])
+        if seen := schema.levels[column]:  # further codes stand for text that only its type or a test set has
+            unknown |= x[:, column] >= len(seen)
+        if unknown.any():
             value, text = x[row := np.argmax(unknown), column].item(), schema.texts(column)
             shown = (text[int(value)], row, schema.levels[column]) if text else (value, row, levels)
             raise new_level(f"{name} ({schema.label(column)})", *shown)
@@ -73,6 +69,12 @@ def check_categories(model: Any, x: np.ndarray, name: str, schema: Schema) -> No
 @_unless_the_model_says
 def takes_gaps(model: Any) -> bool:
     """Whether its inputs may hold NaN."""
+    return False
+
+
+@_unless_the_model_says
+def takes_groups(model: Any) -> bool:
+    """Whether it divides its training rows into folds. Its `train` then takes each row's group as `groups`."""
     return False
 
 
@@ -109,9 +111,9 @@ def why_no_stderr(model: Any) -> str | None:
 @_unless_the_model_says
 def why_not_linear_in_y(model: Any) -> str | None:
     """`None` if its predictions are `H @ y`, for an `H` that depends only on the inputs, the weights and the key."""
-    if getattr(getattr(model, "inner", model), "linear_in_y", False):
+    if getattr(model, "linear_in_y", False):
         return None
-    if is_builtin(type(getattr(model, "inner", model))):
+    if is_builtin(type(model)):
         return "what it fits depends on y in other ways"
     return "it does not declare `linear_in_y = True`"
 
@@ -169,12 +171,6 @@ def with_solver(model: Any, solver: Any) -> Any:
 
 def solver(model: Any) -> Any:
     """What the default `train` minimises with: the field `solver`, or else L-BFGS."""
-    if isinstance(inspect.getattr_static(type(model), "descent", None), property):  # the released way to choose it
-        return model.descent
-    return field_solver(model)
-
-
-def field_solver(model: Any) -> Any:
     return getattr(model, "solver", None) or _default_solver()
 
 

@@ -28,7 +28,10 @@ class TestSet(NamedTuple):
     weights: Any = None
     """One per point, or `None` for equal weights."""
     out_of_bag: bool = False
-    """Whether the points are the rows being resampled, each scored only by the fits that left it out."""
+    """Whether the points are the rows being resampled, each scored only by the fits that left it out.
+
+    `sample` must then return these very rows, in this order, with weight 0 for those that it leaves out.
+    """
 
 
 class Source(FullPrecisionMethods):

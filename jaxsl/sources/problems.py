@@ -10,7 +10,6 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.core.checks import check_covariance, check_real, check_whole, is_traced, real, traced_unless_0, whole
 from jaxsl.core.memory import check_room
-from jaxsl.models.traits import ADDED_LATER
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.simulated import RelativeNoise, Simulated, SimulatedClasses, no_errors
@@ -28,7 +27,7 @@ class _UniformInputs(eqx.Module):
 class _GaussianInputs(eqx.Module):
     n_features: int = eqx.field(converter=whole)
     covariance: Any = eqx.field(default=None, converter=real)
-    correlation: float = eqx.field(default=0, converter=traced_unless_0, metadata=ADDED_LATER)
+    correlation: float = eqx.field(default=0, converter=traced_unless_0)
 
     def __check_init__(self) -> None:
         check_whole("n_features", self.n_features, low=1)

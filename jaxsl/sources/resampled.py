@@ -10,10 +10,11 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.checks import check_choice, check_whole, whole
+from jaxsl.core.columns import as_frame
 from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
 from jaxsl.core.draws import uniform_below
 from jaxsl.core.memory import check_room
-from jaxsl.core.row_order import check_split_order, warn_if_reordered
+from jaxsl.core.row_order import check_same_rows, check_split_order
 from jaxsl.core.trees import replace
 from jaxsl.sources.base import Source, TestSet
 
@@ -67,9 +68,10 @@ class Resampled(Source):
     ) -> None:
         if (X_test is None) != (y_test is None):
             raise ValueError("X_test and y_test go together: give both, or neither to score out of bag.")
+        X, X_test = as_frame(X), as_frame(X_test)
         check_split_order(X, y, X_test, y_test)
-        warn_if_reordered(X=X, y=y, weights=weights)
-        warn_if_reordered(X_test=X_test, y_test=y_test)
+        check_same_rows(X=X, y=y, weights=weights)
+        check_same_rows(X_test=X_test, y_test=y_test)
         self._x, self._schema = read_features(X, gaps=True)
         self._weights = read_weights(weights, len(self._x))
         self._x_test = None

@@ -1,6 +1,7 @@
 """One seeded division of the rows into a training set and a test set."""
 
 import math
+from collections.abc import Mapping, Set, Sized
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxsl.core.checks import check_real, check_seed, check_whole
 from jaxsl.core.data import encode, read_classes, read_vector
 from jaxsl.core.precision import refuse_tracers
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 
 
 def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None, seed: int = 0) -> list[Any]:
@@ -29,7 +30,7 @@ def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None
     if len(set(lengths)) != 1 or not lengths[0] or (n := lengths[0][0]) < 2:
         found = [length[0] if length else None for length in lengths]
         raise ValueError(f"Give lists, arrays or frames that are equally long, with 2 rows or more; got {found} rows.")
-    warn_if_reordered(**{f"argument {i + 1}": array for i, array in enumerate(arrays)}, stratify=stratify)
+    check_same_rows(**{f"argument {i + 1}": array for i, array in enumerate(arrays)}, stratify=stratify)
     if not isinstance(test_size, Integral):
         check_real("test_size, as a share,", test_size, low=0, high=1, strict=True)
         test_size = math.ceil(round(test_size * n, 9))
@@ -45,10 +46,12 @@ def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None
 
 
 def _length(array: Any) -> tuple[int, ...]:
-    return (len(array),) if isinstance(array, list | tuple | range) else ()
+    return (len(array),) if isinstance(array, Sized) and not isinstance(array, str | Mapping | Set) else ()
 
 
 def _take(array: Any, rows: np.ndarray) -> Any:
+    if type(array).__module__.startswith("pyarrow"):
+        return array.take(rows)
     if hasattr(array, "shape"):
         return getattr(array, "iloc", array)[rows]
     return [array[row] for row in rows]

@@ -38,7 +38,7 @@ def load(path: storage.FilePath, model: Any = None) -> Any:
 
     Args:
         model: A file cannot hold your own functions or classes. To predict with a fit that uses some, give the
-            model again.
+            model again. Any other model is refused.
     """
     content = storage.read(path)
     if isinstance(content, Record):
@@ -77,8 +77,10 @@ def _with_model(fit: Fit, model: Any) -> Fit:
         raise ValueError("model is not the one that was fitted: its parameters have another structure.")
     given = dataclasses.replace(fit, model=model, params=jax.tree.unflatten(structure, leaves))._identified()
     if found := fit.identity.differences(given.identity):
-        message = f"model is not as it was when the fit was saved: {'; '.join(found[:4])}."
-        warnings.warn(f"{message} Predictions use the model given here.", stacklevel=3)
-    elif caveat := fit.identity.caveat(given.identity):
+        raise ValueError(
+            f"model is not the one that was fitted (the saved value against this one's): {'; '.join(found[:4])}. The "
+            "saved parameters belong to that model alone. Give it as it was, or fit the new one."
+        )
+    if caveat := fit.identity.caveat(given.identity):
         warnings.warn(caveat, stacklevel=3)
     return given

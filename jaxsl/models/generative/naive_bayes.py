@@ -24,14 +24,15 @@ def _levels(value: Any) -> Any:
 
 
 class NaiveBayes(GaussianClassifier):
-    """Columns that are independent within each class: Gaussian, or categorical where listed.
+    """Columns that are independent within each class: Gaussian, or categorical.
 
     A constant column is ignored. One that is constant within a class gets 1e-9 of its overall variance there.
 
     Args:
         priors: One per class, in sorted order. By default, the classes' shares of the weight.
         ddof: The divisor of a variance is `n_k - ddof`.
-        categorical: Positions or names of columns that hold categories, as text or numbers.
+        categorical: Positions or names of columns whose numbers stand for categories. Columns of text, category or
+            boolean type are categorical in any case.
         smoothing: Added to the count of every category in every class.
         levels: For the pure layer under `jit`, the numbers that each categorical column can hold.
     """
@@ -53,11 +54,12 @@ class NaiveBayes(GaussianClassifier):
         columns = tuple(schema.position(column, "categorical") for column in self.categorical)
         if len(set(columns)) < len(columns):
             raise ValueError(f"categorical lists a column twice: {list(self.categorical)}.")
-        return columns
+        return columns + tuple(column for column in schema.categorical() if column not in columns)
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         columns = self.categorical_columns(schema)
-        levels = self.levels or [levels_of(schema, x, column) for column in columns]
+        given = self.levels or ()
+        levels = [*given, *(levels_of(schema, x, column) for column in columns[len(given) :])]
         model = replace(super().bind(schema, x, n_classes, dtype), categorical=columns, levels=levels)
         check_categories(model, x, "X", schema)
         return model

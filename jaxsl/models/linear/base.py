@@ -17,7 +17,6 @@ from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.models.linear.own_objective import check_objective
-from jaxsl.models.traits import ADDED_LATER
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 from jaxsl.solvers.status import Info
@@ -49,7 +48,7 @@ class LinearModel(Model):
     penalize_intercept: bool = False
     standardize: bool = False
     solver: Any = None
-    l1: float = eqx.field(default=0, converter=traced_unless_0, kw_only=True, metadata=ADDED_LATER)
+    l1: float = eqx.field(default=0, converter=traced_unless_0, kw_only=True)
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
@@ -72,12 +71,10 @@ class LinearModel(Model):
 
     @property
     def is_lasso(self) -> bool:
-        """A subclass that declares an `l1` of its own also gives it its meaning."""
-        is_ours = ADDED_LATER.keys() <= type(self).__dataclass_fields__["l1"].metadata.keys()
-        return is_ours and not (type(self.l1) is int and self.l1 == 0)
+        return not (type(self.l1) is int and self.l1 == 0)
 
     def complexity(self) -> float:
-        return -float(np.mean(self.l2) + self.l1 * self.is_lasso)
+        return -float(np.mean(self.l2) + self.l1)
 
     def check_width(self, n_inputs: int) -> None:
         if (p := as_basis(self.basis).n_columns(n_inputs)) > MAX_COLUMNS:
@@ -201,8 +198,6 @@ class LinearModel(Model):
         """A bound on the rounding error in each of `p` centred columns. The rank test treats less than this as 0."""
         return jnp.zeros(p, dtype) if frame.centre is None else 2 * jnp.finfo(dtype).eps * jnp.abs(frame.centre)
 
-    blur = centring_error  # its released name
-
     def penalty(self, params: LinearParams) -> Array:
         coef, constant = self.coefficients(params)
         if params.frame.spread is not None:
@@ -219,14 +214,14 @@ class LinearModel(Model):
     def frame(self, key: PRNGKeyArray, x: Array, weights: Array) -> Frame:
         """A frame in which the columns are well conditioned. It never changes the model."""
         basis = as_basis(self.basis)
-        state = basis.condition(basis.draw(key, x), x, weights, shift=self.intercept)
+        state = basis.condition(basis.state_for(key, x, weights), x, weights, shift=self.intercept)
         frame = Frame(state, weighted_mean(basis.columns(state, x), weights) if self.intercept else None)
         return frame._replace(spread=self.spread(key, state, x, weights)) if self.standardize else frame
 
     def spread(self, key: PRNGKeyArray, state: PyTree, x: Array, weights: Array) -> Float[Array, " p"]:
         """The weighted standard deviation of each of the user's columns, or 1 for a constant one."""
         basis = as_basis(self.basis)
-        own = basis.columns(basis.draw(key, x), x)
+        own = basis.columns(basis.state_for(key, x, weights), x)
         if (conversion := basis.conversion(state)) is None:
             return _spread(own, weights)
         # The conditioned columns give more digits, but converting them back leaves rounding in a constant column.
@@ -252,7 +247,7 @@ class LinearModel(Model):
     def descend(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[LinearParams, Info]:
         """Train with an iterative solver, which steps in the model's own coordinates."""
         basis, (basis_key, solver_key) = as_basis(self.basis), jax.random.split(key)
-        frame = Frame(basis.draw(basis_key, x))
+        frame = Frame(basis.state_for(basis_key, x, weights))
         columns = self.columns(frame, x)
         if self.standardize:
             centre = weighted_mean(columns, weights) if self.has_free_intercept else None

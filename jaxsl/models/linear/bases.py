@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from jaxsl.compat.released import ReleasedBasis
 from jaxsl.core.arrays import check_shape, input_matrix, weighted_mean
 from jaxsl.core.checks import check_real, check_whole, real, whole
 from jaxsl.core.compiled import shape_of
@@ -23,11 +22,11 @@ MAX_COLUMNS = 20_000
 """Solvers hold square matrices of this side, 3 GiB each in float64."""
 
 
-class Basis(FullPrecisionMethods, ReleasedBasis):
+class Basis(FullPrecisionMethods):
     """Columns that may depend on a `state`, which is fixed when training starts and kept with the parameters."""
 
     @property
-    def is_random(self) -> bool:
+    def varies_by_fit(self) -> bool:
         """True if each fit has columns of its own."""
         return False
 
@@ -39,6 +38,10 @@ class Basis(FullPrecisionMethods, ReleasedBasis):
     def draw(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> PyTree:
         """The state that gives the user's own columns."""
         return None
+
+    def state_for(self, key: PRNGKeyArray, x: Float[Array, "n d"], weights: Float[Array, " n"]) -> PyTree:
+        """`draw` for a training set, blind to its rows of weight 0."""
+        return self.draw(key, jnp.where(weights[:, None] > 0, x, x[jnp.argmax(weights)][None]))
 
     def condition(self, state: PyTree, x: Float[Array, "n d"], weights: Float[Array, " n"], shift: bool) -> PyTree:
         """A state whose columns span the same functions, better scaled. With `shift`, up to a constant."""
@@ -157,28 +160,47 @@ class GaussianBumps(Basis):
     """`exp(-(x - c)^2 / (2 width^2))` for each centre `c` in `linspace(low, high, count)`.
 
     With several inputs, each gets its own `count` bumps, so the model is additive.
+
+    Args:
+        low, high: The first and the last centre. `None` is the least, or the greatest, input of each training set.
     """
 
     count: int = eqx.field(converter=whole)
     width: float = eqx.field(converter=real)
-    low: float = eqx.field(default=0.0, converter=real)
-    high: float = eqx.field(default=1.0, converter=real)
+    low: float | None = eqx.field(default=0.0, converter=real)
+    high: float | None = eqx.field(default=1.0, converter=real)
 
     def __check_init__(self) -> None:
         check_whole("count", self.count, low=1, high=MAX_COLUMNS)
         check_real("width", self.width, low=0, strict=True)
-        check_real("low", self.low)
-        check_real("high", self.high)
+        for name, end in ("low", self.low), ("high", self.high):
+            if end is not None:
+                check_real(name, end)
+
+    @property
+    def varies_by_fit(self) -> bool:
+        return self.low is None or self.high is None
 
     def n_columns(self, n_inputs: int) -> int:
         return n_inputs * self.count
 
     def column_names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        if self.low is None or self.high is None:
+            return tuple(f"{name} bump {k + 1}" for name in inputs for k in range(self.count))
         centres = np.linspace(self.low, self.high, self.count)
         return tuple(f"{name} near {centre:.4g}" for name in inputs for centre in centres)
 
-    def columns(self, state: None, x: Array) -> Array:
-        centres = jnp.linspace(self.low, self.high, self.count, dtype=x.dtype)
+    def draw(self, key: PRNGKeyArray, x: Array) -> tuple[Array, Array] | None:
+        if not self.varies_by_fit:
+            return None
+        low, high = x.min() if self.low is None else self.low, x.max() if self.high is None else self.high
+        return jnp.asarray(low, x.dtype), jnp.asarray(high, x.dtype)
+
+    def columns(self, state: tuple[Array, Array] | None, x: Array) -> Array:
+        low, high = state or (self.low, self.high)
+        if low is None or high is None:
+            raise ValueError("These bumps take their range from a training set. Fit a model, or give low and high.")
+        centres = jnp.linspace(low, high, self.count, dtype=x.dtype)
         distance = (x[:, :, None] - centres[None, None]) / jnp.asarray(self.width, x.dtype)
         return jnp.exp(-0.5 * distance**2).reshape(len(x), -1)
 

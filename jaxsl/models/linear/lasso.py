@@ -35,7 +35,7 @@ class Design(NamedTuple):
 
 def design_of(model: LinearModel, key: PRNGKeyArray, x: Array, weights: Array) -> Design:
     basis, present = as_basis(model.basis), weights[:, None] > 0
-    frame = Frame(basis.draw(key, x))
+    frame = Frame(basis.state_for(key, x, weights))
     columns = jnp.where(present, model.columns(frame, x), 0)
     if model.standardize:
         frame = frame._replace(spread=model.spread(key, frame.state, x, weights))

@@ -25,8 +25,8 @@ class PaddedBasis(Basis):
         return self.absent
 
     @property
-    def is_random(self) -> bool:
-        return self.widest.is_random
+    def varies_by_fit(self) -> bool:
+        return self.widest.varies_by_fit
 
     def n_columns(self, n_inputs: int) -> int:
         return len(self.absent)
@@ -62,6 +62,22 @@ class _PaddedRandomFeatures(PaddedBasis):
         return super().columns(state, x) * jnp.sqrt(len(self.absent) / (~self.absent).sum()).astype(x.dtype)
 
 
+class _PaddedBumps(PaddedBasis):
+    """For bumps whose range comes from each training set."""
+
+    count: Int[Any, ""]
+    n_inputs: Int[Any, ""]
+
+    def draw(self, key: PRNGKeyArray, x: Array) -> tuple[Array, Array]:
+        low, high = self.widest.draw(key, jnp.where(jnp.arange(x.shape[1])[None] < self.n_inputs, x, x[:, :1]))
+        return low, _last_centre(low, high, jnp.maximum(self.count, 2), len(self.absent) // x.shape[1])
+
+
+def _last_centre(low: Any, high: Any, count: Any, size: int) -> Any:
+    """Of `size` bumps. The first `count` span `low..high`, and the others go on at the same spacing."""
+    return high + (high - low) / (count - 1) * (size - count)
+
+
 class _FirstInputs(Basis):
     count: int
 
@@ -82,9 +98,10 @@ def padded_basis(basis: Any, size: int, n_inputs: int, width: int) -> PaddedBasi
         absent = (exponents.sum(axis=0) > basis.degree) | exponents[absent_inputs].any(axis=0)
         return PaddedBasis(Polynomial(size), absent)
     absent = np.arange(size) >= basis.count
-    if isinstance(basis, GaussianBumps):  # the added bumps go on past `high`, at the same spacing
-        spacing = (basis.high - basis.low) / max(basis.count - 1, 1)
-        widest = replace(basis, count=size, high=basis.high + spacing * (size - max(basis.count, 2)))
-        return PaddedBasis(widest, (absent_inputs[:, None] | absent[None]).ravel())
+    if isinstance(basis, GaussianBumps):
+        widest, absent = replace(basis, count=size), (absent_inputs[:, None] | absent[None]).ravel()
+        if basis.varies_by_fit:
+            return _PaddedBumps(widest, absent, np.int32(basis.count), np.int32(n_inputs))
+        return PaddedBasis(replace(widest, high=_last_centre(basis.low, basis.high, max(basis.count, 2), size)), absent)
     widest = replace(basis, count=size, scale=basis.scale * (width / n_inputs) ** 0.5)
     return _PaddedRandomFeatures(widest, absent, np.int32(n_inputs))

@@ -33,7 +33,7 @@ class RandomFeatures(Basis):
         as_activation(self.activation)
 
     @property
-    def is_random(self) -> bool:
+    def varies_by_fit(self) -> bool:
         return True
 
     def n_columns(self, n_inputs: int) -> int:

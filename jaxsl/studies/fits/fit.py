@@ -14,9 +14,9 @@ from jaxsl.core.checks import check_seed
 from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.copies import Copies
 from jaxsl.core.cores import over_rows
-from jaxsl.core.data import Schema, read_features, read_target, read_weights
+from jaxsl.core.data import Schema, hide_absent_rows, read_features, read_groups, read_target, read_weights
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.core.trees import runs_on_host
 from jaxsl.core.users_code import is_builtin
 from jaxsl.engine.job import root_key
@@ -31,6 +31,7 @@ from jaxsl.solvers.status import Status
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
 from jaxsl.studies.shared.losses import loss_for
+from jaxsl.studies.shared.row_by_row import check_fitted_model
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
 
@@ -50,13 +51,16 @@ class FitWarning(UserWarning):
     """A fit that is usable, with a caveat."""
 
 
-def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype: str = "float64") -> Fit:
+def fit(
+    model: Any, X: Any, y: Any, weights: Any = None, *, groups: Any = None, seed: int = 0, dtype: str = "float64"
+) -> Fit:
     """Train a model, or a scikit-learn estimator, on lists, arrays or frames, matched by position.
 
     Raises `FitError` if the fit diverged or is singular, and warns of any other status but `converged`.
 
     Args:
-        weights: One frequency per row: a weight of 2 counts as the row twice.
+        weights: One frequency per row: a weight of 2 counts as the row twice, and a row of weight 0 leaves no trace.
+        groups: For a `Tuned` model, one label per row. Its folds hold out the rows of a group together.
         seed: Seeds the starting values and the order of SGD.
         dtype: `"float32"` computes in single precision, after centring in double.
 
@@ -67,21 +71,34 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     """
     refuse_tracers(model, seed)
     model, dtype, seed = Copies().of(adopt.as_model(model)), check_dtype(dtype), check_seed(seed)
-    warn_if_reordered(X=X, y=y, weights=weights)
+    check_same_rows(X=X, y=y, weights=weights, groups=groups)
     x, schema = read_features(X, gaps=traits.takes_gaps(model))
     y, labels = read_target(y, len(x), model.is_classifier)
-    data = TrainingSet(x, y, read_weights(weights, len(x)))
+    data, schema = hide_absent_rows(TrainingSet(x, y, read_weights(weights, len(x))), schema)
+    if groups is not None:
+        if not traits.takes_groups(model):
+            raise ValueError(f"groups has no effect on {model.name}. It is for the folds of Tuned. Leave it out.")
+        groups = read_groups(groups, len(x))
+        check_enough_groups(len(np.unique(groups[data.weights > 0])))
     traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
     with full_precision(), explain_tracing():
 
-        def train(data: TrainingSet, dtype: str) -> Fit:
-            bound = model.bind(schema, x, None if labels is None else len(labels), dtype)
-            return fit_checked(with_labels(bound, labels), root_key(seed), data, schema, labels, dtype)
+        def train(rows: TrainingSet, dtype: str, groups: np.ndarray | None = None) -> Fit:
+            bound = with_labels(model.bind(schema, data.x, None if labels is None else len(labels), dtype), labels)
+            return fit_checked(bound, root_key(seed), rows, schema, labels, dtype, groups=groups)
 
-        result = train(data, dtype)
+        result = train(data, dtype, groups)
         if needs_trial(dtype, [model]) and not runs_on_host(model):
             _try_both_precisions(train, data)
         return announce(result)
+
+
+def check_enough_groups(count: int) -> None:
+    if count < 2:
+        raise ValueError(
+            "Tuned holds out whole groups, so each training set needs at least 2 of them, and one has only 1. "
+            "Give more groups, or a model with fixed settings."
+        )
 
 
 def _try_both_precisions(train: Callable[[TrainingSet, str], Fit], data: TrainingSet) -> None:
@@ -114,11 +131,16 @@ def fit_checked(
     labels: tuple[Any, ...] | None,
     dtype: str,
     equivalent_rows: tuple[Any, ...] | None = None,
+    groups: np.ndarray | None = None,
 ) -> Fit:
     """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
     traits.check_labels(model, labels)
+    if not model.heeds_weights and not (present := np.asarray(data.weights) > 0).all():
+        data, groups = take((data, groups), present)
     rows, (describe, *others) = equivalent_rows or data, traits.describers(model)
-    params, info, error, described = jax.device_get(call_for(model)(_train, model, describe, dtype, key, *rows))
+    trained = call_for(model)(_train, model, describe, dtype, key, *rows, groups)
+    params, info, error, described = jax.device_get(trained)
+    check_fitted_model(model, dtype, params, data.x)
     described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
@@ -161,9 +183,8 @@ def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
     if traits.default_loss(model) or traits.default_loss(chosen) or runs_on_host(chosen):
         return Fit
     chosen = last_model(chosen)
-    own = getattr(chosen, "inner", chosen)
-    has_own_loss = not is_builtin(type(own)) and getattr(type(own), "loss", Model.loss) is not Model.loss
-    is_gaussian = not has_own_loss or not callable(own.loss) or call_compiled(_is_squared_error, chosen, np.shape(y))
+    has_own_loss = not is_builtin(type(chosen)) and type(chosen).loss is not Model.loss
+    is_gaussian = not has_own_loss or not callable(chosen.loss) or call_compiled(_is_squared_error, chosen, np.shape(y))
     return RegressionFit if is_gaussian else Fit
 
 
@@ -176,9 +197,9 @@ def _is_squared_error(model: Model, shape: tuple[int, ...]) -> Array:
 
 
 def _train(
-    model: Model, describe: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array
+    model: Model, describe: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array, groups: Array | None
 ) -> tuple[Any, ...]:
-    params, info = adopt.train(model, dtype, key, x, y, weights)
+    params, info = adopt.train(model, dtype, key, x, y, weights, groups)
     output = adopt.apply(model, dtype, params, x)
     broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.data import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.models.probabilities import check_probabilities
 
 __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", "mean_squared_error", "rmse"]
@@ -39,7 +39,7 @@ def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) ->
         proba: `(n, K)` probabilities, or for two classes `(n,)` for the second.
         classes: The labels of the columns, such as `fit.classes`. By default the sorted labels of `y`.
     """
-    warn_if_reordered(y=y, proba=proba, weights=weights)
+    check_same_rows(y=y, proba=proba, weights=weights)
     proba, schema = read_features(proba, "proba")
     y = _nonempty(read_vector(y, "y", len(proba)))
     proba = np.column_stack([1 - proba, proba]) if proba.shape[1] == 1 else proba
@@ -74,13 +74,13 @@ def _nonempty(y: np.ndarray) -> np.ndarray:
 
 
 def _residuals(y: Any, predicted: Any, weights: Any) -> np.ndarray:
-    warn_if_reordered(y=y, predicted=predicted, weights=weights)
+    check_same_rows(y=y, predicted=predicted, weights=weights)
     y = _nonempty(read_numbers(y, "y"))
     return y - read_numbers(predicted, "predicted", len(y))
 
 
 def _labels(y: Any, predicted: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
-    warn_if_reordered(y=y, predicted=predicted, weights=weights)
+    check_same_rows(y=y, predicted=predicted, weights=weights)
     y = _nonempty(read_vector(y, "y"))
     predicted = read_vector(predicted, "predicted", len(y))
     if (y.dtype == object) != (predicted.dtype == object):

@@ -7,7 +7,7 @@ import scipy
 
 from jaxsl.core.checks import check_choice, check_real
 from jaxsl.core.data import read_features, read_numbers
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.studies.fits.result import Fit
 
 __all__ = ["flag", "flag_residuals", "scores"]
@@ -52,7 +52,7 @@ def flag_residuals(fit: Fit, X: Any, y: Any, k: float = 3.0, *, method: str = "m
     """`flag` for each row's residual under a regression fit. A residual that is only rounding is never flagged."""
     if not isinstance(fit, Fit) or fit.model.is_classifier:
         raise ValueError("fit must be what jaxsl.fit returns for a regressor. A classifier has no residuals.")
-    warn_if_reordered(X=X, y=y)
+    check_same_rows(X=X, y=y)
     predictions = fit.predict(X)
     y = read_numbers(y, "y", len(predictions))
     rounding = 64 * max(np.finfo(fit.dtype).eps * np.ptp(predictions), np.finfo(float).eps * np.abs(predictions).max())

@@ -8,7 +8,7 @@ from jaxsl.core.checks import check_real
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import encode, read_features, read_vector
 from jaxsl.core.precision import full_precision
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.decision.rule import conditional_risk
 from jaxsl.models import traits
 from jaxsl.report.canvas import Target
@@ -23,7 +23,7 @@ def regions(fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limi
         raise ValueError("X and y go together: give both, or neither.")
     cases = None
     if X is not None:
-        warn_if_reordered(X=X, y=y)
+        check_same_rows(X=X, y=y)
         x = read_features(X, like=fit.schema)[0]
         cases = x, encode(read_vector(y, "y", len(x)), fit.labels, "y")
     axes = _axes(fit, 2, limits, None if cases is None else cases[0])

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.core.columns import as_frame
 from jaxsl.core.compiled import call_for
 from jaxsl.core.data import Schema, read_features
 from jaxsl.core.fingerprints import Fingerprint
@@ -17,7 +18,7 @@ from jaxsl.core.users_code import users_code
 from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
 from jaxsl.files import storage
-from jaxsl.files.encoding import survives_saving
+from jaxsl.files.encoding import survives_saving, without_users_code
 from jaxsl.files.identity import Identity
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
@@ -115,7 +116,7 @@ class Fit(Tabular):
                 f"A file cannot hold the column name {lost[0]!r}. Name the columns with text, numbers or dates, as in "
                 "X.rename(columns=str), and fit again."
             )
-        storage.write(path, self)
+        storage.write(path, replace(self, model=without_users_code(self.model)))
 
     def _identified(self) -> Self:
         """This fit, with the `identity` that its model has now."""
@@ -145,7 +146,7 @@ class Fit(Tabular):
 
     def _by_estimator(self, X: Any, wanted: Wanted) -> np.ndarray:
         """It gets the user's own frame, and decides for itself what to make of a gap or a new level."""
-        x, schema = read_features(X, like=self.schema, gaps=True, new_levels=True)
+        x, schema = read_features(X := as_frame(X), like=self.schema, gaps=True, new_levels=True)
         rows = X[list(schema.names)] if schema.names and hasattr(X, "columns") else schema.decoded(x)
         model, params = self._chosen()
         return Estimator.outputs(model, params, rows, wanted)  # pyright: ignore[reportArgumentType]

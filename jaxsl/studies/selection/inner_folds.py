@@ -18,24 +18,48 @@ from jaxsl.studies.selection.scores import has_both_classes
 from jaxsl.studies.shared.losses import Score
 
 
-def draw_folds(key: PRNGKeyArray, data: TrainingSet, count: int, stratify: bool, keep_copies: bool) -> Int[Array, " n"]:
-    """Deal the rows of positive weight out in a random order. With `keep_copies`, equal rows go as one."""
+def draw_folds(
+    key: PRNGKeyArray, data: TrainingSet, count: int, stratify: bool, keep_copies: bool, groups: Array | None = None
+) -> Int[Array, " n"]:
+    """Each row's fold. Units, which are groups, or sets of equal rows, or single rows, go to the folds in turn.
+
+    Their random order depends on the key and on the order in which they first appear, and not on the rows' values.
+    Another compiled program may round those otherwise, and must still draw the same folds.
+    """
     n = len(data.y)
     if count > n:
         raise ValueError(f"folds is {count}, but there are only {n} rows. Use fewer folds.")
     x, y, weights = jax.lax.stop_gradient(data)
-    # Sorting by a keyed hash shuffles the rows, and brings copies together.
-    content = jnp.column_stack([x, y.astype(x.dtype)]) if keep_copies else jnp.arange(n, dtype=jnp.int32)
-    hashes, dead = _hash(key, content), weights <= 0
-    order = jnp.lexsort([hashes, *[y] * stratify, dead])
-    is_new = (hashes[order] != jnp.roll(hashes[order], 1)).at[0].set(False)
-    return jnp.zeros(n, jnp.int32).at[order].set(jnp.cumsum(is_new, dtype=jnp.int32) % count)
+    rows, absent = jnp.arange(n, dtype=jnp.int32), weights <= 0
+    if groups is not None:
+        first = _first_equal_row(jnp.asarray(groups, jnp.uint32)[:, None], absent)
+    elif keep_copies:
+        first = _first_equal_row(_bits(jnp.column_stack([x, y.astype(x.dtype)])), absent)
+    else:
+        first = rows
+    starts_unit = (first == rows) & ~absent
+    unit = jnp.cumsum(starts_unit, dtype=jnp.uint32)  # rows of weight 0, such as padding, change no unit's number
+    priority = _hash(unit[:, None] ^ jax.random.bits(key, (1, 2), jnp.uint32))
+    order = jnp.lexsort([priority, *[y] * stratify, ~starts_unit])
+    return jnp.zeros(n, jnp.int32).at[order].set(rows % count)[first]
 
 
-def _hash(key: PRNGKeyArray, rows: Array) -> UInt32[Array, " n"]:
-    rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32)) if rows.ndim > 1 else rows
-    words = jax.lax.bitcast_convert_type(jnp.where(rows == 0, 0, rows), jnp.uint32).reshape(len(rows), -1)  # -0 is 0
-    words = words ^ jax.random.bits(key, (1, words.shape[1]), jnp.uint32)
+def _first_equal_row(words: UInt32[Array, "n w"], absent: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """For each present row, the first one with the same words. Sorting by a hash brings them together."""
+    salt = np.arange(1, words.shape[1] + 1, dtype=np.uint32) * np.uint32(0x9E3779B9)  # makes the words' order count
+    order = jnp.lexsort([_hash(words ^ salt[None]), absent]).astype(jnp.int32)
+    is_new = (words[order] != words[jnp.roll(order, 1)]).any(axis=1)
+    start_of_run = jax.lax.cummax(jnp.where(is_new, jnp.arange(len(order), dtype=jnp.int32), 0))
+    return jnp.zeros_like(order).at[order].set(order[start_of_run])
+
+
+def _bits(rows: Float[Array, "n d"]) -> UInt32[Array, "n w"]:
+    """So that a missing value equals a missing value."""
+    rows = rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
+    return jax.lax.bitcast_convert_type(jnp.where(rows == 0, 0, rows), jnp.uint32).reshape(len(rows), -1)  # -0 is 0
+
+
+def _hash(words: UInt32[Array, "n w"]) -> UInt32[Array, " n"]:
     for factor in 0x85EBCA6B, 0xC2B2AE35, 0x85EBCA6B:
         words = (words ^ (words >> 16)) * jnp.uint32(factor)
     return (words ^ (words >> 16)).sum(axis=1, dtype=jnp.uint32)
@@ -49,6 +73,7 @@ def fit_folds(
     data: TrainingSet,
     trains: Bool[Array, "folds n"],
     held: Bool[Array, "folds n"],
+    groups: Array | None = None,
 ) -> tuple[Float[Array, ""], PyTree, Info]:
     """The error as `cross_validate` defines it, NaN if a fit failed; and every fold's parameters and `Info`."""
     if model.is_classifier:
@@ -64,7 +89,8 @@ def fit_folds(
 
     def fit(trains: Array, held: Array) -> tuple[Array, Any, Info]:
         rows, real = training_rows(trains, len(x))
-        params, info = adopt.train(model, dtype, key, x[rows], y[rows], weights[rows] * real)
+        own_groups = None if groups is None else jnp.asarray(groups)[rows]
+        params, info = adopt.train(model, dtype, key, x[rows], y[rows], weights[rows] * real, own_groups)
         scored, real = training_rows(held | ~held.any() & trains, len(x))
         output = adopt.apply(model, dtype, params, x[scored])
         broken = adopt.overflowed(output, loss.classifies).any() | ~trains.any()
@@ -86,7 +112,13 @@ def mean_over_folds(errors: Array, status: Any, loss: Score, data: TrainingSet, 
 
 
 def fit_folds_on_host(
-    model: Model, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Bool[Array, "folds n"]
+    model: Model,
+    dtype: str,
+    loss: Score,
+    key: PRNGKeyArray,
+    data: TrainingSet,
+    held: Bool[Array, "folds n"],
+    groups: Array | None = None,
 ) -> tuple[Array, Any]:
     """The error of `fit_folds`, and the worst status, for a model that holds a scikit-learn estimator."""
     arrays: Any = map(np.asarray, data)
@@ -95,7 +127,8 @@ def fit_folds_on_host(
         if not scored.any() or not (trains := ~scored & (weights > 0)).any():
             errors, statuses = [*errors, np.nan], [*statuses, 0]
             continue
-        params, info = adopt.train(model, dtype, key, x[trains], y[trains], weights[trains])
+        own_groups = None if groups is None else groups[trains]
+        params, info = adopt.train(model, dtype, key, x[trains], y[trains], weights[trains], own_groups)
         output = np.asarray(adopt.apply(model, dtype, params, x[scored]))
         places = np.maximum(np.cumsum(scored) - 1, 0)  # at the length of `y`, so that every fold shares a program
         errors.append(call_compiled(error_of, loss, output[places], y, weights * scored))

@@ -222,6 +222,7 @@ class CrossValidation(GridResult):
             "folds",
             "seed",
             "loss",
+            "fitted_by",
             "notes",
         )
         chosen = {"best": self._choices(self._best, True), "simplest": self._choices(self._simplest, True)}

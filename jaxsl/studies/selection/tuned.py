@@ -32,10 +32,10 @@ class TunedParams(NamedTuple):
     """The chosen cell's place in the flattened grid."""
     errors: Float[Array, "*grid"]
     fits: list[PyTree]
-    """For each group of cells with like parameters, those of the chosen cell, or else of its first."""
+    """For each block of cells with like parameters, those of the chosen cell, or else of its first."""
 
 
-class _Group(NamedTuple):
+class _Block(NamedTuple):
     """Models that one `vmap` covers. Only the leaves that vary are stacked, so that the rest of the work is shared."""
 
     positions: tuple[int, ...]
@@ -46,6 +46,7 @@ class Tuned(Composite):
     """Cross-validates a grid on its training set, and fits the cell of least error to all of it.
 
     In `cross_validate` it is nested cross-validation, and in `bias_variance` it shows the variance that tuning adds.
+    The `groups` of the `cross_validate` or `fit` around it hold for its own folds too.
     Its `Fit` has `best`, `cv_errors`, and what the chosen model gives, such as `coef`.
 
     Args:
@@ -61,9 +62,9 @@ class Tuned(Composite):
     _models: tuple[Model, ...]
     _axes: tuple[tuple[Any, list[Any]], ...]
     _model_of: tuple[int, ...] = eqx.field(static=True)
-    _groups: tuple[_Group, ...] = eqx.field(static=True)
+    _blocks: tuple[_Block, ...] = eqx.field(static=True)
     folds: int = eqx.field(converter=whole)
-    scoring: Any
+    loss: Any = eqx.field()  # pyright: ignore[reportIncompatibleMethodOverride]
     keep_copies: bool
     dtype: str | None = eqx.field(static=True, repr=False)
 
@@ -80,13 +81,13 @@ class Tuned(Composite):
             raise ValueError("Tuned needs something to choose among: give a grid, or a dict of models.")
         self._models = tuple(map(adopt.as_model, cells.models))
         self._axes = tuple((axis.name, axis.values) for axis in cells.axes)
-        self._model_of, self._groups = tuple(cells.model_index.ravel().tolist()), _groups_of(self._models)
-        self.folds, self.scoring, self.keep_copies, self.dtype = folds, loss, keep_copies, None
+        self._model_of, self._blocks = tuple(cells.model_index.ravel().tolist()), _blocks_of(self._models)
+        self.folds, self.loss, self.keep_copies, self.dtype = folds, loss, keep_copies, None
 
     def __check_init__(self) -> None:
         check_whole("folds", self.folds, low=2)
         check_choice("keep_copies", self.keep_copies, (False, True))
-        check_outputs(self, score_for(self.scoring, self._models).name)
+        check_outputs(self, score_for(self.loss, self._models).name)
 
     def __repr__(self) -> str:
         return f"{self.name} over {' and '.join(self.tuned_keys())}, {self.folds} folds"
@@ -100,13 +101,13 @@ class Tuned(Composite):
         return self._models
 
     def with_parts(self, parts: tuple[Model, ...]) -> Self:
-        return replace(self, _models=parts, _groups=_groups_of(parts))
+        return replace(self, _models=parts, _blocks=_blocks_of(parts))
 
     def least_rows(self) -> int:
         return self.folds
 
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        score_for(self.scoring, self._models).check_labels(y)
+        score_for(self.loss, self._models).check_labels(y)
         super().check_training_set(n_rows, total_weight, y)
 
     def tuned_keys(self) -> list[str]:
@@ -133,36 +134,42 @@ class Tuned(Composite):
         longest = max(names, key=len)
         return longest if all(own and own == longest[: len(own)] for own in names) else None
 
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[TunedParams, Info]:
+    def takes_groups(self) -> bool:
+        return True
+
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
+    ) -> tuple[TunedParams, Info]:
         data, (fold_key, key) = TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
-        loss, dtype = score_for(self.scoring, self._models), self.dtype or data.x.dtype.name
-        numbers = draw_folds(fold_key, data, self.folds, self.is_classifier, self.keep_copies)
+        loss, dtype = score_for(self.loss, self._models), self.dtype or data.x.dtype.name
+        numbers = draw_folds(fold_key, data, self.folds, self.is_classifier, self.keep_copies, groups)
 
         if runs_on_host(self):
-            return self._train_on_host(dtype, loss, key, data, numbers[None] == jnp.arange(self.folds)[:, None])
+            held = numbers[None] == jnp.arange(self.folds)[:, None]
+            return self._train_on_host(dtype, loss, key, data, held, groups)
 
-        def fit(group: _Group, held: Array, place: Array) -> tuple[Array, PyTree, Info]:
-            error, params, info = fit_folds(self._cell(group, place), dtype, loss, key, data, ~held, held)
+        def fit(block: _Block, held: Array, place: Array) -> tuple[Array, PyTree, Info]:
+            error, params, info = fit_folds(self._cell(block, place), dtype, loss, key, data, ~held, held, groups)
             return error, jax.tree.map(lambda stack: stack[-1], params), info
 
         found = []
-        for group in self._groups:
+        for block in self._blocks:
             # One more fold, which holds nothing out, is the fit to all rows: the trainer is then compiled once.
             held = numbers[None] == jnp.arange(self.folds + 1)[:, None]
-            found.append(jax.vmap(functools.partial(fit, group, held))(jnp.arange(len(group.positions))))
-            # jax 0.10 can deadlock if two batched LAPACK calls run at once, so the groups must run in turn. Adding
-            # a zero that depends on this group's errors makes XLA finish it before it starts the next.
+            found.append(jax.vmap(functools.partial(fit, block, held))(jnp.arange(len(block.positions))))
+            # jax 0.10 can deadlock if two batched LAPACK calls run at once, so the blocks must run in turn. Adding
+            # a zero that depends on this block's errors makes XLA finish it before it starts the next.
             always_zero = (jnp.asarray(found[-1][2].status) + jnp.isnan(found[-1][0])[:, None] < 0).any()
             numbers = numbers + always_zero
 
-        order = np.argsort(np.concatenate([group.positions for group in self._groups]))[list(self._model_of)]
+        order = np.argsort(np.concatenate([block.positions for block in self._blocks]))[list(self._model_of)]
         parts = [(errors, info) for errors, _, info in found]
         errors, (status, steps, _) = jax.tree.map(lambda *stacks: jnp.concatenate(stacks)[order], *parts)
         errors = jnp.where(status[:, -1] >= Status.SINGULAR.code, jnp.nan, errors)
         choice = _first_least(errors)
         fits = [
-            jax.tree.map(functools.partial(jnp.take, indices=self._place(group, choice), axis=0), params)
-            for group, (_, params, _) in zip(self._groups, found, strict=True)
+            jax.tree.map(functools.partial(jnp.take, indices=self._place(block, choice), axis=0), params)
+            for block, (_, params, _) in zip(self._blocks, found, strict=True)
         ]
         # With no finite error, nothing was really chosen: report what went wrong in the folds.
         status = jnp.where(jnp.isfinite(errors[choice]), status[choice, -1], status[choice].max())
@@ -170,20 +177,21 @@ class Tuned(Composite):
         return TunedParams(choice, errors, fits), Info(status, steps[choice, -1])
 
     def _train_on_host(
-        self, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Array
+        self, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Array, groups: Array | None
     ) -> tuple[TunedParams, Info]:
         def scored(model: Model) -> tuple[Any, Any]:
             if runs_on_host(model):
-                return fit_folds_on_host(model, dtype, loss, key, data, held)
-            error, _, info = call_compiled(fit_folds, model, dtype, loss, key, data, ~held, held)
+                return fit_folds_on_host(model, dtype, loss, key, data, held, groups)
+            error, _, info = call_compiled(fit_folds, model, dtype, loss, key, data, ~held, held, groups)
             return error, np.max(info.status)
 
         errors, statuses = (
             np.array(part)[list(self._model_of)] for part in zip(*map(scored, self._models), strict=True)
         )
         choice = int(_first_least(errors))
-        params, info = call_for(chosen := self._models[self._model_of[choice]])(adopt.train, chosen, dtype, key, *data)
-        fits = [params if i == self._group_of()[choice] else None for i in range(len(self._groups))]
+        chosen = self._models[self._model_of[choice]]
+        params, info = call_for(chosen)(adopt.train, chosen, dtype, key, *data, groups)
+        fits = [params if i == self._block_of()[choice] else None for i in range(len(self._blocks))]
         status = info.status if np.isfinite(errors[choice]) else max(info.status, statuses[choice])
         errors = errors.reshape([len(values) for _, values in self._axes])
         return TunedParams(jnp.asarray(choice), jnp.asarray(errors), fits), Info(status, info.steps)
@@ -193,13 +201,13 @@ class Tuned(Composite):
         if runs_on_host(self):
             model, fit, _ = self.settled(params)
             return {name: v for name, v in traits.estimates(model, fit, x, y, weights).items() if name == "coef"}
-        cells = (self._cell(group, self._place(group, params.choice)) for group in self._groups)
+        cells = (self._cell(block, self._place(block, params.choice)) for block in self._blocks)
         found = [traits.estimates(cell, fit, x, y, weights) for cell, fit in zip(cells, params.fits, strict=True)]
         if not all(np.ndim(own.get("coef")) == 1 for own in found):
             return {}
         widest = max(len(own["coef"]) for own in found)
         coefs = jnp.stack([jnp.pad(own["coef"], (0, widest - len(own["coef"]))) for own in found])
-        return {"coef": coefs[jnp.asarray(self._group_of())[params.choice]]}
+        return {"coef": coefs[jnp.asarray(self._block_of())[params.choice]]}
 
     def apply(self, params: TunedParams, x: Array) -> Array:
         x = input_matrix(x)
@@ -208,11 +216,11 @@ class Tuned(Composite):
             chosen, fit, _ = self.settled(params)
             return call_for(chosen)(adopt.apply, chosen, dtype, fit, x)
 
-        def output(group: _Group, fit: PyTree) -> Array:
-            return adopt.apply(self._cell(group, self._place(group, params.choice)), dtype, fit, x).astype(x.dtype)
+        def output(block: _Block, fit: PyTree) -> Array:
+            return adopt.apply(self._cell(block, self._place(block, params.choice)), dtype, fit, x).astype(x.dtype)
 
-        branches = [functools.partial(output, *pair) for pair in zip(self._groups, params.fits, strict=True)]
-        return jax.lax.switch(jnp.asarray(self._group_of())[params.choice], branches)
+        branches = [functools.partial(output, *pair) for pair in zip(self._blocks, params.fits, strict=True)]
+        return jax.lax.switch(jnp.asarray(self._block_of())[params.choice], branches)
 
     def settled(self, params: TunedParams) -> tuple[Model, PyTree, dict[str, Any]]:
         choice = int(params.choice)
@@ -222,19 +230,19 @@ class Tuned(Composite):
         )
         best = {key: value for setting in settings for key, value in setting.items()}
         facts = {"best": best, "cv_errors": np.array(params.errors)}
-        return self._models[self._model_of[choice]], params.fits[self._group_of()[choice]], facts
+        return self._models[self._model_of[choice]], params.fits[self._block_of()[choice]], facts
 
-    def _group_of(self) -> list[int]:
+    def _block_of(self) -> list[int]:
         """For each cell of the grid."""
-        groups = {position: i for i, group in enumerate(self._groups) for position in group.positions}
-        return [groups[position] for position in self._model_of]
+        blocks = {position: i for i, block in enumerate(self._blocks) for position in block.positions}
+        return [blocks[position] for position in self._model_of]
 
-    def _place(self, group: _Group, choice: Array) -> Array:
-        return jnp.argmax(jnp.asarray(group.positions) == jnp.asarray(self._model_of)[choice])
+    def _place(self, block: _Block, choice: Array) -> Array:
+        return jnp.argmax(jnp.asarray(block.positions) == jnp.asarray(self._model_of)[choice])
 
-    def _cell(self, group: _Group, place: Array) -> Model:
-        arrays, skeletons = zip(*(split(self._models[position]) for position in group.positions), strict=True)
-        leaves = zip(zip(*arrays, strict=True), group.varies, strict=True)
+    def _cell(self, block: _Block, place: Array) -> Model:
+        arrays, skeletons = zip(*(split(self._models[position]) for position in block.positions), strict=True)
+        leaves = zip(zip(*arrays, strict=True), block.varies, strict=True)
         return join((jnp.stack(values)[place] if varies else values[0] for values, varies in leaves), skeletons[0])
 
 
@@ -243,10 +251,10 @@ def _first_least(errors: Any) -> Array:
     return jnp.argmin(jnp.where(jnp.isnan(errors), jnp.inf, jnp.minimum(errors, jnp.finfo(errors.dtype).max)))
 
 
-def _groups_of(models: tuple[Model, ...]) -> tuple[_Group, ...]:
+def _blocks_of(models: tuple[Model, ...]) -> tuple[_Block, ...]:
     if runs_on_host(models):  # they are fitted one at a time
-        return tuple(_Group((i,), ()) for i in range(len(models)))
+        return tuple(_Block((i,), ()) for i in range(len(models)))
     return tuple(
-        _Group(tuple(group), tuple(leaf is not None for leaf in Stack([models[i] for i in group]).varying))
-        for group in alike(models)
+        _Block(tuple(block), tuple(leaf is not None for leaf in Stack([models[i] for i in block]).varying))
+        for block in alike(models)
     )

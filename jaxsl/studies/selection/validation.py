@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,11 @@ from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.copies import Copies
 from jaxsl.core.cores import one_blas_thread
-from jaxsl.core.data import read_features, read_target, read_weights
+from jaxsl.core.data import hide_absent_rows, read_features, read_groups, read_target, read_weights
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.lazy import LazyList
 from jaxsl.core.precision import check_dtype, full_precision
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.core.stacks import alike
 from jaxsl.core.users_code import users_code
 from jaxsl.engine.job import root_key
@@ -28,10 +28,11 @@ from jaxsl.fitters.groups import count_programs, group_cells
 from jaxsl.models import traits
 from jaxsl.models.adopt import classifies
 from jaxsl.models.base import Model
+from jaxsl.models.columns import GroupsInLastColumn
 from jaxsl.models.estimator import check_outputs, with_labels
 from jaxsl.solvers.status import Status
 from jaxsl.sources.folds import UNUSED, Folding
-from jaxsl.studies.fits.fit import fit_checked
+from jaxsl.studies.fits.fit import check_enough_groups, fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
 from jaxsl.studies.selection.scores import has_both_classes, score_for
@@ -67,13 +68,20 @@ class Validation:
         check_choice("stratify", stratify, (None, False, True) if classify else (None, False))
         self.loss, self.dtype = score_for(loss, models), check_dtype(dtype)
         self.seed = check_seed(seed)
-        warn_if_reordered(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
+        check_same_rows(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
         x, self.schema = read_features(X, gaps=all(map(traits.takes_gaps, models)))
         y, self.labels = read_target(y, len(x), classify)
         self.loss.check_labels(y)
+        data = TrainingSet(x, y, read_weights(weights, len(x)))
+        self.splits = Folding(**folding).split(data, y if classify and stratify is not False else None, self.seed)
+        data, self.schema = hide_absent_rows(data, self.schema)
         self._copies = Copies()
-        self.data = TrainingSet(self._copies.of(x, is_data=True), y, read_weights(weights, len(x)))
-        self.splits = Folding(**folding).split(self.data, y if classify and stratify is not False else None, self.seed)
+        self.data = data._replace(x=self._copies.of(data.x, is_data=True))
+        self._groups = None  # unless a model divides its own training rows, the outer folds are all that they decide
+        if folding.get("groups") is not None and any(map(traits.takes_groups, models)):
+            self._groups = read_groups(folding["groups"], len(x))
+            folds = range(len(self.splits.layout))
+            check_enough_groups(min(len(np.unique(self._groups[self.splits.trains(fold)])) for fold in folds))
         self._fold_weights = _mean_weights(np.asarray(self.data.weights), self.splits.held)
         self._sizes = self.splits.training_sizes()
         self.options = RunOptions(len(self.splits.layout), self.seed, chunk_size, progress, fewest=1)
@@ -130,8 +138,8 @@ class Validation:
             record = double._plan(double.bind(models), [], index, keeps_predictions=False)[0].trial(1)
         return np.where(by_fold(record, "status") < Status.SEPARATED.code, by_fold(record, "error"), np.nan)[..., 0]
 
-    def _survey(self) -> Survey:
-        x, y, weights = map(np.asarray, self.data)
+    def _survey(self, data: TrainingSet) -> Survey:
+        x, y, weights = map(np.asarray, data)
         facts = {"loss": self.loss, "dtype": self.dtype, "classes": self.labels, "splits": self.splits}
         return Survey(x, y, weights, pooled=True, n_train=self._sizes[-1], x_test=x, **facts)
 
@@ -139,12 +147,8 @@ class Validation:
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, keeps_predictions: bool
     ) -> tuple[Run, list[Fitter]]:
         check_programs(count_programs(models))
-        groups = group_cells(
-            models, self._survey()._replace(needs_predictions=keeps_predictions, replicates=self.options.size)
-        )
         job = functools.partial(
             FoldJob,
-            data=self.data,
             splits=self.splits,
             sizes=self._sizes,
             loss=self.loss,
@@ -153,30 +157,45 @@ class Validation:
                 [*self.functions(models), probes.of_loss(self.loss, self.data.y, self.n_classes)]
             ),
         )
+        chains = []  # of each: its cells, its fitters, and the data that they get
+        for cells, own_models, data in self._by_data(models):
+            survey = self._survey(data)._replace(needs_predictions=keeps_predictions, replicates=self.options.size)
+            for places, fitters in group_cells(own_models, survey):
+                chains.append(([cells[place] for place in places], fitters, data))
         settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
         arrays = {
             "model_index": index,
-            "order": np.argsort(np.concatenate([group.cell_indices for group in groups])),
+            "order": np.argsort(np.concatenate([cells for cells, _, _ in chains])),
             "held": self.splits.held,
             "fold_weights": self._fold_weights,
             "complexity": _complexities(models, self.schema.width),
         }
         blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
-        run = Run(self.options, [LazyList(map(job, group.fitters)) for group in groups], blank, arrange=lambda _: {})
-        fitters = [group.fitters[0] for group in groups for _ in group.cell_indices]
-        return run, [fitters[i] for i in arrays["order"]]
+        jobs = [LazyList(map(functools.partial(job, data=data), fitters)) for _, fitters, data in chains]
+        first_fitters = [fitters[0] for cells, fitters, _ in chains for _ in cells]
+        return Run(self.options, jobs, blank, arrange=lambda _: {}), [first_fitters[i] for i in arrays["order"]]
+
+    def _by_data(self, models: Sequence[Model]) -> Iterator[tuple[list[int], list[Model], TrainingSet]]:
+        """The cells that need only the data, and then those that also need each row's group for folds of their own."""
+        needs_groups = [self._groups is not None and traits.takes_groups(model) for model in models]
+        if cells := [i for i, needs in enumerate(needs_groups) if not needs]:
+            yield cells, [models[i] for i in cells], self.data
+        if self._groups is not None and (cells := [i for i, needs in enumerate(needs_groups) if needs]):
+            data = self.data._replace(x=np.column_stack([self.data.x, self._groups]))
+            yield cells, [GroupsInLastColumn(models[i], self.dtype) for i in cells], data
 
     def refit(self, model: Model, fitter: Fitter | None = None) -> Fit:
         self.check_unchanged()
         with one_blas_thread():
             few_rows = fitter.equivalent_rows() if fitter and self.data.x.size > _MOST_REFITTED else None
         with full_precision(), explain_tracing():
-            return fit_checked(model, root_key(self.seed), self.data, self.schema, self.labels, self.dtype, few_rows)
+            key = root_key(self.seed)
+            return fit_checked(model, key, self.data, self.schema, self.labels, self.dtype, few_rows, self._groups)
 
     def functions(self, models: Sequence[Model]) -> list[Fingerprint | None]:
         """The fingerprints of the user's code in bound models."""
         with full_precision(), explain_tracing():
-            return probes.of_models(models, self._survey())
+            return probes.of_models(models, self._survey(self.data))
 
     def check_code(self, model: Model, before: Fingerprint | None) -> None:
         """Before fitting a model again, long after it was cross-validated."""

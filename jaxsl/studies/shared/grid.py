@@ -15,7 +15,6 @@ from jaxsl.core.copies import Copies
 from jaxsl.core.trees import own_method
 from jaxsl.models.adopt import as_model
 from jaxsl.models.pipeline import Pipeline
-from jaxsl.models.traits import ADDED_LATER
 from jaxsl.studies.shared.constructors import with_field
 
 MAX_CELLS = 100_000
@@ -172,22 +171,19 @@ def fields_of(thing: Any) -> Iterator[tuple[Path, Any]]:
 
 class _Field(NamedTuple):
     path: Path
-    yields: bool
-    """Whether a bare key passes it over for any other of its name. Studies that were written without it then stay."""
     is_tuned: bool = False
+    """Whether a `Tuned` around it chooses its value."""
 
 
 def _fields(thing: Any) -> Iterator[_Field]:
     """Those that a grid key can name. The models of a `Tuned` are its field `model`."""
-    marks = {field.name: field.metadata for field in dataclasses.fields(thing)} if isinstance(thing, eqx.Module) else {}
     for name, value in _own_fields(thing).items():
-        yield _Field((name,), ADDED_LATER.keys() <= marks.get(name, {}).keys())
+        yield _Field((name,))
         yield from (field._replace(path=(name, *field.path)) for field in _fields(value))
     if tuned_keys := own_method(thing, "tuned_keys"):
-        parts = getattr(thing, "parts", ())
-        inner = {("model", *field.path): field.is_tuned for part in parts for field in _fields(part)}
+        inner = {("model", *field.path): field.is_tuned for part in thing.parts for field in _fields(part)}
         for path, is_tuned in inner.items():
-            yield _Field(path, True, is_tuned or any(_names(key, path) for key in tuned_keys()))
+            yield _Field(path, is_tuned or any(_names(key, path) for key in tuned_keys()))
 
 
 def _names(key: str, path: Path) -> bool:
@@ -211,17 +207,11 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
         hint = _HINTS.get(key.rpartition(".")[2], "")
         names = ", ".join(dict.fromkeys(field.path[-1] for _, _, field in known))
         raise ValueError(f"The grid key {key!r} is not a field of the model or the source, which have: {names}.{hint}")
-    if firm := {(side, name) for side, name, field in fields if not field.yields}:
-        fields = [
-            (side, name, field)
-            for side, name, field in fields
-            if not field.yields or ("." in key and not field.is_tuned and (side, name) not in firm)
-        ]
-    if any(field.is_tuned for _, _, field in fields):
+    matches = [(side, name, field.path) for side, name, field in fields if not field.is_tuned]
+    if not matches:
         raise ValueError(
             f"The grid key {key!r} would have no effect, because Tuned chooses it. Leave it out of one grid."
         )
-    matches = [(side, name, field.path) for side, name, field in fields]
     found = {(side, name): path for side, name, path in matches}
     if len(found) < len(matches) or len({side for side, _ in found}) > 1:
         options = " or ".join(dict.fromkeys(repr(".".join((side, *path))) for side, _, path in matches))

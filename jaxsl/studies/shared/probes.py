@@ -3,6 +3,7 @@
 A probe's first argument is the number of an example. It is traced in every driver call, and run only for a file.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.arrays import TrainingSet
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.trees import runs_on_host, signature
 from jaxsl.core.users_code import is_builtin, users_code
@@ -26,10 +28,14 @@ from jaxsl.models.composite import holds
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.linear.bases import as_basis
 from jaxsl.sources.base import Source
+from jaxsl.studies.shared.row_by_row import in_other_company, refuse_mixed_rows
 from jaxsl.studies.shared.sampling import draw
 
 _KEPT_POINTS = 64
 _STRIDE = 7919  # a prime, so that an example's rows are spread over the data
+
+_row_by_row: set[Hashable] = set()
+"""The keys of the fingerprints whose code has been seen to predict each row by itself."""
 
 
 def fingerprints(name: str, cells: Sequence[Any], take: Callable[[list[str], Any], Any]) -> list[Any]:
@@ -59,8 +65,13 @@ def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | Non
         if runs_on_host(model):
             return _of_estimator(model, survey)
         if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
-            return Fingerprint.of(names, _columns, model.basis, *examples)
-        return Fingerprint.of(names, _fit, model, survey.dtype, *examples)
+            found, rows_apart = Fingerprint.of(names, _columns, model.basis, *examples), (_basis_alone, model.basis)
+        else:
+            found, rows_apart = Fingerprint.of(names, _fit, model, survey.dtype, *examples), (_model_alone, model)
+        if found.key not in _row_by_row:
+            refuse_mixed_rows(names, call_compiled(*rows_apart, survey.dtype, *examples[:2]))
+            _row_by_row.add(found.key)
+        return found
 
     return fingerprints("model", models, take)
 
@@ -124,6 +135,16 @@ def _columns(number: Array, basis: Any, rows: TrainingSet, n: int, x_test: Array
     drawn = basis.draw(replicate_key(0, number), x)
     states = drawn, basis.condition(drawn, x, weights, shift=True)
     return [(basis.columns(state, x), basis.columns(state, x_test), basis.conversion(state)) for state in states]
+
+
+def _basis_alone(basis: Any, _dtype: str, rows: TrainingSet, n: int) -> Array:
+    basis, x = as_basis(basis), _example_rows(0, rows, n).x
+    return in_other_company(functools.partial(basis.columns, basis.draw(replicate_key(0, 0), x)), x)
+
+
+def _model_alone(model: Model, dtype: str, rows: TrainingSet, n: int) -> Array:
+    params = adopt.train(model, dtype, replicate_key(0, 0), *(data := _example_rows(0, rows, n)))[0]
+    return in_other_company(functools.partial(adopt.apply, model, dtype, params), data.x)
 
 
 def _fit(number: Array, model: Model, dtype: str, rows: TrainingSet, n: int, x_test: Array) -> Any:

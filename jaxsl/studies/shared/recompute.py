@@ -1,4 +1,4 @@
-"""Checks a record against the present code, by computing again a replicate whose values it holds."""
+"""Checks a record against the present code, by computing again replicates whose values it holds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from jaxsl.engine.record import Record, Share
 from jaxsl.engine.tallies import GROUPS, Largest
 
 _TOLERANCE = {"float64": 1e-6, "float32": 1e-2}  # another machine rounds otherwise, and an iterative fit magnifies that
+_ENOUGH = 32
 
 
 def stored_replicates_agree(saved: Record, compute: Callable[[list[Share]], Record]) -> bool:
@@ -22,11 +23,14 @@ def stored_replicates_agree(saved: Record, compute: Callable[[list[Share]], Reco
         return all(_close(old[0], new[0], tolerance) for old, new in pairs)
 
     # Each cell keeps the worst replicate of each group. Among the replicates so kept, it is the worst again.
-    group, stored = first % GROUPS, _worst(saved)
-    numbers = [number for worst in stored for number in worst.replicate[group][worst.found[group]]]
+    # A corrected fault may spare some replicates, so groups are taken until there are enough to show it.
+    stored, groups, numbers = _worst(saved), [], set()
+    while len(numbers) < _ENOUGH and len(groups) < GROUPS:
+        groups.append(group := len(groups))
+        numbers |= {int(number) for worst in stored for number in worst.replicate[group][worst.found[group]]}
     if not numbers:
         return True
-    again = _worst(compute([_only(number) for number in np.unique(numbers).tolist()]))
+    again = _worst(compute([_only(number) for number in sorted(numbers)]))
     return all(
         _close(old.score[group, cell], new.score[group, cell], tolerance)
         and (
@@ -34,6 +38,7 @@ def stored_replicates_agree(saved: Record, compute: Callable[[list[Share]], Reco
             or _close(old.values[group, cell], new.values[group, cell], tolerance)
         )
         for old, new in zip(stored, again, strict=True)
+        for group in groups
         for cell in np.flatnonzero(old.found[group])
     )
 

@@ -18,6 +18,7 @@ from jaxsl.engine.schedule import Schedule
 from jaxsl.engine.tallies import Tallies
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.recompute import stored_replicates_agree
+from jaxsl.version import __version__
 
 
 @dataclass
@@ -111,11 +112,13 @@ class Run:
                 f"The checkpoint {checkpoint.path} has already passed replicates={options.replicates:,}. Ask for "
                 f"{saved.shares[0].stop:,} or more, read it with jaxsl.load, or choose another path."
             )
-        # Without fingerprints, only computing a replicate again can show that a function has changed.
+        # Only computing a replicate again can show that jaxsl has changed, or a function that has no fingerprint.
+        is_older = saved.identity.functions is None or saved.identity.versions.get("jaxsl") != __version__
         compute = partial(self._compute, planned_for=options.size)
-        if saved.identity.functions is None and not stored_replicates_agree(saved, compute):
-            suspects = " or ".join(function.name for function in self.blank.identity.functions or ())
-            cause = f"{suspects} has changed" if suspects else "this version of jaxsl has corrected the model"
+        if is_older and not stored_replicates_agree(saved, compute):
+            cause = "this version of jaxsl has corrected the model"
+            if suspects := " or ".join(function.name for function in self.blank.identity.functions or ()):
+                cause = f"{suspects} has changed, or {cause}"
             raise checkpoint.refusal([f"a replicate that it holds now comes out otherwise, so {cause}"])
         warn_if_partly_checked([saved, self.blank], stacklevel=5)
         return replace(

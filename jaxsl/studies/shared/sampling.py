@@ -87,7 +87,21 @@ def first_draws(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
         _check_own_sample(source, test, key)
         if rows.x.shape[1] == source.pool.x.shape[1]:  # a model must be bound to every category, however rare
             rows = TrainingSet(*map(np.concatenate, zip(rows, source.pool, strict=True)))
-    return _checked(source, test), rows, n
+    test = _checked(source, test)
+    if test.out_of_bag and not isinstance(source, Resampled):
+        _check_weights_on_test_points(source, test, rows, n)
+    return test, rows, n
+
+
+def _check_weights_on_test_points(source: Source, test: TestSet, rows: TrainingSet, n: int) -> None:
+    """`rows` are training sets of `n` rows, end to end."""
+    same_rows = test.x.shape == (n, rows.x.shape[1]) and np.allclose(rows.x, np.resize(test.x, rows.x.shape), atol=0)
+    if not same_rows or np.all(rows.weights > 0):
+        raise ValueError(
+            f"{type(source).__name__}.test_set sets out_of_bag=True, but jaxsl cannot tell which points a training set "
+            "leaves out. Let sample return the test points in their order, with weight 0 for those left out. Or use "
+            "Resampled, or test points that are never trained on."
+        )
 
 
 def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> None:

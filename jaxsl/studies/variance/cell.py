@@ -14,9 +14,8 @@ from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.fitters.base import Survey
 from jaxsl.models import traits
 from jaxsl.models.base import Model
-from jaxsl.models.composite import Composite, holds
+from jaxsl.models.composite import Composite
 from jaxsl.models.estimator import check_outputs, with_labels
-from jaxsl.models.steps import OneHot
 from jaxsl.sources import padded
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.problems import has_nested_draws
@@ -95,11 +94,7 @@ def _cells(
     schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
     if isinstance(source, Resampled) and not all(map(traits.takes_gaps, models)):
         source.refuse_gaps()
-    # A pipeline's levels are those of all the rows given to the call, a test set's among them.
-    has_own_test = isinstance(source, Resampled) and not test.out_of_bag
-    x = np.asarray(rows.x)
-    with_test = np.concatenate([x, test.x]) if has_own_test and any(map(_has_one_hot, models)) else x
-    models = [model.bind(schema, with_test if _has_one_hot(model) else x, n_classes or None, dtype) for model in models]
+    models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
     models = [with_labels(model, classes or None) for model in models]
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
@@ -119,10 +114,6 @@ def _cells(
     draws = (Unpadded(source, probes.keys_of([of_source])),)
     pairs = zip(models, of_models, strict=True)
     return [Cell(source, model, test, survey, (of_source, of_model), draws) for model, of_model in pairs]
-
-
-def _has_one_hot(model: Model) -> bool:
-    return holds(model, lambda part: isinstance(part, OneHot))
 
 
 def _check_widths(test: TestSet, n_inputs: int) -> None:

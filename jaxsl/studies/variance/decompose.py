@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxsl.core.checks import check_real
 from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, read_weights
 from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.row_order import check_same_rows
 from jaxsl.engine.record import Record
 from jaxsl.files.identity import Identity
 from jaxsl.models.probabilities import check_probabilities
@@ -68,7 +68,7 @@ def decompose(
     if (y_test is None) == (truth is None):
         raise ValueError("Give either y_test, the observed values, or truth, the true means or class probabilities.")
     named = predictions if isinstance(predictions, Mapping) else {None: predictions}
-    warn_if_reordered(y_test=y_test, truth=truth, noise_sd=noise_sd, weights=weights)
+    check_same_rows(y_test=y_test, truth=truth, noise_sd=noise_sd, weights=weights)
     arrays = [np.asarray(one) for one in named.values()]
     if len(shapes := {one.shape for one in arrays}) != 1 or arrays[0].ndim not in (2, 3) or not arrays[0].size:
         raise ValueError(

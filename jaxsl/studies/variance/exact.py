@@ -104,7 +104,7 @@ def _exact(cell: Cell) -> Terms:
     if (
         parent is None
         or traits.why_not_linear_in_y(cell.model)
-        or (is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).is_random))
+        or (is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).varies_by_fit))
     ):
         raise ValueError(
             "model must be linear in y: a LinearRegression with a fixed basis, solver=None and no l1; a KernelRidge; "

@@ -7,9 +7,8 @@ import numpy as np
 from jaxsl.core.stacks import alike
 from jaxsl.fitters.buckets import SECONDS_TO_COMPILE, buckets, seconds_per_row
 from jaxsl.fitters.groups import count_programs
-from jaxsl.fitters.padding import hashes_rows, takes_padded_columns, takes_padded_rows
+from jaxsl.fitters.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.sources import padded
-from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.shared import probes
 from jaxsl.studies.shared.draws import ForEachSet
 from jaxsl.studies.variance.cell import Cell
@@ -25,9 +24,7 @@ def padded_cells(family: Sequence[list[Cell]], replicates: int) -> list[list[Cel
     rows_vary, columns_vary = least < most, len({size.columns for size in sizes}) > 1
 
     def takes_rows(cell: Cell) -> bool:
-        # Resampled rows are copied. Simulated ones are computed by another program, and agree only to rounding.
-        is_exact_enough = isinstance(cell.source, Resampled) or not hashes_rows(cell.model)
-        return is_exact_enough and takes_padded_rows(cell.model, least, most)
+        return takes_padded_rows(cell.model, least, most)
 
     def takes_columns(cell: Cell) -> bool:
         return cell.survey.extra != "coefficients" and takes_padded_columns(cell.model)

@@ -65,9 +65,12 @@ class Predictions(FittingJob):
         return outputs, fits.accepted
 
     def _out_of_bag(self, sets: TrainingSets, drawn: Drawn) -> Array | None:
-        if self.test.out_of_bag and self.pool is not None and drawn.rows is not None:
+        if not self.test.out_of_bag:
+            return None
+        if self.pool is not None and drawn.rows is not None:
             sets = Resamples(sets.keys, self.pool, *drawn.rows)
-        return sets.counts == 0 if self.test.out_of_bag and isinstance(sets, Resamples) else None
+        # A user's source reveals no row numbers. Its training sets are weights on the test points.
+        return sets.counts == 0 if isinstance(sets, Resamples) else sets.arrays().weights == 0
 
     def values(self, predictions: Array) -> Array:
         return self.read_out(predictions)

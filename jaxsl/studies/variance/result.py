@@ -206,7 +206,7 @@ class Study(GridResult):
         """The attributes, less those with an axis over test points, as strict JSON."""
         names = [*Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "unreliable", "largest_share"]
         names += ["counts", "used", "dropped_points", "worst_replicate", "diagnosis", "replicates", "seed", "loss"]
-        values = {name: getattr(self, name) for name in (*names, "notes")}
+        values = {name: getattr(self, name) for name in (*names, "fitted_by", "notes")}
         return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
 
     def plot_fits(
