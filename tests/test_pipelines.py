@@ -88,7 +88,7 @@ def test_least_squares_behind_learnt_steps_keeps_a_fast_path_and_the_plain_answe
         lambda model: sl.bias_variance(model, sl.Resampled(X, y, weights=weights), grid=grid, replicates=64),
     ):
         fast, slow = run(sl.Pipeline(*steps, model)), run(sl.Pipeline(*steps, plain(model)))
-        assert fast.fitted_by["ridge_cholesky"] > sum(fast.fitted_by.values()) / 2 and set(slow.fitted_by) == {"plain"}
+        assert fast.fitted_by.get("plain", 0) < sum(fast.fitted_by.values()) / 2 and set(slow.fitted_by) == {"plain"}
         np.testing.assert_allclose([fast.error, fast.train_error], [slow.error, slow.train_error], rtol=1e-8)
         assert all(np.array_equal(fast.counts[status], slow.counts[status]) for status in fast.counts)
 

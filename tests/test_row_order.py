@@ -82,8 +82,8 @@ def test_a_split_passed_on_as_it_comes_is_refused_with_the_right_order(x, y, tes
     assert sl.Resampled(x_train, y_train, x_test, y_test).size == len(x_train)
 
 
-def test_a_split_that_only_its_dtypes_betray_gives_a_warning():
-    with pytest.warns(UserWarning, match=r"Write Resampled\(X_train, y_train"):
+def test_a_split_that_only_its_dtypes_betray_is_refused():
+    with pytest.raises(ValueError, match=r"Write Resampled\(X_train, y_train.*same dtype"):
         sl.Resampled(*sl.train_test_split(X.a.to_numpy(), LABELS.to_numpy(), test_size=0.5))
 
 

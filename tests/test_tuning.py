@@ -97,7 +97,7 @@ def test_copies_share_a_fold_and_rows_of_weight_0_never_count():
 
 def test_weights_train_as_repeated_rows_do():
     train, key = eqx.filter_jit(sl.Tuned(Shrunk(), {"share": [0.0, 1.0, np.inf]}, folds=3).train), jax.random.key(1)
-    rows = RNG.integers(60, size=60)
+    rows = np.sort(RNG.integers(60, size=60))
     repeated, info = train(key, X[rows], Y[rows] + 3, np.ones(60))
     counts, y = 1.0 * np.bincount(rows, minlength=60), Y + 3
     weighted, _ = train(key, X, y, counts)

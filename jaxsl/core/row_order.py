@@ -1,8 +1,6 @@
 """Refuses arguments whose rows, which are always matched by position, were not meant to be."""
 
-import inspect
 import itertools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -60,7 +58,7 @@ def check_split_order(X: Any, y: Any, X_test: Any, y_test: Any) -> None:
         raise ValueError(_RIGHT_ORDER)
     # Whole numbers in both test arguments alone are unusual, but they can be meant.
     if _in_pairs(*kinds):
-        _warn(f"{_RIGHT_ORDER} If the order is right, give X and X_test the same dtype.")
+        raise ValueError(f"{_RIGHT_ORDER} If the order is right, give X and X_test the same dtype.")
 
 
 def _in_pairs(first: Any, second: Any, third: Any, fourth: Any) -> bool:
@@ -80,11 +78,3 @@ def _labels(data: Any) -> list[Any] | None:
 def _columns(array: Any) -> tuple[Any, ...]:
     """What two parts of one table have in common: the shape of a row, and the names of its entries."""
     return array.shape[1:], list(array.columns) if hasattr(array, "columns") else getattr(array, "name", None)
-
-
-def _warn(message: str) -> None:
-    """Point at the user's own line. Python shows a warning once per line, so one of ours would hide later cases."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("jaxsl.", "equinox.")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
