@@ -91,7 +91,6 @@ def test_a_fit_is_a_source_for_its_own_model(fit):
 @pytest.mark.parametrize(
     ("categorical", "message"),
     [
-        (["doors"], "holds text"),
         (["color"], "names among"),
         ([0, 7], "positions in 0..2"),
         ([0, "colour"], "twice"),

@@ -9,12 +9,9 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
-from jaxsl.models import adopt
+from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite, holds
-from jaxsl.models.generative.belief_network import BeliefNetwork
-from jaxsl.models.generative.naive_bayes import NaiveBayes
-from jaxsl.models.steps import OneHot
 from jaxsl.solvers.status import Info
 
 
@@ -33,7 +30,7 @@ class OnColumns(Composite):
         return replace(self, model=parts[0])
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        if holds(self.model, _names_columns):
+        if holds(self.model, traits.names_columns):
             raise ValueError(
                 f"This {self.model.name} names particular columns, so it cannot be fitted to subsets of them. "
                 "Encode those columns as numbers, or with a OneHot that lists none."
@@ -70,9 +67,3 @@ class GroupsInLastColumn(Composite):
 
     def apply(self, params: PyTree, x: Array) -> Array:
         return adopt.apply(self.model, self.dtype, params, x[:, :-1])
-
-
-def _names_columns(model: Model) -> bool:
-    if isinstance(model, OneHot):
-        return bool(model.columns)
-    return isinstance(model, BeliefNetwork) or (isinstance(model, NaiveBayes) and bool(model.categorical))

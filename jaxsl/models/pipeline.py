@@ -13,13 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxsl.core.arrays import check_shape, input_matrix, training_arrays
 from jaxsl.core.compiled import call_compiled
 from jaxsl.core.data import Schema
-from jaxsl.core.trees import replace
+from jaxsl.core.trees import own_method, replace
 from jaxsl.core.users_code import users_code
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.composite import Composite, holds
-from jaxsl.models.generative.belief_network import BeliefNetwork
-from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.steps import Columns, Impute, OneHot, Standardize, Step
 from jaxsl.solvers.status import Info
 
@@ -273,6 +271,6 @@ def _looks_at_rows(part: Model) -> bool:
     """Whether binding it needs the values of its inputs. To compute them can take as long as a fit."""
 
     def has_levels(one: Model) -> bool:
-        return isinstance(one, OneHot | Impute | NaiveBayes | BeliefNetwork)
+        return isinstance(one, Impute) or (not isinstance(one, Composite) and bool(own_method(one, "levels_by_column")))
 
     return bool(users_code(part)) or holds(part, has_levels)

@@ -80,6 +80,9 @@ class OneHot(Step):
             return schema.categorical()
         return tuple(sorted({schema.position(column, "OneHot's columns") for column in self.columns}))
 
+    def names_columns(self) -> bool:
+        return bool(self.columns)
+
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return dict(self.allowed)
 

@@ -48,6 +48,12 @@ def categorical_columns(model: Any, schema: Schema) -> tuple[int, ...]:
 
 
 @_unless_the_model_says
+def names_columns(model: Any) -> bool:
+    """Whether its settings refer to particular input columns, so that it cannot be fitted to a subset of them."""
+    return False
+
+
+@_unless_the_model_says
 def levels_by_column(model: Any) -> dict[int, tuple[float, ...]]:
     """For each categorical column of a bound model, the numbers that stand for its categories."""
     return {}

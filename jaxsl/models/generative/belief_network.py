@@ -151,6 +151,9 @@ class BeliefNetwork(Classifier, Queries):
     def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
         return tuple(range(schema.width))
 
+    def names_columns(self) -> bool:
+        return True
+
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return {node.column: node.levels for node in self._nodes if node.column is not None}
 

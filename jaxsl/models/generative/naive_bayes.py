@@ -64,6 +64,9 @@ class NaiveBayes(GaussianClassifier):
         check_categories(model, x, "X", schema)
         return model
 
+    def names_columns(self) -> bool:
+        return bool(self.categorical)
+
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
         return dict(zip(self.categorical, self.levels or (), strict=True))
 
