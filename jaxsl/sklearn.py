@@ -8,21 +8,29 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from jaxsl.core.row_order import warn_if_reordered
+from jaxsl.core.trees import own_method
+from jaxsl.core.users_code import is_builtin
+from jaxsl.models import traits
 from jaxsl.models.adopt import as_model
-from jaxsl.models.classifier import winner
+from jaxsl.models.base import Model
 from jaxsl.models.composite import holds
+from jaxsl.models.estimator import Estimator
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
-from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.steps import Columns, Impute, OneHot
 from jaxsl.studies.fits.fit import fit
 from jaxsl.studies.shared.grid import Grid, fields_of
 
 __all__ = ["Classifier", "Regressor"]
+
+_AMPLE_ROWS = 10_000
 
 
 @dataclass
@@ -76,12 +84,54 @@ class _Wrapper(BaseEstimator):
         return self._validated(X, reset=False)
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
-        """`X`, or with `y` both. A pipeline takes text and gaps, so it is given `X` as it is, and checks it itself."""
-        if holds(as_model(self._model()), lambda part: isinstance(part, Pipeline)):
-            validate_data(self, X, reset=options.get("reset", True), skip_check_array=True)
-            return (X, column_or_1d(y[0], warn=True)) if y else X
-        found: Any = validate_data(self, X, *y, **options)
-        return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
+        """`X`, or with `y` both, checked as scikit-learn's own estimators check them."""
+        model = as_model(self._model())
+        options["ensure_all_finite"] = "allow-nan" if traits.takes_gaps(model) else True
+        if not holds(model, _takes_categories):
+            found: Any = validate_data(self, X, *y, **options)
+            return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
+        # One array would lose a frame's types, and make text of the numbers in a list. So the model gets `X` as it is.
+        if hasattr(X, "columns"):
+            validate_data(self, X, *y, reset=options.get("reset", True), skip_check_array=True)
+        else:
+            validate_data(self, X, *y, dtype=None, **options)
+        return (X, column_or_1d(y[0], warn=hasattr(X, "columns"))) if y else X
+
+    def __sklearn_tags__(self) -> Any:
+        tags, model = super().__sklearn_tags__(), as_model(self._model())
+        fills = holds(model, lambda part: isinstance(part, Impute))
+        tags.input_tags.allow_nan = traits.takes_gaps(model) and (fills or not holds(model, _estimator_refuses_nan))
+        tags.input_tags.categorical = tags.input_tags.string = holds(model, _codes_categories)
+        return tags
+
+
+def _codes_categories(part: Model) -> bool:
+    return isinstance(part, OneHot | BeliefNetwork) or (isinstance(part, NaiveBayes) and bool(part.categorical))
+
+
+def _takes_categories(part: Model) -> bool:
+    """Whether it may. Nothing shows what a scikit-learn estimator, or a model of the user's, makes of a column."""
+    has_own_rule = own_method(part, "categorical_columns") is not None and not is_builtin(type(part))
+    return _codes_categories(part) or isinstance(part, Impute | Columns | Estimator) or has_own_rule
+
+
+def _estimator_refuses_nan(part: Model) -> bool:
+    return isinstance(part, Estimator) and not get_tags(part.estimator).input_tags.allow_nan
+
+
+def _takes_labels(model: Any, y: list[int]) -> bool:
+    """Whether the model's own checks pass for an ample training set with these values of `y`."""
+    model = as_model(model)
+    try:
+        model = traits.with_classes(model, len(y)) if model.is_classifier else model
+        traits.check_training_set(model, _AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y))
+    except ValueError:
+        return False
+    return True
+
+
+def _takes_many_classes(model: Any) -> bool:
+    return _takes_labels(model, [0, 1, 2]) or not _takes_labels(model, [0, 1])
 
 
 class Regressor(RegressorMixin, _Wrapper):
@@ -101,6 +151,11 @@ class Regressor(RegressorMixin, _Wrapper):
         X = self._inputs(X)
         return self.fit_.predict(X)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = not _takes_labels(self._model(), [-1]) and _takes_labels(self._model(), [1])
+        return tags
+
 
 class Classifier(ClassifierMixin, _Wrapper):
     """`model`, by default `LogisticRegression(l2=0.5)`, as a classifier. The other arguments are `Regressor`'s."""
@@ -114,6 +169,8 @@ class Classifier(ClassifierMixin, _Wrapper):
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class, and a classifier needs at least two.")
+        if len(self.classes_) > 2 and not _takes_many_classes(self._model()):
+            raise ValueError(f"Only binary classification is supported by this model, and y has {len(self.classes_)}.")
         return self._fit(X, y, sample_weight)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -125,5 +182,10 @@ class Classifier(ClassifierMixin, _Wrapper):
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        codes = winner(self.predict_log_proba(X))
-        return self.classes_[codes]
+        X = self._inputs(X)
+        return self.fit_.predict(X).astype(self.classes_.dtype)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = _takes_many_classes(self._model())
+        return tags

@@ -7,9 +7,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from jaxsl.engine.record import Record, differences
+from jaxsl.engine.record import COLUMN_TYPES, Record, differences
 from jaxsl.files import storage
 
 LEAST_SECONDS = 2.0
@@ -25,8 +26,14 @@ class Checkpoint:
         if not os.path.exists(path):
             return
         saved = storage.read(path)
-        found = differences(saved, blank) if isinstance(saved, Record) else ["it holds a fit"]
-        if found:
+        if not isinstance(saved, Record):
+            raise self.refusal(["it holds a fit"])
+        if COLUMN_TYPES in blank.settings and COLUMN_TYPES not in saved.settings:
+            # Before format 3, a file held no column types, and knew an estimator by its fits to other rows. Without
+            # its fingerprints, the run checks it by computing a replicate again.
+            settings = saved.settings | {COLUMN_TYPES: blank.settings[COLUMN_TYPES]}
+            saved = replace(saved, settings=settings, identity=replace(saved.identity, functions=None))
+        if found := differences(saved, blank):
             raise self.refusal(found)
         self.saved = saved
 

@@ -14,6 +14,9 @@ from jaxsl.engine.job import stream_probe
 from jaxsl.engine.tallies import GROUPS, merge
 from jaxsl.files.identity import Identity, differing
 
+COLUMN_TYPES = "column types"
+"""A setting of every study that holds a scikit-learn estimator: a line of text for each column of its frame."""
+
 
 class Share(NamedTuple):
     """The replicates in `start..stop-1` that fall to shard `shard` of `shards`, which are dealt in runs of `GROUPS`."""
@@ -100,6 +103,8 @@ def differences(first: Record, second: Record) -> list[str]:
     if first.streams or second.streams:
         first, second = first.with_streams(), second.with_streams()
     found = list(differing(_facts(first), _facts(second))) or first.identity.differences(second.identity)
+    types = zip(*(record.settings.get(COLUMN_TYPES, ()) for record in (first, second)), strict=False)
+    found = found or [f"a column's type is {a[:80]} against {b[:80]}" for a, b in types if a != b]
     found = found or list(differing(first.settings, second.settings))
     if not found and not all(map(_close, *(jax.tree.leaves(record.arrays) for record in (first, second)))):
         found = ["the test points or their true values differ"]

@@ -63,7 +63,7 @@ class Identity:
         """If the user's code could be compared only in part: which code, and why."""
         if self.functions is None or other.functions is None:
             names = dict.fromkeys((other if self.functions is None else self)._code_names())
-            reason = "a file of format version 1 does not record what a function computes"
+            reason = "a file of an older format does not record what a function computes"
         else:
             names = dict.fromkeys([] if self._traced_alike(other) else self._code_names())
             reason = "the versions of JAX, jaxsl or optax differ, so only the outputs on a few examples were compared"

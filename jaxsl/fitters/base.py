@@ -81,7 +81,8 @@ class Fits(NamedTuple):
     extras: Mapping[str, Array] = {}
     """More by name. Cross-validation reads `test_error`, `(sets, cells)`, and otherwise scores the predictions.
 
-    A study reads an ensemble's `diversity`, `(sets, cells, points)`.
+    Where `predictions` cannot hold both, it keeps a classifier's `log_proba` and `votes`, the classes that it predicts,
+    at each fold's held-out rows. A study reads an ensemble's `diversity`, `(sets, cells, points)`.
 
     For the extra `coefficients`: `coef` and `coef_stderr`, `(sets, cells, p)`. Nothing else but `status` is then read.
     For the extra `noise`: `noise_variance`, the variance that label noise adds to `predictions`, in their shape; or,

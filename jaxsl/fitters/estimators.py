@@ -6,7 +6,7 @@ It applies to every estimator, declines nothing, and is the only way to fit one.
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,21 @@ from jaxsl.fitters.table import fast_path
 from jaxsl.fitters.training_sets import OneSet, TrainingSets
 from jaxsl.models import adopt, traits
 from jaxsl.models.bagging import Bagging
-from jaxsl.models.estimator import Estimator
+from jaxsl.models.classifier import winner
+from jaxsl.models.estimator import Estimator, following_predict
 from jaxsl.models.estimator_fit import Wanted, fit_and_predict
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.solvers.status import Status
+
+
+class _HostFit(NamedTuple):
+    """One cell fitted to one training set."""
+
+    output: np.ndarray
+    """What the loss scores, at the training rows and then at the test points."""
+    status: int
+    extras: dict[str, np.ndarray]
+    """At the test points: see `Fits.extras`."""
 
 
 class HostFits(Fitter, OnHost):
@@ -38,7 +49,7 @@ class HostFits(Fitter, OnHost):
         if self.survey.extra == "coefficients":
             return self._coefficients(each)
         fits = self._by_joblib(each) if type(self.models[0]) is Estimator else self._in_turn(each)
-        outputs, status, spreads = zip(*fits, strict=True)
+        outputs, status, extras = zip(*fits, strict=True)
 
         # Folds may differ in size. Rows of weight 0 bring them to one shape, so that their errors compile once.
         cells, longest = len(self.models), max(len(data.y) for _, data, _ in each)
@@ -49,37 +60,57 @@ class HostFits(Fitter, OnHost):
             predictions.append(own[:, len(data.y) :])
             y.append(data.y[rows])
             weights.append(np.pad(data.weights, (0, longest - len(data.y))))
-        extras = {} if spreads[0] is None else {"diversity": np.reshape(spreads, (len(each), cells, -1))}
+        by_set = jax.tree.map(lambda *fits: np.reshape(fits, (len(each), cells, *fits[0].shape)), *extras)
         return Fits(
             predictions=jax.device_put(np.stack(predictions)),
             train_error=call_compiled(_train_error, self.survey.loss, *map(np.stack, (fitted, y, weights))),
             status=jax.device_put(np.reshape(status, (-1, cells))),
             accepted=jax.device_put(np.ones(len(each), bool)),
-            extras=jax.device_put(extras),
+            extras=jax.device_put(by_set),
         )
 
-    def _by_joblib(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int, None]]:
-        """For each set and then each cell: the outputs at its rows and test points, its status, and no diversity."""
+    @property
+    def _keeps_classes(self) -> bool:
+        """A fold's probabilities and its predicted classes both go back to the user, whichever of them is scored."""
+        return self.survey.splits is not None and self.survey.classes is not None and self.survey.needs_predictions
+
+    def _by_joblib(self, each: list[OneSet]) -> Iterator[_HostFit]:
+        """For each set, and then each cell."""
         import joblib
         from sklearn import get_config
 
-        survey, inputs = self.survey, self.models[0].inputs
+        survey, first = self.survey, self.models[0]
         classes = None if survey.classes is None else np.array(survey.classes)
         config = get_config()  # it belongs to this thread, so a worker would not see it
+        scored: Wanted = "votes" if survey.counts_votes else "best"
+
+        def inputs(x: np.ndarray) -> Any:
+            return first.inputs(x if any(first.schema.levels) else x.astype(survey.dtype))
 
         def calls(seed: np.ndarray, data: TrainingSet, x_test: np.ndarray) -> Iterator[Any]:
-            points = np.concatenate([data.x, x_test])
-            points = points if any(self.models[0].schema.levels) else points.astype(survey.dtype)
-            rows, points = (inputs(points[: len(data.y)]), data.y, data.weights), inputs(points)
+            x, y, weights = (column[data.weights > 0] for column in data)
+            rows, points = (inputs(x), y, weights), inputs(np.concatenate([data.x, x_test]))
+            held_out = inputs(x_test) if self._keeps_classes else None
             for model in self.models:
-                wanted = _wanted(model, survey)
-                yield joblib.delayed(fit_and_predict)(model.estimator, seed, rows, points, classes, wanted, config)
+                questions: list[tuple[Any, Wanted]] = [(points, scored)]
+                if self._keeps_classes and not survey.counts_votes:
+                    questions.append((held_out, "votes"))
+                elif self._keeps_classes and hasattr(model.estimator, "predict_proba"):
+                    questions.append((held_out, "best"))
+                yield joblib.delayed(fit_and_predict)(model.estimator, seed, rows, questions, classes, config)
 
         fits: Any = joblib.Parallel()(call for one in each for call in calls(*one))
-        lacks_a_class = [classes is not None and len(set(d.y[d.weights > 0])) < len(classes) for _, d, _ in each]
-        for (output, converged), lacks in zip(fits, np.repeat(lacks_a_class, len(self.models)), strict=True):
-            status = Status.MISSING_CLASS if lacks else Status.CONVERGED if converged else Status.MAX_STEPS
-            yield output, status.code, None
+        for ((_, data, x_test), _), (outputs, converged) in zip(
+            itertools.product(each, self.models), fits, strict=True
+        ):
+            lacks_a_class = classes is not None and len(set(data.y[data.weights > 0])) < len(classes)
+            status = Status.MISSING_CLASS if lacks_a_class else Status.CONVERGED if converged else Status.MAX_STEPS
+            extras = {}
+            if self._keeps_classes:
+                at_held_out = outputs[0][len(data.y) :], outputs[-1][-len(x_test) :]
+                votes, log_proba = at_held_out if survey.counts_votes else at_held_out[::-1]
+                extras = {"log_proba": log_proba, "votes": winner(votes)}
+            yield _HostFit(outputs[0], status.code, extras)
 
     def _coefficients(self, each: list[OneSet]) -> Fits:
         def fit(model: Any, seed: np.ndarray, data: TrainingSet) -> tuple[Any, int]:
@@ -91,13 +122,21 @@ class HostFits(Fitter, OnHost):
         coef = jnp.asarray(np.reshape(np.broadcast_arrays(*coef), (*status.shape, -1)))
         return Fits(None, jnp.full(status.shape, jnp.nan), status, jnp.ones(len(each), bool), {"coef": coef})
 
-    def _in_turn(self, each: list[OneSet]) -> Iterator[tuple[np.ndarray, int, np.ndarray | None]]:
+    def _in_turn(self, each: list[OneSet]) -> Iterator[_HostFit]:
         """The same for a model that holds estimators, such as `Tuned`."""
+        survey = self.survey
         for (seed, data, x_test), model in itertools.product(each, self.models):
-            params, info = adopt.train(model, self.survey.dtype, _key(seed), *data)
-            output = adopt.apply(model, self.survey.dtype, params, jnp.concatenate([data.x, x_test]))
-            diversity = _diversity(model, params, jnp.asarray(x_test)) if self.survey.splits is None else None
-            yield np.asarray(output), np.asarray(info.status).item(), diversity
+            params, info = adopt.train(model, survey.dtype, _key(seed), *data)
+            scored = following_predict(model) if survey.counts_votes else model
+            output = np.asarray(adopt.apply(scored, survey.dtype, params, jnp.concatenate([data.x, x_test])))
+            extras, x_test = {}, jnp.asarray(x_test)
+            if self._keeps_classes:
+                votes = np.asarray(adopt.apply(following_predict(model), survey.dtype, params, x_test))
+                log_proba = np.asarray(adopt.apply(model, survey.dtype, params, x_test))
+                extras = {"log_proba": log_proba, "votes": winner(votes)}
+            elif survey.splits is None and (diversity := _diversity(model, params, x_test)) is not None:
+                extras = {"diversity": diversity}
+            yield _HostFit(output, np.asarray(info.status).item(), extras)
 
 
 def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
@@ -111,16 +150,6 @@ def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
 
 def _key(seed: Any) -> Array:
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
-
-
-def _wanted(model: Estimator, survey: Survey) -> Wanted:
-    """A fold's probabilities go back to the user. But `SVC` gets its own from another fit than its votes."""
-    if not survey.counts_votes:
-        return "best"
-    if survey.splits is None or not hasattr(model.estimator, "predict_proba"):
-        return "votes"
-    settings = model.estimator.get_params().items()
-    return "votes" if any(name.endswith("probability") and value is True for name, value in settings) else "best"
 
 
 def _train_error(loss: Any, outputs: Any, y: Any, weights: Any) -> Array:

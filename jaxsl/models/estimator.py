@@ -13,9 +13,11 @@ from jaxsl.core.checks import is_traced
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import OnHost, replace, runs_on_host
 from jaxsl.models.base import Model
+from jaxsl.models.classifier import winner
 from jaxsl.models.composite import Composite
+from jaxsl.models.estimator_coefficients import coefficients_of
 from jaxsl.models.estimator_fit import Wanted, fit_one, outputs_of
-from jaxsl.models.estimator_parts import cloned, seeded_parameters
+from jaxsl.models.estimator_parts import cloned, seeded_parameters, takes_pairs
 from jaxsl.solvers.status import Info, Status
 
 _AS_GIVEN = ...
@@ -37,6 +39,8 @@ class Estimator(Model, OnHost):
     """Once bound, how to give the rows back their names, types and text."""
     labels: tuple[Any, ...] | None = eqx.field(default=None, static=True, repr=False)
     """The labels that the estimator is given for `y = 0..K-1`."""
+    follows_predict: bool = eqx.field(default=False, static=True, repr=False)
+    """See `following_predict`."""
 
     heeds_weights = True  # rows of weight 0 are not handed over
     narrows_inputs: ClassVar[bool] = True
@@ -69,6 +73,11 @@ class Estimator(Model, OnHost):
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
         estimator, chosen = cloned([self.estimator, {k: v for k, v in self.parameters.items() if v is not _AS_GIVEN}])
         bound = replace(self, _held=_Held(estimator.set_params(**chosen)), parameters={}, schema=schema)
+        if takes_pairs(estimator, is_square=len(x) == schema.width):
+            raise ValueError(
+                f"{self.name} is pairwise: it takes a precomputed matrix with a column for each training row, and "
+                "jaxsl draws only rows. Give it the inputs themselves, and a function as its kernel or metric."
+            )
         return bound.with_classes(n_classes) if self.is_classifier else bound
 
     def inputs(self, x: Any) -> Any:
@@ -89,16 +98,15 @@ class Estimator(Model, OnHost):
         return _Held(fitted), Info(status.code)
 
     def apply(self, params: _Held, x: Any) -> Any:
-        return self.outputs(params, self.inputs(x))
+        best = self.outputs(params, X := self.inputs(x))
+        if not self.follows_predict:
+            return best
+        votes = self.outputs(params, X, "votes")
+        return np.where((winner(best) == winner(votes))[:, None], best, votes)
 
     def describe(self, params: _Held, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """A linear estimator's coefficients. Those at the end of a pipeline are for the columns that reach it."""
-        fitted = params.estimator.estimator
-        fitted = fitted[-1] if hasattr(fitted, "steps") else fitted
-        if not isinstance(coef := getattr(fitted, "coef_", None), np.ndarray):
-            return {}
-        intercept = np.asarray(getattr(fitted, "intercept_", 0.0), float)
-        return {"coef": coef[0] if coef.shape[:-1] == (1,) else coef, "intercept": intercept.squeeze()}
+        return coefficients_of(params.estimator, self.inputs(np.asarray(x)[np.asarray(weights) > 0]))
 
     def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
         return None if hasattr(self.estimator, "steps") else tuple(map(inputs.name, range(inputs.width)))
@@ -115,6 +123,20 @@ def with_labels(model: Any, labels: tuple[Any, ...] | None) -> Any:
     if isinstance(model, Composite):
         return model.with_parts(tuple(with_labels(part, labels) for part in model.parts))
     return replace(model, labels=labels) if isinstance(model, Estimator) else model
+
+
+def following_predict(model: Any) -> Any:
+    """The model whose `apply` puts first the class that is predicted. It takes the same parameters.
+
+    An estimator's `predict` need not give its most probable class: it may have a threshold, or like `SVC` get its
+    probabilities from another fit. In such a row, all of its probability goes to the class that it predicts. The other
+    rows keep their probabilities, for an ensemble to average.
+    """
+    if not runs_on_host(model) or not model.is_classifier:
+        return model
+    if isinstance(model, Composite):
+        return model.with_parts(tuple(map(following_predict, model.parts)))
+    return replace(model, follows_predict=True) if isinstance(model, Estimator) else model
 
 
 def check_outputs(model: Any, loss_name: str) -> None:

@@ -3,7 +3,7 @@
 import copy
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -55,15 +55,14 @@ def fit_and_predict(
     estimator: Any,
     seed: np.ndarray,
     data: tuple[Any, ...],
-    points: Any,
+    questions: Sequence[tuple[Any, Wanted]],
     classes: np.ndarray | None,
-    wanted: Wanted,
     config: dict[str, Any],
-) -> tuple[np.ndarray, bool]:
-    """What `apply` would give at the points, and whether the fit converged."""
+) -> tuple[list[np.ndarray], bool]:
+    """For each question, what is wanted at its rows; and whether the fit converged."""
     with _own_process_state(seeds := np.random.SeedSequence(seed.tolist()), config):
         fitted, converged = _fitted(estimator, seeds, data, classes)
-        return outputs_of(fitted, points, classes, wanted), converged
+        return [outputs_of(fitted, X, classes, wanted) for X, wanted in questions], converged
 
 
 def outputs_of(fitted: Fitted, X: Any, classes: np.ndarray | None, wanted: Wanted) -> np.ndarray:

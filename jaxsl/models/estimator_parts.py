@@ -1,4 +1,4 @@
-"""Finds the parts of a scikit-learn estimator, and seeds them.
+"""Finds the parts of a scikit-learn estimator, seeds them, and tells what they need of their rows.
 
 joblib's workers import this module, so it must not import JAX.
 """
@@ -74,3 +74,26 @@ def seeded_clone(estimator: Any, seeds: np.random.SeedSequence) -> Any:
         if _state_is(part, None):
             part.random_state = next(states)
     return copy
+
+
+def takes_pairs(estimator: Any, is_square: bool) -> bool:
+    """Whether `X` has a column for each training row, as a precomputed kernel or matrix of distances does."""
+    from sklearn.utils import get_tags
+
+    # Not every wrapper passes the tag on. But a part that is "precomputed" may also be fed by an earlier step.
+    has_such_a_part = is_square and any(isinstance(part, str) and part == "precomputed" for part in _parts(estimator))
+    return get_tags(estimator).input_tags.pairwise or has_such_a_part
+
+
+def validating_parts(estimator: Any) -> list[str]:
+    """The names of the parts that hold out some of their training rows, to choose a setting or when to stop."""
+    from sklearn.frozen import FrozenEstimator
+
+    if isinstance(estimator, FrozenEstimator):
+        return []
+    settings = estimator.get_params(deep=False) if is_estimator(estimator) else {}
+    has_folds = "cv" in settings and not (isinstance(settings["cv"], str) and settings["cv"] == "prefit")
+    # Gradient boosting has no `early_stopping`, and stops early if it is given `n_iter_no_change`.
+    stops = settings.get("early_stopping", settings.get("n_iter_no_change") is not None)
+    own = [type(estimator).__name__] if has_folds or (stops is True and settings.get("validation_fraction")) else []
+    return own + [name for child in children(estimator) for name in validating_parts(child)]

@@ -20,6 +20,7 @@ from jaxsl.models.steps import Standardize
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.problems import true_coefficients
 from jaxsl.studies.fits.summary import NAIVE_NOTE
+from jaxsl.studies.shared import probes
 from jaxsl.studies.variance.cell import Cell
 from jaxsl.studies.variance.plan import Plan
 
@@ -62,8 +63,10 @@ def _widths(cells: list[Cell]) -> list[int]:
         model = cells[same[0]].model
         if isinstance(model, LinearModel) and is_builtin(type(model)):  # it need not be traced
             shape = (*model.score_shape, model.n_coefficients(survey.x.shape[1]) - model.intercept)
+        elif runs_on_host(model):
+            shape = np.shape(_coef(model, *probes.training_set(survey, cells[0].source, cells[0].seed, 0)))
         else:
-            shape = np.shape(_coef(model, *data) if runs_on_host(model) else shape_of(_coef, model, *data))
+            shape = np.shape(shape_of(_coef, model, *data))
         if len(shape) != 1:
             raise ValueError(
                 f"estimator_study needs a model with one row of coefficients, and {model.name} has "

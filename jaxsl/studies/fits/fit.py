@@ -23,13 +23,14 @@ from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
-from jaxsl.models.estimator import with_labels
+from jaxsl.models.estimator import following_predict, with_labels
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
 from jaxsl.models.pipeline import last_model
 from jaxsl.solvers.status import Status
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
+from jaxsl.studies.shared.copied_rows import warn_of_copies
 from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
@@ -81,6 +82,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
         result = train(data, dtype)
         if needs_trial(dtype, [model]) and not runs_on_host(model):
             _try_both_precisions(train, data)
+        warn_of_copies([result.model], stacklevel=2)
         return announce(result)
 
 
@@ -179,7 +181,7 @@ def _train(
     model: Model, describe: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array
 ) -> tuple[Any, ...]:
     params, info = adopt.train(model, dtype, key, x, y, weights)
-    output = adopt.apply(model, dtype, params, x)
+    output = adopt.apply(following_predict(model), dtype, params, x)
     broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
     error = mean_loss(loss_for(None, [model])(output, y), weights)

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxsl.core.compiled import call_compiled
 from jaxsl.decision.optimum import Estimate, expectations
+from jaxsl.models.estimator import check_outputs
 from jaxsl.sources.base import Source, TestSet
 from jaxsl.studies.shared.losses import Loss, loss_for
 from jaxsl.studies.shared.sampling import check_source, explain_tracing
@@ -23,7 +24,9 @@ class Generalization(NamedTuple):
 
 def generalization(fit: Any, problem: Source, loss_name: str | None, draws: int, seed: int) -> Generalization:
     loss = loss_for(loss_name, [fit.model])
+    check_outputs(fit.chosen_model(), loss.name)
     check_matches(fit, check_source(problem).for_task(loss.classifies))
+    fit = fit._deciding() if loss.name == "zero_one" else fit
 
     def terms(test: TestSet) -> list[np.ndarray]:
         if test.x.shape[1] != fit.schema.width:

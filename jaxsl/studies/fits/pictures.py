@@ -11,6 +11,7 @@ from jaxsl.core.precision import full_precision
 from jaxsl.core.row_order import warn_if_reordered
 from jaxsl.decision.rule import conditional_risk
 from jaxsl.models import traits
+from jaxsl.models.estimator import check_outputs
 from jaxsl.report.canvas import Target
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
 from jaxsl.studies.fits.generalization import check_matches
@@ -28,6 +29,10 @@ def regions(fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limi
         cases = x, encode(read_vector(y, "y", len(x)), fit.labels, "y")
     axes = _axes(fit, 2, limits, None if cases is None else cases[0])
     points = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
+    if all(cost is None for cost in costs):
+        fit = fit._deciding()
+    else:
+        check_outputs(fit.chosen_model(), "cost")
     risks: list[Any] = [
         None if proba is None else conditional_risk(proba, *costs).reshape(_STEPS, _STEPS, -1)
         for proba in (np.exp(fit.on_codes(points)), _truth(fit, problem, points))

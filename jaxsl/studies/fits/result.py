@@ -23,7 +23,7 @@ from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import winner
 from jaxsl.models.composite import holds
-from jaxsl.models.estimator import Estimator
+from jaxsl.models.estimator import Estimator, following_predict
 from jaxsl.models.estimator_fit import Wanted
 from jaxsl.models.linear.bases import Polynomial
 from jaxsl.models.pipeline import Pipeline, last_model
@@ -143,6 +143,10 @@ class Fit(Tabular):
             return self._by_estimator(X, "best")
         return self.on_codes(read_features(X, like=self.schema, gaps=traits.takes_gaps(self.model))[0], function)
 
+    def _deciding(self) -> Self:
+        """This fit with outputs of which the largest is the class that it predicts."""
+        return replace(self, model=following_predict(self.model))
+
     def _by_estimator(self, X: Any, wanted: Wanted) -> np.ndarray:
         """It gets the user's own frame, and decides for itself what to make of a gap or a new level."""
         x, schema = read_features(X, like=self.schema, gaps=True, new_levels=True)
@@ -198,9 +202,10 @@ class ClassifierFit(Fit):
         return np.array(self.labels)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row. A tie goes to the first class."""
+        """Each row's most probable label, a tie going to the first class; or a scikit-learn estimator's `predict`."""
         has_own_votes = isinstance(self.chosen_model(), Estimator)
-        return self.classes[winner(self._by_estimator(X, "votes") if has_own_votes else self._evaluate(adopt.apply, X))]
+        votes = self._by_estimator(X, "votes") if has_own_votes else self._deciding()._evaluate(adopt.apply, X)
+        return self.classes[winner(votes)]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         if holds(model := last_model(self.chosen_model()), _gives_no_probabilities):

@@ -38,7 +38,9 @@ class FoldJob(FittingJob):
             if error is None:
                 error = jax.vmap(self._error)(predictions, rows, weights)
                 status = with_overflow(status, predictions, self.loss.classifies)
-            kept = {"predictions": predictions.astype(float)} if self.keeps_predictions else {}
+            if self.keeps_predictions:
+                kept = {"predictions": fits.extras.get("log_proba", predictions).astype(float)}
+                kept |= {"votes": fits.extras["votes"]} if "votes" in fits.extras else {}
         scores = {"error": error, "train_error": fits.train_error.astype(float), "status": status.astype(jnp.int8)}
         return scores | kept, fits.accepted
 

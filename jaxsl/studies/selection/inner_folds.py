@@ -11,6 +11,7 @@ from jaxsl.core.arrays import TrainingSet, error_of, mean_loss
 from jaxsl.core.compiled import call_compiled
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
+from jaxsl.models.estimator import following_predict
 from jaxsl.models.traits import class_count
 from jaxsl.solvers.status import Info, Status
 from jaxsl.sources.folds import training_rows
@@ -89,6 +90,7 @@ def fit_folds_on_host(
     model: Model, dtype: str, loss: Score, key: PRNGKeyArray, data: TrainingSet, held: Bool[Array, "folds n"]
 ) -> tuple[Array, Any]:
     """The error of `fit_folds`, and the worst status, for a model that holds a scikit-learn estimator."""
+    predictor = following_predict(model) if loss.name == "zero_one" else model
     arrays: Any = map(np.asarray, data)
     (x, y, weights), errors, statuses = arrays, [], []
     for scored in np.asarray(held) & (weights > 0):
@@ -96,7 +98,7 @@ def fit_folds_on_host(
             errors, statuses = [*errors, np.nan], [*statuses, 0]
             continue
         params, info = adopt.train(model, dtype, key, x[trains], y[trains], weights[trains])
-        output = np.asarray(adopt.apply(model, dtype, params, x[scored]))
+        output = np.asarray(adopt.apply(predictor, dtype, params, x[scored]))
         places = np.maximum(np.cumsum(scored) - 1, 0)  # at the length of `y`, so that every fold shares a program
         errors.append(call_compiled(error_of, loss, output[places], y, weights * scored))
         statuses.append(np.asarray(info.status).item())

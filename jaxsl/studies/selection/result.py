@@ -1,7 +1,7 @@
 """The result of cross-validation."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,10 +132,10 @@ class CrossValidation(GridResult):
     @functools.cached_property
     def predictions(self) -> np.ndarray:
         """The best cell's value or label for each row, from the first fit that held it out; else NaN or `None`."""
-        values = self.out_of_fold()
         if self.classes is None:
-            return values
-        labels, missing = self.classes[winner(values)], np.isnan(values[:, 0])
+            return self.out_of_fold()
+        votes = self._held_out(self._model_number(None), 0, _votes)
+        labels, missing = self.classes[np.nan_to_num(votes).astype(int)], np.isnan(votes)
         return np.where(missing, np.array(None), labels) if missing.any() else labels
 
     def out_of_fold(self, cell: Mapping[str, Any] | None = None, repeat: int = 0) -> np.ndarray:
@@ -146,15 +146,19 @@ class CrossValidation(GridResult):
             repeat: Which of the times that a row was held out.
         """
         check_whole("repeat", repeat, high=self._repeats - 1)
-        record, number = self._record, self._model_number(cell)
+        values = self._held_out(self._model_number(cell), repeat, lambda group: group["predictions"])
+        return values if self.classes is None else np.exp(values)
+
+    def _held_out(self, number: int, repeat: int, read: Callable[[Mapping[str, np.ndarray]], np.ndarray]) -> np.ndarray:
+        """For one model, what `read` takes from a group's kept outputs, in the order of the data's rows."""
+        record = self._record
         if "predictions" not in record.kept[0]:  # those of every cell would have been too many to keep
             live = self._alive()
             live.validation.check_unchanged()
             record, number = live.validation.run([live.model(number)], [], np.array(0))[0], 0
-        values, status = (
-            np.concatenate([group[name] for group in record.kept], axis=1)[:, record.arrays["order"][number]]
-            for name in ("predictions", "status")
-        )
+        place = record.arrays["order"][number]
+        values = np.concatenate([read(group) for group in record.kept], axis=1)[:, place].astype(float)
+        status = np.concatenate([group["status"] for group in record.kept], axis=1)[:, place]
         values[status >= Status.SINGULAR.code] = np.nan
         held = record.arrays["held"]
         rows, values = held[held != UNUSED], values[held != UNUSED]
@@ -162,7 +166,7 @@ class CrossValidation(GridResult):
         wanted = order[np.arange(len(rows)) - np.searchsorted(rows[order], rows[order]) == repeat]
         result = np.full((record.settings["rows"], *values.shape[1:]), np.nan)
         result[rows[wanted]] = values[wanted]
-        return result if self.classes is None else np.exp(result)
+        return result
 
     def _title(self) -> str:
         return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} fold{'s' * (self.folds > 1)}"
@@ -238,6 +242,11 @@ class CrossValidation(GridResult):
     def _grid_plot(self, series: Series) -> GridPlot:
         best = self._marked(self._best if next(iter(series)) == "error" else [])
         return GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
+
+
+def _votes(group: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The predicted classes. A scikit-learn estimator's need not be the most probable, so they are kept as well."""
+    return group["votes"] if "votes" in group else winner(group["predictions"])
 
 
 def why_no_best(counts: Mapping[Status, np.ndarray]) -> FitError:

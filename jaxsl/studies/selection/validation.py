@@ -36,6 +36,7 @@ from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
 from jaxsl.studies.selection.scores import has_both_classes, score_for
 from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.copied_rows import warn_of_copies
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.provenance import in_words, table_in_words
 from jaxsl.studies.shared.run import Run
@@ -106,6 +107,7 @@ class Validation:
             traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
             traits.check_labels(model, self.labels)
             check_outputs(model, self.loss.name)
+        warn_of_copies(bound, stacklevel=3)
         return [with_labels(model, self.labels) for model in bound]
 
     def run(

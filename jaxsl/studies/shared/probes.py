@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.core.arrays import TrainingSet
+from jaxsl.core.compiled import call_compiled
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.trees import runs_on_host, signature
 from jaxsl.core.users_code import is_builtin, users_code
@@ -51,13 +52,15 @@ def of_sources(sources: Sequence[Source]) -> list[Fingerprint | None]:
     return fingerprints("source", sources, lambda names, source: Fingerprint.of(names, _sample, source))
 
 
-def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | None]:
-    """For bound models."""
+def of_models(
+    models: Sequence[Model], survey: Survey, source: Source | None = None, seed: int = 0
+) -> list[Fingerprint | None]:
+    """For bound models. The training sets are the survey's folds, or else those that `source` gives under `seed`."""
     examples = TrainingSet(survey.x, survey.y, survey.weights), survey.n_train, survey.x_test
 
     def take(names: list[str], model: Any) -> Fingerprint | None:
         if runs_on_host(model):
-            return _of_estimator(model, survey)
+            return _of_estimator(model, survey, source, seed)
         if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
             return Fingerprint.of(names, _columns, model.basis, *examples)
         return Fingerprint.of(names, _fit, model, survey.dtype, *examples)
@@ -65,18 +68,26 @@ def of_models(models: Sequence[Model], survey: Survey) -> list[Fingerprint | Non
     return fingerprints("model", models, take)
 
 
-def _of_estimator(model: Model, survey: Survey) -> Fingerprint | None:
+def _of_estimator(model: Model, survey: Survey, source: Source | None, seed: int) -> Fingerprint | None:
     """Of a user's own estimator, or one that holds a user's function. It cannot be traced, so its outputs decide."""
     if not holds(model, _runs_users_code):
         return None
-    survey = survey._replace(splits=None, x_test=survey.x_test[:_KEPT_POINTS]) if survey.splits else survey
+    x_test = survey.x_test[:_KEPT_POINTS] if survey.splits else survey.x_test
+    (fitter,) = estimator_fitters([model], survey._replace(splits=None, x_test=x_test, extra=None))
 
     def output(number: int) -> Any:
-        data = _example_rows(number, TrainingSet(survey.x, survey.y, survey.weights), survey.n_train)
-        (fitter,) = estimator_fitters([model], survey)
-        return fitter(DrawnSets(*jax.tree.map(lambda array: array[None], (replicate_key(0, number), data)))).predictions
+        key, data = replicate_key(seed, number), training_set(survey, source, seed, number)
+        return fitter(DrawnSets(*jax.tree.map(lambda array: array[None], (streams(key)[2], data)))).predictions
 
     return Fingerprint(f"model ({model.name})", None, output)
+
+
+def training_set(survey: Survey, source: Any, seed: int, number: int) -> TrainingSet:
+    """That of a fold or a replicate. An estimator may rely on the order of its rows, so it is fitted to no others."""
+    if survey.splits is None:
+        return jax.device_get(call_compiled(draw, source, replicate_key(seed, number)))
+    rows = np.flatnonzero(survey.splits.trains(number % len(survey.splits.layout)))
+    return TrainingSet(survey.x[rows], survey.y[rows], survey.weights[rows])
 
 
 def _runs_users_code(part: Model) -> bool:

@@ -115,7 +115,7 @@ class Run:
         compute = partial(self._compute, planned_for=options.size)
         if saved.identity.functions is None and not stored_replicates_agree(saved, compute):
             suspects = " or ".join(function.name for function in self.blank.identity.functions or ())
-            cause = f"{suspects} has changed" if suspects else "this version of jaxsl has corrected the model"
+            cause = f"{suspects} has changed" if suspects else "a column's type has changed, or jaxsl's model"
             raise checkpoint.refusal([f"a replicate that it holds now comes out otherwise, so {cause}"])
         warn_if_partly_checked([saved, self.blank], stacklevel=5)
         return replace(

@@ -40,11 +40,15 @@ class Cell(NamedTuple):
     """Of the user's code in the source, and in the model."""
     draws: tuple[Any, ...]
     """For the job that fits it."""
+    seed: int
 
     def check_unchanged(self) -> None:
         """Before fitting the cell again, long after the study."""
         with full_precision():
-            now = *probes.of_sources([self.source]), *probes.of_models([self.model], self.survey)
+            now = (
+                *probes.of_sources([self.source]),
+                *probes.of_models([self.model], self.survey, self.source, self.seed),
+            )
         probes.refuse_changes(self.functions, now, "the study was run", "run the study again")
 
 
@@ -55,11 +59,13 @@ def cells_of(
     largest = padded.largest_of(family)
     if not any(map(_has_users_bind, models)):
         drawn = first_draws(largest, seed)
-        cells = [_cells(source, models, loss, dtype, extra, *_as_for(source, largest, *drawn)) for source in family]
+        cells = [
+            _cells(source, models, loss, dtype, seed, extra, *_as_for(source, largest, *drawn)) for source in family
+        ]
         if len(family) == 1 or not any(traits.levels_by_column(cell.model) for cell in cells[0]):
             return cells
     # A model's categories are those that its survey holds, and a user's `bind` may take anything from it.
-    return [_cells(source, models, loss, dtype, extra, *first_draws(source, seed)) for source in family]
+    return [_cells(source, models, loss, dtype, seed, extra, *first_draws(source, seed)) for source in family]
 
 
 def _has_users_bind(model: Model) -> bool:
@@ -86,6 +92,7 @@ def _cells(
     models: Sequence[Model],
     loss: Loss,
     dtype: str,
+    seed: int,
     extra: Any,
     test: TestSet,
     rows: TrainingSet,
@@ -115,10 +122,10 @@ def _cells(
     if extra == "noise":
         for model in filter(users_code, models):
             check_linear(model, survey)
-    (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey)
+    (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey, source, seed)
     draws = (Unpadded(source, probes.keys_of([of_source])),)
     pairs = zip(models, of_models, strict=True)
-    return [Cell(source, model, test, survey, (of_source, of_model), draws) for model, of_model in pairs]
+    return [Cell(source, model, test, survey, (of_source, of_model), draws, seed) for model, of_model in pairs]
 
 
 def _has_one_hot(model: Model) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,9 +12,9 @@ from jaxsl.core.code_space import check_programs
 from jaxsl.core.lazy import LazyList
 from jaxsl.core.precision import check_dtype
 from jaxsl.core.stacks import grouped
-from jaxsl.core.trees import own_method, replace, signature
+from jaxsl.core.trees import own_method, replace, runs_on_host, signature
 from jaxsl.engine.job import Job
-from jaxsl.engine.record import Record
+from jaxsl.engine.record import COLUMN_TYPES, Record
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.files.identity import Identity
 from jaxsl.fitters.base import Fitter
@@ -31,6 +31,7 @@ from jaxsl.sources.padded import family_key, largest_of, size_of
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.sources.simulated import no_errors
 from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.copied_rows import warn_of_copies
 from jaxsl.studies.shared.grid import Grid
 from jaxsl.studies.shared.losses import loss_for
 from jaxsl.studies.shared.options import RunOptions
@@ -77,6 +78,9 @@ class Plan:
         for families, models in meetings:
             check_sizes([(largest_of(family), len(family)) for family in families], models)
         self.cells = self._cells(sources)
+        for cells in self.cells:
+            bootstrapped = isinstance(source := cells[0].source, Resampled) and source.scheme == "bootstrap"
+            warn_of_copies((cell.model for cell in cells), stacklevel=3, bootstrapped=bootstrapped)
 
     @property
     def first_cells(self) -> list[Cell]:
@@ -141,14 +145,18 @@ class Plan:
         }
 
     def _column_types(self) -> dict[str, Any]:
-        """What a pipeline makes of the columns depends on their types, which the source's own settings leave out."""
-        if not any(holds(model, lambda part: isinstance(part, Pipeline)) for model in self.models):
-            return {}
+        """What a pipeline or an estimator makes of a column depends on its type, which a source's settings omit."""
         schemas = [cell.source.schema(cell.survey.x.shape[1]) for cell in self.first_cells]
-        declared = (
-            f"{schema.name(j)}: {list(map(str, values))}" for schema in schemas for j, values in schema.declared
-        )
-        return {"category columns": list(dict.fromkeys(declared))}
+        found: dict[str, Any] = {}
+        if any(holds(model, lambda part: isinstance(part, Pipeline)) for model in self.models):
+            declared = (
+                f"{schema.name(j)}: {list(map(str, values))}" for schema in schemas for j, values in schema.declared
+            )
+            found["category columns"] = list(dict.fromkeys(declared))
+        if runs_on_host(self.models):  # it gets the frame itself
+            types = (text for schema in schemas for text in _frame_types(schema.empty_frame))
+            found[COLUMN_TYPES] = list(dict.fromkeys(types))
+        return found
 
     def _arrays(self) -> dict[str, Any]:
         return {
@@ -176,6 +184,13 @@ def chains_of(
             indices = [same[place] for place in places]
             chains.append((indices, LazyList(map(functools.partial(wrap, indices), fitters))))
     return chains
+
+
+def _frame_types(frame: Any) -> Iterator[str]:
+    """Each column's name and type, with the order of a pandas category's values, which an estimator may use."""
+    for name, kind in () if frame is None else zip(frame.columns, frame.dtypes, strict=True):
+        order = f" {kind.categories.tolist()}{', ordered' * kind.ordered}" if hasattr(kind, "ordered") else ""
+        yield f"{name}: {kind}{order}"
 
 
 def _count_shapes(families: list[list[Source]], models: list[Model]) -> int:

@@ -1,0 +1,30 @@
+"""Notices a bootstrap that hands copies of rows to a scikit-learn estimator which validates on its own rows."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+
+from jaxsl.models.bagging import Bagging
+from jaxsl.models.base import Model
+from jaxsl.models.composite import Composite
+from jaxsl.models.estimator import Estimator
+from jaxsl.models.estimator_parts import validating_parts
+
+
+def warn_of_copies(models: Iterable[Model], stacklevel: int, bootstrapped: bool = False) -> None:
+    """For bound models. `bootstrapped` says that their training sets hold copies even before any `Bagging`."""
+    if names := dict.fromkeys(name for model in models for name in _misled(model, bootstrapped)):
+        warnings.warn(
+            f"A bootstrap repeats rows, so {' and '.join(names)} will score held-out rows by fits to their own copies, "
+            "and favour settings that overfit. Choose the settings with jaxsl.Tuned, which keeps a row's copies in one "
+            "fold, or use scheme='subsample'.",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _misled(model: Model, gets_copies: bool) -> Iterator[str]:
+    if isinstance(model, Estimator) and gets_copies:
+        yield from validating_parts(model.estimator)
+    elif isinstance(model, Composite):
+        gets_copies = gets_copies or (isinstance(model, Bagging) and model.scheme == "bootstrap")
+        for part in model.parts:
+            yield from _misled(part, gets_copies)
