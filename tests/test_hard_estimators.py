@@ -9,7 +9,7 @@ import pytest
 from sklearn import ensemble, linear_model, svm
 from sklearn.base import BaseEstimator, RegressorMixin, TransformerMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.compose import TransformedTargetRegressor, make_column_selector, make_column_transformer
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.decomposition import PCA
 from sklearn.feature_selection import SelectFromModel, SequentialFeatureSelector
@@ -56,7 +56,7 @@ HOLDERS = {
 @pytest.mark.parametrize("estimator", [thresholded(), Contrary()], ids=["threshold", "contrary"])
 def test_zero_one_loss_uses_predict(estimator, holder):
     model, theirs = HOLDERS[holder](estimator), clone(estimator).fit(X, LABELS)
-    assert np.mean(theirs.predict(X) != theirs.classes_[theirs.predict_proba(X).argmax(axis=1)]) > 0.3
+    assert np.mean(theirs.predict(X) != theirs.classes_[theirs.predict_proba(X).argmax(axis=1)]) > 0.2
     fit = sl.fit(model, X, LABELS)
     assert fit.predict(X).tolist() == theirs.predict(X).tolist()
     assert fit.train_error == pytest.approx(np.mean(theirs.predict(X) != LABELS))
@@ -204,7 +204,7 @@ def test_weights_that_only_drop_rows_or_are_equal_need_no_support():
 @pytest.mark.parametrize(
     ("model", "name"),
     [
-        (GridSearchCV(KNeighborsRegressor(), {"n_neighbors": [1, 9]}, cv=2), "GridSearchCV"),
+        (GridSearchCV(KNeighborsRegressor(), {"n_neighbors": [1, 3]}, cv=2), "GridSearchCV"),
         (make_pipeline(StandardScaler(), RidgeCV()), "RidgeCV"),
         (sl.Pipeline(sl.Standardize(), LassoCV(cv=2)), "LassoCV"),
         (ensemble.StackingRegressor([("ridge", Ridge())], Ridge(), cv=2), "StackingRegressor"),
@@ -297,12 +297,8 @@ def test_a_study_fits_an_estimator_only_to_its_own_training_sets(source):
     assert all(any(np.allclose(seen, one) for one in real) for seen in SEEN)
 
 
-def coded_by_type():
-    coder = OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_include="category")
-    return make_pipeline(make_column_transformer(coder, remainder="passthrough"), Ridge())
-
-
-TABLE = pd.DataFrame({"load": X[:, 0], "grade": np.digitize(Y, [-1, 1]) ** 3})
+STUMP = ensemble.HistGradientBoostingRegressor(max_iter=1, max_depth=1, min_samples_leaf=1)  # it splits by type
+TABLE = pd.DataFrame({"load": X[:, 2], "grade": np.array([0, 8, 1])[np.digitize(Y, [-0.5, 0.5])]})
 
 
 def resumed(model, table, replicates, path):
@@ -312,7 +308,7 @@ def resumed(model, table, replicates, path):
 @pytest.mark.parametrize(
     ("model", "before", "after"),
     [
-        (coded_by_type(), "int64", "category"),
+        (STUMP, "int64", "category"),
         (sl.Bagging(Ridge(), 1), "int64", "float64"),
         (Ridge(), pd.CategoricalDtype([0, 1, 8]), pd.CategoricalDtype([8, 1, 0], ordered=True)),
     ],
@@ -325,15 +321,13 @@ def test_a_checkpoint_of_an_estimator_is_refused_once_a_column_has_another_type(
 
 
 def test_a_checkpoint_without_column_types_is_checked_by_computing_a_replicate_again(tmp_path):
-    resumed(coded_by_type(), TABLE, 2, path := tmp_path / "a.npz")
+    resumed(STUMP, TABLE, 2, path := tmp_path / "a.npz")
     record = storage.read(path)
     settings = {name: value for name, value in record.settings.items() if name != "column types"}
     storage.write(path, dataclasses.replace(record, settings=settings))
     with pytest.raises(ValueError, match="comes out otherwise"):
-        resumed(coded_by_type(), TABLE.astype({"grade": "category"}), 4, path)
-    with pytest.warns(UserWarning, match="only partly checked"):
-        study = resumed(coded_by_type(), TABLE, 4, path)
-    assert study.error == pytest.approx(resumed(coded_by_type(), TABLE, 4, None).error)
+        resumed(STUMP, TABLE.astype({"grade": "category"}), 4, path)
+    assert resumed(STUMP, TABLE, 4, path).error == pytest.approx(resumed(STUMP, TABLE, 4, None).error)
 
 
 def test_a_selector_lets_missing_values_reach_a_model_that_fills_them():

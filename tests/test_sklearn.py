@@ -36,6 +36,8 @@ Y = X @ [1.0, -2.0, 0.0] + RNG.normal(size=30)
 LABELS = np.where(Y > 0, 2, 1)
 REAL = sl.Resampled(X[:20], Y[:20], X[20:], Y[20:])
 
+COPIES_ARE_MEANT = pytest.mark.filterwarnings("ignore:A bootstrap repeats rows")
+
 
 class SmallRidge(eqx.Module):
     """The checks compile some forty shapes, which this model does fastest."""
@@ -226,6 +228,7 @@ class Fussy(Dice):
         return super().fit(X, y)
 
 
+@COPIES_ARE_MEANT
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -280,6 +283,7 @@ def search_of(estimator, name):
     return GridSearchCV(estimator, {name: PENALTIES}, cv=2, scoring="neg_mean_squared_error")
 
 
+@COPIES_ARE_MEANT
 @pytest.mark.parametrize("routing", [False, True])
 @pytest.mark.parametrize(
     ("estimator", "by_hand"),
@@ -308,6 +312,7 @@ def test_a_users_own_request_is_kept_and_an_estimator_without_routing_runs():
     np.testing.assert_allclose(study.central[0], predictions_by_hand(by_hand, WEIGHTED, 4))
 
 
+@COPIES_ARE_MEANT
 def test_a_search_whose_predictor_takes_no_weights_is_refused():
     search = GridSearchCV(make_pipeline(StandardScaler(), KNeighborsRegressor()), {})
     with pytest.raises(ValueError, match=r"KNeighborsRegressor\.fit takes no sample_weight"):

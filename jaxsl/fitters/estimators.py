@@ -100,9 +100,8 @@ class HostFits(Fitter, OnHost):
                 yield joblib.delayed(fit_and_predict)(model.estimator, seed, rows, questions, classes, config)
 
         fits: Any = joblib.Parallel()(call for one in each for call in calls(*one))
-        for ((_, data, x_test), _), (outputs, converged) in zip(
-            itertools.product(each, self.models), fits, strict=True
-        ):
+        for i, (outputs, converged) in enumerate(fits):
+            _, data, x_test = each[i // len(self.models)]
             lacks_a_class = classes is not None and len(set(data.y[data.weights > 0])) < len(classes)
             status = Status.MISSING_CLASS if lacks_a_class else Status.CONVERGED if converged else Status.MAX_STEPS
             extras = {}

@@ -1,6 +1,7 @@
 """The coefficients of a fitted scikit-learn estimator, checked against its predictions.
 
-`coef_` and `intercept_` have no fixed meaning: `PLSRegression`'s are for centred inputs, and `SVC`'s for pairs of classes.
+`coef_` and `intercept_` have no fixed meaning: `PLSRegression`'s are for centred inputs, and `SVC`'s are for pairs of
+classes.
 """
 
 from typing import Any
@@ -11,13 +12,14 @@ from jaxsl.models.estimator_fit import Fitted
 
 
 def coefficients_of(fitted: Fitted, X: Any) -> dict[str, np.ndarray]:
-    """`coef` and `intercept` such that `X @ coef + intercept` gives `predict` on these rows. Empty if there are none."""
+    """`coef` and `intercept`, if `X @ coef + intercept` can give `predict` on these rows. Otherwise empty."""
     is_pipeline = hasattr(fitted.estimator, "steps")
     last = fitted.estimator[-1] if is_pipeline else fitted.estimator
     if not isinstance(coef := getattr(last, "coef_", None), np.ndarray) or coef.ndim not in (1, 2):
         return {}
     X = np.asarray(X, float) if fitted.takes_arrays else X
-    X = fitted.estimator[:-1].transform(X) if is_pipeline and len(fitted.estimator) > 1 else X
+    for _, step in fitted.estimator.steps[:-1] if is_pipeline else ():
+        X = step.transform(X) if hasattr(step, "transform") else X  # a step may be "passthrough"
     try:
         columns = X if hasattr(X, "toarray") else np.asarray(X, float)
         intercept = np.asarray(getattr(last, "intercept_", 0.0), float)

@@ -15,6 +15,7 @@ from jaxsl.models.estimator_parts import children, is_estimator, own_parts
 def fit_weighted(copy: Any, original: Any, x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> None:
     """Fit a clone of `original` with weights, or raise if a part of it would ignore them."""
     from sklearn import config_context, get_config
+    from sklearn.exceptions import UnsetMetadataPassedError
 
     _check_takes_weights(copy, equal_weights=np.ptp(weights) == 0, is_outermost=True)
     parts = list(filter(is_estimator, own_parts(copy, original)))
@@ -29,8 +30,8 @@ def fit_weighted(copy: Any, original: Any, x: np.ndarray, y: np.ndarray, weights
             _request_weights(part)
         try:
             copy.fit(x, y, sample_weight=weights)
-        except NotImplementedError as error:
-            raise _refusal(f"scikit-learn cannot bring them to every part of this {_name(copy)} ({error})") from error
+        except (NotImplementedError, UnsetMetadataPassedError) as error:
+            raise _refusal(f"scikit-learn cannot bring them to every part of this {_name(copy)}") from error
 
 
 def _refusal(cause: str) -> ValueError:
@@ -109,10 +110,8 @@ def _check_takes_weights(estimator: Any, equal_weights: bool, is_outermost: bool
             raise _refusal(f"TransformedTargetRegressor gives none to its {_name(estimator.transformer)}")
     elif not isinstance(estimator, CalibratedClassifierCV):
         arguments = inspect.signature(estimator.fit).parameters.values()
-        routes = getattr(type(estimator), "get_metadata_routing", None) not in (
-            None,
-            BaseEstimator.get_metadata_routing,
-        )
+        routing = getattr(type(estimator), "get_metadata_routing", None)
+        routes = routing not in (None, BaseEstimator.get_metadata_routing)
         passes_on = any(one.kind is one.VAR_KEYWORD for one in arguments) and (routes or is_outermost)
         # An imputer that holds a regressor starts from unweighted means.
         is_wrapper = (inner or hasattr(estimator, "transformers")) and not isinstance(estimator, _BaseImputer)

@@ -14,9 +14,9 @@ def warn_of_copies(models: Iterable[Model], stacklevel: int, bootstrapped: bool 
     """For bound models. `bootstrapped` says that their training sets hold copies even before any `Bagging`."""
     if names := dict.fromkeys(name for model in models for name in _misled(model, bootstrapped)):
         warnings.warn(
-            f"A bootstrap repeats rows, so {' and '.join(names)} will score held-out rows by fits to their own copies, "
-            "and favour settings that overfit. Choose the settings with jaxsl.Tuned, which keeps a row's copies in one "
-            "fold, or use scheme='subsample'.",
+            f"A bootstrap repeats rows, so {' and '.join(names)} will score held-out rows by fits to their own "
+            "copies, and favour settings that overfit. Choose the settings with jaxsl.Tuned, which keeps a row's "
+            "copies in one fold, or use scheme='subsample'.",
             stacklevel=stacklevel + 1,
         )
 
