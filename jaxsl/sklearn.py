@@ -13,8 +13,6 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from jaxsl.core.row_order import warn_if_reordered
-from jaxsl.core.trees import own_method
-from jaxsl.core.users_code import is_builtin
 from jaxsl.models import traits
 from jaxsl.models.adopt import as_model
 from jaxsl.models.base import Model
@@ -24,6 +22,7 @@ from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.steps import Columns, Impute, OneHot
 from jaxsl.studies.fits.fit import fit
 from jaxsl.studies.shared.grid import Grid, fields_of
@@ -86,16 +85,16 @@ class _Wrapper(BaseEstimator):
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
         """`X`, or with `y` both, checked as scikit-learn's own estimators check them."""
         model = as_model(self._model())
-        options["ensure_all_finite"] = "allow-nan" if traits.takes_gaps(model) else True
-        if not holds(model, _takes_categories):
-            found: Any = validate_data(self, X, *y, **options)
-            return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
-        # One array would lose a frame's types, and make text of the numbers in a list. So the model gets `X` as it is.
-        if hasattr(X, "columns"):
+        if hasattr(X, "columns") and holds(model, _reads_column_types):  # an array would lose them
             validate_data(self, X, *y, reset=options.get("reset", True), skip_check_array=True)
-        else:
-            validate_data(self, X, *y, dtype=None, **options)
-        return (X, column_or_1d(y[0], warn=hasattr(X, "columns"))) if y else X
+            return (X, column_or_1d(y[0], warn=True)) if y else X
+        options["ensure_all_finite"] = "allow-nan" if traits.takes_gaps(model) else True
+        if holds(model, lambda part: _codes_categories(part) or isinstance(part, Columns)):
+            # The checked array is not passed on, because NumPy makes text of the numbers in a list that has both.
+            found: Any = validate_data(self, X, *y, dtype=None, **options)
+            return (X, found[1]) if y else X
+        found = validate_data(self, X, *y, **options)
+        return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
 
     def __sklearn_tags__(self) -> Any:
         tags, model = super().__sklearn_tags__(), as_model(self._model())
@@ -109,10 +108,8 @@ def _codes_categories(part: Model) -> bool:
     return isinstance(part, OneHot | BeliefNetwork) or (isinstance(part, NaiveBayes) and bool(part.categorical))
 
 
-def _takes_categories(part: Model) -> bool:
-    """Whether it may. Nothing shows what a scikit-learn estimator, or a model of the user's, makes of a column."""
-    has_own_rule = own_method(part, "categorical_columns") is not None and not is_builtin(type(part))
-    return _codes_categories(part) or isinstance(part, Impute | Columns | Estimator) or has_own_rule
+def _reads_column_types(part: Model) -> bool:
+    return isinstance(part, Pipeline | Estimator) or _codes_categories(part)
 
 
 def _estimator_refuses_nan(part: Model) -> bool:

@@ -330,6 +330,12 @@ def test_a_checkpoint_without_column_types_is_checked_by_computing_a_replicate_a
     assert resumed(STUMP, TABLE, 4, path).error == pytest.approx(resumed(STUMP, TABLE, 4, None).error)
 
 
+def test_an_estimator_that_refuses_a_category_is_not_given_its_numbers_instead():
+    table = TABLE.astype({"grade": "category"})
+    with pytest.raises(ValueError, match="cardinality"):
+        sl.fit(clone(STUMP).set_params(max_bins=2), table, Y)
+
+
 def test_a_selector_lets_missing_values_reach_a_model_that_fills_them():
     holes = np.where(np.arange(180).reshape(60, 3) % 7 == 0, np.nan, X)
     ours = Regressor(sl.Pipeline(sl.Impute(), sl.LinearRegression()))

@@ -48,11 +48,15 @@ class HostFits(Fitter, OnHost):
         each = list(sets.one_by_one(self.survey.x_test))
         if self.survey.extra == "coefficients":
             return self._coefficients(each)
-        fits = self._by_joblib(each) if type(self.models[0]) is Estimator else self._in_turn(each)
+        cells, longest = len(self.models), max(len(data.y) for _, data, _ in each)
+        if type(self.models[0]) is Estimator:
+            each = [(seed, _with_weight(data), x_test) for seed, data, x_test in each]
+            fits = self._by_joblib(each)
+        else:
+            fits = self._in_turn(each)
         outputs, status, extras = zip(*fits, strict=True)
 
         # Folds may differ in size. Rows of weight 0 bring them to one shape, so that their errors compile once.
-        cells, longest = len(self.models), max(len(data.y) for _, data, _ in each)
         fitted, predictions, y, weights = [], [], [], []
         for i, (_, data, _) in enumerate(each):
             own, rows = np.stack(outputs[i * cells : (i + 1) * cells]), np.arange(longest) % len(data.y)
@@ -88,8 +92,7 @@ class HostFits(Fitter, OnHost):
             return first.inputs(x if any(first.schema.levels) else x.astype(survey.dtype))
 
         def calls(seed: np.ndarray, data: TrainingSet, x_test: np.ndarray) -> Iterator[Any]:
-            x, y, weights = (column[data.weights > 0] for column in data)
-            rows, points = (inputs(x), y, weights), inputs(np.concatenate([data.x, x_test]))
+            rows, points = (inputs(data.x), data.y, data.weights), inputs(np.concatenate([data.x, x_test]))
             held_out = inputs(x_test) if self._keeps_classes else None
             for model in self.models:
                 questions: list[tuple[Any, Wanted]] = [(points, scored)]
@@ -102,7 +105,7 @@ class HostFits(Fitter, OnHost):
         fits: Any = joblib.Parallel()(call for one in each for call in calls(*one))
         for i, (outputs, converged) in enumerate(fits):
             _, data, x_test = each[i // len(self.models)]
-            lacks_a_class = classes is not None and len(set(data.y[data.weights > 0])) < len(classes)
+            lacks_a_class = classes is not None and len(set(data.y)) < len(classes)
             status = Status.MISSING_CLASS if lacks_a_class else Status.CONVERGED if converged else Status.MAX_STEPS
             extras = {}
             if self._keeps_classes:
@@ -136,6 +139,11 @@ class HostFits(Fitter, OnHost):
             elif survey.splits is None and (diversity := _diversity(model, params, x_test)) is not None:
                 extras = {"diversity": diversity}
             yield _HostFit(output, np.asarray(info.status).item(), extras)
+
+
+def _with_weight(data: TrainingSet) -> TrainingSet:
+    """Without its rows of weight 0, which a part that takes no weights would learn from."""
+    return TrainingSet(*(column[data.weights > 0] for column in data))
 
 
 def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:

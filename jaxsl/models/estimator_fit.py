@@ -75,7 +75,8 @@ def outputs_of(fitted: Fitted, X: Any, classes: np.ndarray | None, wanted: Wante
     if wanted == "best" and hasattr(estimator, "predict_proba"):
         return _by_class(estimator.predict_proba(X), estimator.classes_, classes)
     if wanted == "best" and len(classes) == 2 and hasattr(estimator, "decision_function"):
-        return -np.logaddexp(0, np.outer(estimator.decision_function(X), [1, -1]))  # they only rank the rows
+        sides = np.where(classes == estimator.classes_[1], 1, -1)
+        return -np.logaddexp(0, -np.outer(estimator.decision_function(X), sides))  # they only rank the rows
     return np.where(np.reshape(estimator.predict(X), (-1, 1)) == classes[None], 0, -np.inf)
 
 
@@ -83,13 +84,14 @@ def _fitted(
     estimator: Any, seeds: np.random.SeedSequence, data: tuple[Any, ...], classes: np.ndarray | None
 ) -> tuple[Fitted, bool]:
     X, y, weights = data
-    if classes is not None and len(present := np.unique(y[weights > 0])) == 1:
+    if classes is not None and len(present := np.unique(y)) == 1:
         return Fitted(classes[present]), True
     y = y.copy() if classes is None else classes[y]
     try:
         fitted, converged = _fit(estimator, seeds, copy.deepcopy(X), y, weights)
     except Exception as error:
-        if not hasattr(X, "columns"):
+        # In an array, a column of category type would silently be taken for a quantity.
+        if not hasattr(X, "columns") or any(str(kind) == "category" for kind in X.dtypes):
             raise
         # A user's function in the estimator may index its input as an array, as in `X[:, 0]`.
         try:
