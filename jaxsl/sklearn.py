@@ -8,21 +8,28 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from jaxsl.core.row_order import check_same_rows
+from jaxsl.models import traits
 from jaxsl.models.adopt import as_model
-from jaxsl.models.classifier import winner
+from jaxsl.models.base import Model
 from jaxsl.models.composite import holds
+from jaxsl.models.estimator import Estimator
+from jaxsl.models.generative.belief_network import BeliefNetwork
+from jaxsl.models.generative.naive_bayes import NaiveBayes
 from jaxsl.models.linear.linear_regression import LinearRegression
 from jaxsl.models.linear.logistic_regression import LogisticRegression
 from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.steps import Columns, Impute, OneHot
 from jaxsl.studies.fits.fit import fit
 from jaxsl.studies.shared.grid import Grid, fields_of
 
 __all__ = ["Classifier", "Regressor"]
+
+_AMPLE_ROWS = 10_000
 
 
 @dataclass
@@ -76,12 +83,52 @@ class _Wrapper(BaseEstimator):
         return self._validated(X, reset=False)
 
     def _validated(self, X: Any, *y: Any, **options: Any) -> Any:
-        """`X`, or with `y` both. A pipeline takes text and gaps, so it is given `X` as it is, and checks it itself."""
-        if holds(as_model(self._model()), lambda part: isinstance(part, Pipeline)):
-            validate_data(self, X, reset=options.get("reset", True), skip_check_array=True)
+        """`X`, or with `y` both, checked as scikit-learn's own estimators check them."""
+        model = as_model(self._model())
+        if hasattr(X, "columns") and holds(model, _reads_column_types):  # an array would lose them
+            validate_data(self, X, *y, reset=options.get("reset", True), skip_check_array=True)
             return (X, column_or_1d(y[0], warn=True)) if y else X
-        found: Any = validate_data(self, X, *y, **options)
+        options["ensure_all_finite"] = "allow-nan" if traits.takes_gaps(model) else True
+        if holds(model, lambda part: _codes_categories(part) or isinstance(part, Columns)):
+            # The checked array is not passed on, because NumPy makes text of the numbers in a list that has both.
+            found: Any = validate_data(self, X, *y, dtype=None, **options)
+            return (X, found[1]) if y else X
+        found = validate_data(self, X, *y, **options)
         return (_named_like(X, found[0]), found[1]) if y else _named_like(X, found)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, model = super().__sklearn_tags__(), as_model(self._model())
+        fills = holds(model, lambda part: isinstance(part, Impute))
+        tags.input_tags.allow_nan = traits.takes_gaps(model) and (fills or not holds(model, _estimator_refuses_nan))
+        tags.input_tags.categorical = tags.input_tags.string = holds(model, _codes_categories)
+        return tags
+
+
+def _codes_categories(part: Model) -> bool:
+    return isinstance(part, OneHot | BeliefNetwork | NaiveBayes)
+
+
+def _reads_column_types(part: Model) -> bool:
+    return isinstance(part, Pipeline | Estimator) or _codes_categories(part)
+
+
+def _estimator_refuses_nan(part: Model) -> bool:
+    return isinstance(part, Estimator) and not get_tags(part.estimator).input_tags.allow_nan
+
+
+def _takes_labels(model: Any, y: list[int]) -> bool:
+    """Whether the model's own checks pass for an ample training set with these values of `y`."""
+    model = as_model(model)
+    try:
+        model = traits.with_classes(model, len(y)) if model.is_classifier else model
+        traits.check_training_set(model, _AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y))
+    except ValueError:
+        return False
+    return True
+
+
+def _takes_many_classes(model: Any) -> bool:
+    return _takes_labels(model, [0, 1, 2]) or not _takes_labels(model, [0, 1])
 
 
 class Regressor(RegressorMixin, _Wrapper):
@@ -101,6 +148,11 @@ class Regressor(RegressorMixin, _Wrapper):
         X = self._inputs(X)
         return self.fit_.predict(X)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = not _takes_labels(self._model(), [-1]) and _takes_labels(self._model(), [1])
+        return tags
+
 
 class Classifier(ClassifierMixin, _Wrapper):
     """`model`, by default `LogisticRegression(l2=0.5)`, as a classifier. The other arguments are `Regressor`'s."""
@@ -114,6 +166,8 @@ class Classifier(ClassifierMixin, _Wrapper):
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class, and a classifier needs at least two.")
+        if len(self.classes_) > 2 and not _takes_many_classes(self._model()):
+            raise ValueError(f"Only binary classification is supported by this model, and y has {len(self.classes_)}.")
         return self._fit(X, y, sample_weight)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
@@ -125,5 +179,10 @@ class Classifier(ClassifierMixin, _Wrapper):
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        codes = winner(self.predict_log_proba(X))
-        return self.classes_[codes]
+        X = self._inputs(X)
+        return self.fit_.predict(X).astype(self.classes_.dtype)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = _takes_many_classes(self._model())
+        return tags

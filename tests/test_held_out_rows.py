@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsRegressor
 
 import jaxsl as sl
@@ -51,6 +52,11 @@ def test_with_a_fold_for_each_group_the_inner_errors_are_those_of_leaving_one_ou
         for l2 in grid["l2"]
     ]
     assert_allclose(sl.fit(sl.Tuned(sl.LinearRegression(), grid, folds=3), X, Y, groups=groups).cv_errors, expected)
+
+
+def test_a_search_that_cannot_be_told_the_groups_is_pointed_to_tuned():
+    with pytest.warns(UserWarning, match=r"GridSearchCV will divide the groups.*jaxsl\.Tuned"):
+        sl.cross_validate(GridSearchCV(Ridge(), {"alpha": [1, 2]}, cv=2), NEAR_COPIES, NOISE, folds=2, groups=GROUPS)
 
 
 def test_groups_that_cannot_be_used_are_refused():

@@ -37,6 +37,7 @@ from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
 from jaxsl.studies.selection.scores import has_both_classes, score_for
 from jaxsl.studies.shared import probes
+from jaxsl.studies.shared.copied_rows import warn_of_copies, warn_of_groups
 from jaxsl.studies.shared.options import RunOptions
 from jaxsl.studies.shared.provenance import in_words, table_in_words
 from jaxsl.studies.shared.run import Run
@@ -77,6 +78,8 @@ class Validation:
         data, self.schema = hide_absent_rows(data, self.schema)
         self._copies = Copies()
         self.data = data._replace(x=self._copies.of(data.x, is_data=True))
+        if folding.get("groups") is not None:
+            warn_of_groups(models, stacklevel=3)
         self._groups = None  # unless a model divides its own training rows, the outer folds are all that they decide
         if folding.get("groups") is not None and any(map(traits.takes_groups, models)):
             self._groups = read_groups(folding["groups"], len(x))
@@ -114,6 +117,7 @@ class Validation:
             traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
             traits.check_labels(model, self.labels)
             check_outputs(model, self.loss.name)
+        warn_of_copies(bound, stacklevel=3)
         return [with_labels(model, self.labels) for model in bound]
 
     def run(

@@ -116,7 +116,7 @@ class Run:
         is_older = saved.identity.functions is None or saved.identity.versions.get("jaxsl") != __version__
         compute = partial(self._compute, planned_for=options.size)
         if is_older and not stored_replicates_agree(saved, compute):
-            cause = "this version of jaxsl has corrected the model"
+            cause = "this version of jaxsl has corrected the model, or a column's type has changed"
             if suspects := " or ".join(function.name for function in self.blank.identity.functions or ()):
                 cause = f"{suspects} has changed, or {cause}"
             raise checkpoint.refusal([f"a replicate that it holds now comes out otherwise, so {cause}"])
