@@ -1,5 +1,6 @@
 """`jaxsl cv`."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -91,7 +92,7 @@ def cv(
             if save_fit or result.best is None:
                 fit = result.refit()  # a FitError says why, if no cell could be fitted
                 if save_fit:
-                    fit.save(save_fit)
+                    dataclasses.replace(fit, notation=dict(rows.notation)).save(save_fit)
 
 
 def _folding(options: FoldOptions, classify: bool) -> dict[str, Any]:

@@ -1,19 +1,22 @@
 """Reads users' files into features, a target and weights. Only the columns in use are checked."""
 
-import dataclasses
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxsl.cli.cells import Column
-from jaxsl.cli.columns import assign_roles
-from jaxsl.cli.formats import check_format, read_sheet
-from jaxsl.cli.options import DataOptions, refuse
-from jaxsl.cli.sheet import Sheet, advising
+from jaxsl.cli.cells import SAY_WHICH, Column, Role, read_numbers
+from jaxsl.cli.options import DataOptions, FormatOptions, flag, refuse
+from jaxsl.cli.tables import Sheet, fold, read_sheet, refuse_unused_options, some
+
+_INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|level_\d+|__index_level_\d+__|row[ ._]?(names?|id)?|\.\.\.1")
+_TOTAL = r"(?i)\b(?:(?:sub)?total[es]?|summ?[ae]?|gesamt|overall|all|mean|average)\b"
 
 
 class Dataset(NamedTuple):
@@ -24,6 +27,8 @@ class Dataset(NamedTuple):
     """The positions in `X` of the columns in `--categorical`."""
     groups: np.ndarray | None = None
     fold_column: np.ndarray | None = None
+    notation: Mapping[str, Any] = {}
+    """How the file wrote its values: `missing`, `merge_labels`, `decimal`, and the `units` of its columns."""
 
     def names(self, positions: tuple[int, ...]) -> tuple[str, ...]:
         return tuple(self.X.columns[j] for j in positions)
@@ -41,69 +46,168 @@ def read_datasets(
     """
     if options.file is None:
         raise ValueError("Give a FILE to read, and name the column to predict with --target.")
-    check_format(options, [path for path in (options.file, test_file) if path])
-    sheet = read_sheet(options.file, options)
-    with advising(sheet.advice):
-        train = _dataset(sheet, options, classify, markers, None)
+    if options.features and options.ignore:
+        raise ValueError("--ignore has no effect beside --features. Keep one of them.")
+    refuse_unused_options(options, [path for path in (options.file, test_file) if path])
+    wanted = [options.target] if options.target else []
+    with open_table(options.file, options, wanted) as sheet:
+        train = _dataset(sheet.without_empty_rows(), options, classify, markers, None)
     if options.merge_labels and not (classify or markers or train.text_columns()):
         refuse(["merge_labels"], "on a regression with no text column")
     if test_file is None:
         return train, None
-    names, sheet = list(train.X.columns), read_sheet(test_file, options)
-    with advising(sheet.advice):
-        test = _dataset(
-            sheet, dataclasses.replace(options, features=names, ignore=None, weights=None), classify, {}, train
-        )
-    return train, test._replace(X=test.X.set_axis(names, axis=1))
+    options = replace(options, features=list(train.X.columns), ignore=None, weights=None)
+    with open_table(test_file, options, wanted) as sheet:
+        test = _dataset(sheet.without_empty_rows(), options, classify, {}, train)
+    return train, test._replace(X=test.X.set_axis(train.X.columns, axis=1))
+
+
+@contextmanager
+def open_table(path: Path, options: FormatOptions, wanted: list[str]) -> Iterator[Sheet]:
+    """The table whose header holds the `wanted` names. An error in its use gains all the options that it may need."""
+    sheet = read_sheet(path, options, wanted)
+    try:
+        if sheet.cells.empty:
+            raise ValueError(f"{sheet.source} has a header, but no rows.")
+        if sheet.ambiguous and options.headerless:  # with a header, a wrong separator would not give the wanted names
+            raise ValueError(f"{path}, line {sheet.cells.index[0]} can be divided in more than one way.")
+        yield sheet
+    except ValueError as error:
+        corner = sheet.cells.iloc[:20, :20].items() if sheet.sep and SAY_WHICH not in str(error) else ()
+        in_doubt = any(len(read_numbers(cells, sheet, options)[2]) for _, cells in corner)
+        advice = f"Numbers such as 1.000 or 1,000 are ambiguous too. {SAY_WHICH}" if in_doubt else ""
+        raise ValueError(" ".join(filter(None, [str(error), sheet.advice, advice]))) from error
 
 
 def _dataset(
     sheet: Sheet, options: DataOptions, classify: bool, markers: Mapping[str, str], train: Dataset | None
 ) -> Dataset:
-    """With `train`, the sheet is a test file, and each feature is read as it was there."""
-    roles = assign_roles(sheet, options, markers)
+    """With `train`, the sheet is a test file, and each column is read as it was there."""
+    if options.target is None:
+        raise ValueError(f"Name the column to predict with --target. {sheet.source} has {some(sheet.header)}.")
+    if not options.headerless:
+        sheet.refuse_missing_header(options.target)
+    names = {"target": options.target, "weights": options.weights, **markers}
+    places = {option: sheet.find(name, flag(option)) for option, name in names.items() if name is not None}
+    positions, categorical = _choose_features(sheet, options, places)
+
+    def column(position: int, role: Role, levels: Any = ()) -> Column:
+        return Column(sheet, position, options, role, levels, train.notation if train else None)
 
     def feature(j: int, position: int) -> Column:
-        if train is not None and j in train.text_columns():
-            return Column(sheet, position, options, "text", train.X.iloc[:, j].dropna().unique())
-        role = "label" if position in roles.categorical else "feature" if train is None else "number"
-        return Column(sheet, position, options, role)
+        if train and j in train.text_columns():
+            return column(position, "text", train.X.iloc[:, j].dropna().unique())
+        return column(position, "number" if train else "label" if j in categorical else "feature")
 
-    features = {position: feature(j, position) for j, position in enumerate(roles.features)}
-    target = Column(sheet, roles.target, options, "label" if classify else "target")
-    marking = {option: Column(sheet, position, options, "label") for option, position in roles.markers.items()}
-    weighting = {} if roles.weights is None else {roles.weights: Column(sheet, roles.weights, options, "number")}
-    others = {roles.markers[option]: column for option, column in marking.items()} | {roles.target: target} | weighting
-    needed = [*others.items(), *([] if options.impute else features.items())]
+    roles: dict[str, Role] = {"target": "label" if classify else "target", "weights": "number"}
+    others = {option: column(position, roles.get(option, "label")) for option, position in places.items()}
+    features = [feature(j, position) for j, position in enumerate(positions)]
+    if totals := _totals(sheet, [others["target"], *features]):
+        if not options.drop_totals:
+            where = f"{sheet.source}, {sheet.line(totals[-1])} ({some(list(sheet.cells.loc[totals[-1]])[:4])})"
+            raise ValueError(f"{where} sums up the other rows, so it is no case. Leave it out with --drop-totals.")
+        return _dataset(replace(sheet, cells=sheet.cells.drop(totals)), options, classify, markers, train)
 
-    keep = ~np.any([column.missing for _, column in needed], axis=0)
+    needed = [*others.values(), *([] if options.impute else features)]
+    keep = ~pd.concat([column.missing for column in needed], axis=1).any(axis=1)
     if not keep.any():
-        emptiest = max(needed, key=lambda entry: entry[1].missing.sum())[0]
+        emptiest = max(needed, key=lambda column: column.missing.sum())
         raise ValueError(
-            f"{sheet.source}: every row lacks a value, most often in column {sheet.header[emptiest]!r}. "
+            f"{sheet.source}: every row lacks a value, most often in column {emptiest.name!r}. "
             "Fill it in, or leave a feature out with --ignore or --features."
         )
-    y = target.values(keep)
-    X = pd.DataFrame({sheet.header[position]: _feature(column, keep) for position, column in features.items()})
-    weights = None if roles.weights is None else weighting[roles.weights].values(keep)
-    if not options.drop_missing:
-        for position, column in needed:
-            column.refuse_missing("add --drop-missing" + " or --impute" * (position not in others))
+    values = {option: column.values(keep) for option, column in others.items()}
+    X = pd.DataFrame({column.name: column.values(keep) for column in features})
+    for needy in [] if options.drop_missing else needed:
+        needy.refuse_missing("add --drop-missing or --impute" if needy in features else "add --drop-missing")
     if not keep.all():
-        dropped = f"dropped {(~keep).sum():,} of {len(keep):,} rows for missing values"
-        warnings.warn(f"{sheet.source}: {dropped}.", stacklevel=2)
-    for column in features.values():
-        if train is None and column.missing[keep].all():
-            raise column.error(np.argmax(keep), "no row has a value to fill the gaps with. Leave it out with --ignore.")
+        warnings.warn(
+            f"{sheet.source}: dropped {(~keep).sum():,} of {len(keep):,} rows for missing values.", stacklevel=2
+        )
 
-    if roles.weights is not None and weights is not None and (weights < 0).any():
-        raise weighting[roles.weights].error(np.flatnonzero(keep)[np.argmax(weights < 0)], "a weight must be >= 0.")
-    marks = {option: column.identifiers(keep) for option, column in marking.items()}
-    return Dataset(X, y, weights, tuple(map(roles.features.index, roles.categorical)), **marks)
+    for each in features:
+        if train is None and each.missing[keep].all():
+            raise each.error(keep.idxmax(), "no row has a value to fill the others with. Leave it out with --ignore.")
+        if each.is_boolean and not each.is_text and each.missing[keep].any():  # `Impute` then fills in the commoner
+            X[each.name] = X[each.name].astype("boolean")
+    if "weights" in values and (negative := values["weights"] < 0).any():
+        raise others["weights"].error(keep.index[keep][negative.argmax()], "a weight must be >= 0.")
+    for option in markers:  # numbers too long for a float to tell apart stay text
+        if values[option].dtype != object and np.abs(values[option]).max() >= 2**53:
+            values[option] = sheet.cells[places[option]][keep].astype(str).to_numpy(object)
+
+    notation = _notation(options, [others["target"], *features])
+    return Dataset(X, values.pop("target"), values.pop("weights", None), categorical, **values, notation=notation)
 
 
-def _feature(column: Column, keep: np.ndarray) -> Any:
-    """Booleans are 0 and 1. With gaps they keep their type, so that `Impute` fills in the commoner and not a mean."""
-    values = column.values(keep)
-    has_gaps = column.is_boolean and not column.is_text and column.missing[keep].any()
-    return pd.array(values, dtype="boolean") if has_gaps else values
+def _notation(options: DataOptions, columns: list[Column]) -> dict[str, Any]:
+    """A decimal point is learnt only if commas group digits: a plain file says nothing of the next one's 1.000."""
+    written = [column for column in columns if not column.is_text and column.cells.dtype != float]
+    marks = {column.decimal for column in written if column.cells[~column.missing].str.contains(",").any()}
+    decimal = options.decimal or ("." if options.thousands == "," else marks.pop() if len(marks) == 1 else None)
+    units = {fold(column.name): column.unit for column in written if column.unit}
+    return {"missing": options.missing or [], "merge_labels": options.merge_labels, "decimal": decimal, "units": units}
+
+
+def _choose_features(sheet: Sheet, options: DataOptions, places: dict[str, int]) -> tuple[list[int], tuple[int, ...]]:
+    """Their positions in the sheet, and which of them are categorical. `places` are the columns with other roles."""
+    for option, position in places.items():
+        if option != "target" and position == places["target"]:
+            raise ValueError(f"{flag(option)} and --target name the same column. Choose another for one of them.")
+    features = sheet.find_all(options.features, "--features")
+    if places["target"] in features:
+        raise ValueError(f"--features lists the target {sheet.header[places['target']]!r}, which would predict itself.")
+
+    if not features:
+        ignored = sheet.find_all(options.ignore, "--ignore")
+        if set(ignored) & set(places.values()):
+            raise ValueError("--ignore lists the target, weights, groups or folds, which are no features. Remove it.")
+        features = [j for j, name in enumerate(sheet.header) if name or (sheet.cells[j] != "").any()]
+        features = [j for j in features if j not in (*ignored, *places.values())]
+        if not features:
+            raise ValueError(f"{sheet.source} has no column left to serve as a feature. It has {some(sheet.header)}.")
+        for j in features:
+            name = sheet.header[j]
+            if _INDEX_NAME.fullmatch(fold(name)) or (len(features) > 1 and _numbers_the_rows(sheet.cells[j])):
+                raise ValueError(
+                    f"{sheet.source}, column {j + 1} ({repr(name) if name else 'unnamed'}) looks like a saved index "
+                    f"or notes. Leave it out with --ignore {name!r}, or list the columns to use in --features."
+                )
+            sheet.find(name, "a feature")  # which refuses two of one name
+
+    categorical = sheet.find_all(options.categorical, "--categorical")
+    if stray := [sheet.header[j] for j in categorical if j not in features]:
+        raise ValueError(f"--categorical lists {stray[0]!r}, which is not among the features.")
+    return features, tuple(map(features.index, categorical))
+
+
+def _numbers_the_rows(cells: Any) -> bool:
+    def numbers(cells: Any) -> np.ndarray:
+        return np.sort(np.asarray(pd.to_numeric(cells.astype(str), errors="coerce"), dtype=float))
+
+    first = numbers(cells.head(100))  # which settles it for nearly every column
+    if len(cells) < 5 or len(set(first)) < len(first) or (first != first.round()).any():
+        return False
+    return bool((values := numbers(cells))[0] in (0, 1) and (np.diff(values) == 1).all())
+
+
+def _totals(sheet: Sheet, columns: list[Column]) -> list[int]:
+    """The rows that sum up the others. A word is no proof, as Total may be a firm, so the numbers must agree."""
+    numbers = pd.concat([column.numbers.mask(column.missing) for column in columns], axis=1, ignore_index=True)
+    texts = (cells for _, cells in sheet.cells.items() if pd.api.types.is_string_dtype(cells))
+    labelled = sorted({row for cells in texts for row in cells.index[cells.str.contains(_TOTAL, na=False)]})
+    for rows in labelled[-1:], labelled, list(numbers.index[-1:]):  # alone, after subtotals, or under another word
+        if not rows or len(numbers) - len(rows) < 2:
+            continue
+        last = numbers.loc[rows[-1]].dropna()
+        rest = numbers.drop(rows)[last.index]
+        stands_out = last.abs() > rest.abs().max()
+        if rows[-1] in labelled:  # a total may be rounded, and may give a mean for some columns
+            is_sum, is_mean = (np.isclose(last, total, rtol=1e-3, atol=0) for total in (rest.sum(), rest.mean()))
+            is_footer = len(last) > 1 and labelled == list(numbers.index[-len(labelled) :])
+            is_total = (is_sum & stands_out).any() or (is_footer and (is_sum | is_mean).all())
+        else:
+            is_total = len(last) > 1 and len(rest) > 3 and (np.isclose(last, rest.sum(), 1e-9, 0) & stands_out).all()
+        if is_total:
+            return rows
+    return []

@@ -1,71 +1,67 @@
 """Reads the rows that a saved fit is to predict, and codes their text as the fit's training rows were coded."""
 
-import dataclasses
 import unicodedata
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxsl.cli.cells import Column
-from jaxsl.cli.columns import find_column, refuse_missing_header
-from jaxsl.cli.formats import check_format, read_sheet
+from jaxsl.cli.cells import Column, label_key
+from jaxsl.cli.dataset import open_table
 from jaxsl.cli.options import FormatOptions
-from jaxsl.cli.sheet import Sheet, advising, is_filled
-from jaxsl.cli.spellings import label_key
-from jaxsl.core.data import Schema
+from jaxsl.cli.tables import Sheet, refuse_unused_options, some
 from jaxsl.models import traits
 from jaxsl.studies.fits.result import Fit
 
-_LEVELS_SHOWN = 12
 
-
-def read_new_rows(fit: Fit, path: Path, options: FormatOptions) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs of `fit.on_codes`, and which rows can be predicted."""
-    check_format(options, [path])
-    model, schema = fit.chosen_model(), fit.schema
-    takes_gaps = traits.takes_gaps(model)
-    sheet = read_sheet(path, options, keep_empty=True)
-    if not (takes_gaps or options.drop_missing or sheet.typed):
-        sheet = _without_empty_rows(sheet)
-    with advising(sheet.advice):
-        codes = [_codes(schema.texts(j), options) for j in range(schema.width)]
+def read_new_rows(
+    fit: Fit, path: Path, options: FormatOptions, keep: list[str] | None = None
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The inputs of `fit.on_codes`, which rows can be predicted, and the columns in `keep` as they are written."""
+    refuse_unused_options(options, [path])
+    options = replace(
+        options,
+        missing=[*fit.notation.get("missing", ()), *(options.missing or ())],
+        merge_labels=options.merge_labels or fit.notation.get("merge_labels"),
+    )
+    model, names = fit.chosen_model(), [str(name).strip() for name in fit.schema.names or ()]
+    takes_missing, allowed = traits.takes_gaps(model), traits.levels_by_column(model)
+    with open_table(path, options, names) as sheet:
+        filled = sheet.without_empty_rows()
+        if not (takes_missing or options.drop_missing) and 0 < len(filled.cells) < len(sheet.cells):
+            empty, sheet = sheet.cells.index.difference(filled.cells.index), filled
+            warnings.warn(
+                f"{sheet.source}: passed over {len(empty):,} empty row(s), the first on {sheet.line(empty[0])}. "
+                "To give each an empty prediction, add --drop-missing.",
+                stacklevel=2,
+            )
+        kept = sheet.find_all(keep, "--keep")
+        codes = [_codes(fit.schema.texts(j), options) for j in range(fit.schema.width)]
         columns = [
-            Column(sheet, position, options, "text" if levels else "number", list(levels))
-            for position, levels in zip(_positions(sheet, schema, options), codes, strict=True)
+            Column(sheet, position, options, "text" if levels else "number", list(levels), fit.notation)
+            for position, levels in zip(_positions(sheet, names, len(codes), options), codes, strict=True)
         ]
-        usable = np.ones(len(sheet.cells), bool)
-        if options.drop_missing:
-            usable = ~np.any([column.missing for column in columns], axis=0)
-        x, allowed = np.full((len(usable), schema.width), np.nan), traits.levels_by_column(model)
+
+        lacking = pd.concat([column.missing for column in columns], axis=1).any(axis=1)
+        usable = ~(lacking & bool(options.drop_missing))
+        x = np.full((len(usable), len(columns)), np.nan)
         for j, column in enumerate(columns):
             values = column.values(usable)
             x[usable, j] = pd.Series(values).map(codes[j]).to_numpy(float) if codes[j] else values
             unknown = ~np.isin(x[:, j], allowed[j]) if j in allowed else np.isnan(x[:, j])
-            if (unknown := unknown & usable & ~column.missing).any():
-                raise _new_level(column, np.argmax(unknown), list(codes[j] or allowed[j]))
-        if not takes_gaps and not options.drop_missing:
-            for column in columns:
-                column.refuse_missing("add --drop-missing to leave its prediction empty, or fit again with --impute")
+            if (unknown := usable & ~column.missing & unknown).any():
+                raise _new_level(column, unknown.idxmax(), list(codes[j] or allowed[j]))
+        for column in [] if takes_missing or options.drop_missing else columns:
+            column.refuse_missing("add --drop-missing to leave its prediction empty, or fit again with --impute")
     if not usable.any():
         raise ValueError(f"{sheet.source}: every row lacks a value. Fill them in, or fit again with --impute.")
     if not usable.all():
-        lacking = f"{(~usable).sum():,} of {len(usable):,} rows lack a value"
-        warnings.warn(f"{sheet.source}: {lacking}, and their predictions are left empty.", stacklevel=2)
-    return x, usable
-
-
-def _without_empty_rows(sheet: Sheet) -> Sheet:
-    if (filled := is_filled(sheet.cells)).all() or not filled.any():
-        return sheet
-    warnings.warn(
-        f"{sheet.source}: passed over {(~filled).sum():,} empty row(s), the first on {sheet.unit} {filled.idxmin()}. "
-        "To give each an empty prediction, add --drop-missing.",
-        stacklevel=2,
-    )
-    return dataclasses.replace(sheet, cells=sheet.cells[filled])
+        count = f"{lacking.sum():,} of {len(usable):,} rows lack a value"
+        warnings.warn(f"{sheet.source}: {count}, and their predictions are left empty.", stacklevel=2)
+    return x, usable.to_numpy(), sheet.cells[kept].set_axis([sheet.header[j] for j in kept], axis=1)
 
 
 def _codes(levels: tuple[Any, ...] | None, options: FormatOptions) -> dict[str, int]:
@@ -78,25 +74,23 @@ def _codes(levels: tuple[Any, ...] | None, options: FormatOptions) -> dict[str, 
     return codes
 
 
-def _positions(sheet: Sheet, schema: Schema, options: FormatOptions) -> list[int]:
-    if schema.names is not None:
-        names = [str(name).strip() for name in schema.names]
+def _positions(sheet: Sheet, names: list[str], width: int, options: FormatOptions) -> list[int]:
+    if names:  # which in Python may differ only by case
         exact = {name: sheet.header.index(name) for name in names if sheet.header.count(name) == 1}
-        return [exact[name] if name in exact else find_column(sheet, name, "the fit") for name in names]
-    if len(sheet.header) != schema.width:
+        return [exact[name] if name in exact else sheet.find(name, "the fit") for name in names]
+    if len(sheet.header) != width:
         raise ValueError(
             f"{sheet.source} has {len(sheet.header)} column(s). The fit's columns have no names, so the file must "
-            f"hold just those {schema.width}, in their order."
+            f"hold just those {width}, in their order."
         )
     if not options.headerless:
-        refuse_missing_header(sheet, "")
-    return list(range(schema.width))
+        sheet.refuse_missing_header("")
+    return list(range(width))
 
 
-def _new_level(column: Column, row: Any, levels: list[Any]) -> ValueError:
-    cell, shown = column.cell(row), ", ".join(map(repr, levels[:_LEVELS_SHOWN]))
-    remedy = f"Correct it; or, to take it as a gap, add --missing={cell!r}."
-    if label_key(str(cell)) in {label_key(str(level)) for level in levels}:
+def _new_level(column: Column, row: int, levels: list[Any]) -> ValueError:
+    cell = str(column.cells[row])
+    remedy = f"Correct it; or, to take it as a missing value, add --missing={cell!r}."
+    if label_key(cell) in {label_key(str(level)) for level in levels}:
         remedy = "If case and spaces do not count, add --merge-labels."
-    more = f" and {len(levels) - _LEVELS_SHOWN:,} more" * (len(levels) > _LEVELS_SHOWN)
-    return column.error(row, f"{cell!r} is a new level. The fit knows {shown}{more}. {remedy}")
+    return column.error(row, f"{cell!r} is a new level. The fit knows {some(levels)}. {remedy}")

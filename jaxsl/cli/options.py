@@ -31,7 +31,7 @@ _data, _format, _source, _folds, _model, _run, _output = map(
 
 @dataclass(frozen=True, kw_only=True)
 class FormatOptions:
-    """How a file writes its table, its gaps and its labels."""
+    """How a file writes its table, its missing values and its labels."""
 
     drop_missing: Annotated[bool | None, _data(None, "Pass over rows that lack a value in use.", "--drop-missing")] = (
         None
@@ -41,17 +41,30 @@ class FormatOptions:
         bool | None, _data(None, "Take labels that differ only by case or spaces as one.", "--merge-labels")
     ] = None
     sep: Annotated[
-        str | None, _format("CHAR", "The field separator, tab, or whitespace. Commas, ';' and tabs need no option.")
+        str | None, _format("CHAR", "The field separator, tab, or whitespace. Default: as the file shows.")
     ] = None
     no_header: Annotated[
         bool | None, _format(None, "The first row is data. The columns are named 1, 2, 3, ...", "--no-header")
     ] = None
     names: Annotated[list[str] | None, _format("NAMES", "Name the columns of a file with no header, as a,b,c.")] = None
     sheet: Annotated[str | None, _format("NAME", "A workbook's sheet, by name or number. Default: the first.")] = None
-    decimal: Annotated[str | None, _format("CHAR", "The decimal mark, '.' or ','. Default: '.'")] = None
-    thousands: Annotated[str | None, _format("CHAR", "The mark between groups of digits. Default: none.")] = None
-    skip_rows: Annotated[int | None, _format("N", "The number of lines above the header.")] = None
+    decimal: Annotated[str | None, _format("CHAR", "The decimal mark, '.' or ','. Default: as the file shows.")] = None
+    thousands: Annotated[str | None, _format("CHAR", "The only mark that may stand between groups of digits.")] = None
+    skip_rows: Annotated[int | None, _format("N", "Pass over this many lines at the top.")] = None
     encoding: Annotated[str | None, _format("NAME", "Such as cp1252 or utf-16. Default: utf-8.")] = None
+
+    def __post_init__(self) -> None:
+        sep = "," if self.sep in (None, "tab", r"\t", "whitespace", r"\s+") else str(self.sep)
+        if len(sep) != 1 or not sep.isascii() or sep in '"\r\n':
+            raise ValueError(f"--sep must be one character such as ';', or tab or whitespace; got {self.sep!r}.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"--decimal must be '.' or ',', got {self.decimal!r}.")
+        if self.thousands not in (None, ",", ".", " ", "'"):
+            raise ValueError(f"--thousands must be a comma, point, space or apostrophe; got {self.thousands!r}.")
+        if self.thousands == (self.decimal or "."):
+            raise ValueError(f"--thousands {self.thousands} is also the decimal mark. Give the other one to --decimal.")
+        if (self.skip_rows or 0) < 0:
+            raise ValueError(f"--skip-rows must be 0 or more, got {self.skip_rows}.")
 
     @property
     def headerless(self) -> bool:
@@ -62,7 +75,7 @@ class FormatOptions:
 class DataOptions(FormatOptions):
     file: Annotated[
         Path | None,
-        typer.Argument(metavar="FILE", help="A table: text such as CSV, Parquet or .xlsx.", rich_help_panel="Data"),
+        typer.Argument(metavar="FILE", help="A table: CSV, Parquet, .xlsx, .dta or .arff.", rich_help_panel="Data"),
     ] = None
     target: Annotated[str | None, _data("COLUMN", "The column to predict.")] = None
     features: Annotated[list[str] | None, _data("COLUMNS", "The inputs, as a,b,c. Default: all the others.")] = None
@@ -73,8 +86,9 @@ class DataOptions(FormatOptions):
     ] = None
     weights: Annotated[str | None, _data("COLUMN", "The rows' weights, as frequencies.")] = None
     impute: Annotated[
-        bool | None, _data(None, "Fill a feature's gaps with the training mean, or the commonest level.", "--impute")
+        bool | None, _data(None, "Fill a missing input with the training mean, or the commonest level.", "--impute")
     ] = None
+    drop_totals: Annotated[bool | None, _data(None, "Leave out rows that sum up the others.", "--drop-totals")] = None
 
 
 @dataclass(frozen=True)
@@ -221,6 +235,7 @@ Out = Annotated[Path | None, _output("FILE", "Save the result as .npz, for `jaxs
 SaveFit = Annotated[Path | None, _output("FILE", "Train the best cell on all rows, and save that fit as .npz.")]
 PlotFits = Annotated[Path | None, _output("FILE", "Draw sample fits of the best cell, for a regression on one input.")]
 PredictionsCsv = Annotated[Path | None, _output("FILE", "Write the predictions here. Default: print them.")]
+Keep = Annotated[list[str] | None, _output("COLUMNS", "Copy these columns, such as an ID, before the predictions.")]
 Summary = Annotated[
     bool, _output(None, "For a fit, give its coefficients with standard errors, intervals and p-values.", "--summary")
 ]

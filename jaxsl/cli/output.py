@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from jaxsl.cli.options import OutputOptions, flag
 
 _IN_ASCII = {"±": "+/-", "²": "^2"}
 _FORMULA_STARTS = "=", "+", "-", "@"
+_SIGNED_NUMBER = re.compile(r"[-+][0-9.,]*[0-9]([eE][-+]?[0-9]+)?%?")
 _SAVED = "out", "save_fit"
 _PLOT_FORMATS = ".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"
 
@@ -111,5 +113,5 @@ def _encodable(text: str) -> str:
 
 
 def _inert(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    return "'" + cell if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+    """A leading apostrophe keeps a spreadsheet from running text as a formula. A number such as -5 is none."""
+    return "'" + cell if cell.lstrip().startswith(_FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(cell) else cell

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import jaxsl as sl
-from jaxsl.cli.options import FormatOptions, OutputOptions, PredictionsCsv
+from jaxsl.cli.options import FormatOptions, Keep, OutputOptions, PredictionsCsv
 from jaxsl.cli.output import checked_outputs, print_csv, write_csv
 
 
@@ -15,16 +15,18 @@ def predict(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to predict.", rich_help_panel="Input")],
     reading: FormatOptions,
     csv: PredictionsCsv = None,
+    keep: Keep = None,
 ) -> None:
     """Predict for the rows of a table, with a saved fit.
 
     The fit's columns are found in FILE by name. The result has a row for each row of FILE: the column `prediction`,
     and for a classifier the probability of each class. With --drop-missing, a row that lacks a value is left empty.
+    A fit remembers how its own table wrote numbers and missing values.
 
     \b
     Choose a model, keep it, and predict:
       jaxsl cv cars.csv --target mpg --grid l2=log:0.01:100:9 --standardize --save-fit fit.npz
-      jaxsl predict fit.npz new.csv --csv predictions.csv
+      jaxsl predict fit.npz new.csv --keep id --csv predictions.csv
 
     \b
     A file with no header:
@@ -36,7 +38,7 @@ def predict(
 
         if not isinstance(loaded := sl.load(fit), sl.Fit):
             raise ValueError(f"{fit} holds a result, but no fit. Save one with `jaxsl cv ... --save-fit FILE`.")
-        table = predictions(loaded, *read_new_rows(loaded, file, reading))
+        table = predictions(loaded, *read_new_rows(loaded, file, reading, keep))
         if csv:
             write_csv(table, csv)
         else:
