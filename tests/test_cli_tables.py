@@ -137,6 +137,72 @@ def test_a_row_that_the_fit_cannot_take_is_named(saved, rows, message):
     assert not Path("out.csv").exists()
 
 
+def save_line(rows, options=""):
+    """Save the least-squares fit of `y` on `x`, whose rows are divided by spaces."""
+    Path("line.csv").write_text("x;y\n" + rows.replace(" ", "\n"), encoding="utf-8")
+    output_of(f"cv line.csv --target y --folds 2 --save-fit fit.npz {options}")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "new", "expected"),
+    [
+        ("8;16 9;18 11;22 12;24 -200;20", "--missing=-200 --impute", "x\n-200\n-200.0\n3", [20, 20, 6]),
+        ("8;16 9;18 11;22 12;24 lost;20", "--missing lost --impute", "x\nLOST\n3", [20, 6]),
+        ("1.000;2 2.000;4 3.000;6 5.000;10", "--decimal , --thousands .", "x\n1.500", [3]),
+        ("1,000;2 2,000;4 3,000;6 5,000;10", "--thousands ,", 'x\n"1,500"', [3]),
+        ("1;2 2;4 3;6 5;10", "--decimal ,", "x\n1,500\n2", [3, 4]),
+        ("1,5;3 2;4 3;6 5;10", "", "x;note\n1,250;a", [2.5]),
+        ("1,5;3 2;4 3;6 5;10", "", "x\n1.25", [2.5]),
+        ("1%;2 2%;4 3%;6 5%;10", "", "New rows\n\nx\n1.5%", [3]),
+        ("$1;2 $2;4 $3;6 $5;10", "", "x\n1.5", [3]),
+    ],
+)
+def test_a_fit_remembers_how_its_values_were_written(rows, options, new, expected):
+    save_line(rows, options)
+    Path("new.csv").write_text(new)
+    np.testing.assert_allclose(predicted("fit.npz new.csv").prediction, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("form", "new", "message"),
+    [
+        ("{}%", "x\n0.05", "training rows hold amounts in %"),
+        ("{}", "x\n5%", "training rows hold plain numbers"),
+        ("${}", "x\n£5", "training rows hold amounts in $"),
+        ("{},5", "x,z\n1.250,0.5", "may be a decimal"),
+    ],
+)
+def test_new_rows_in_another_notation_are_not_guessed_at(form, new, message):
+    save_line(" ".join(f"{form.format(i)};{i}" for i in (1, 2, 3, 5)))
+    Path("new.csv").write_text(new, encoding="utf-8")
+    assert message in error_of("predict fit.npz new.csv")
+
+
+def test_a_fit_remembers_to_merge_labels():
+    save_line("North;1 north;1 South;3 SOUTH;3 " * 3, "--merge-labels")
+    Path("new.csv").write_text("x\nSouth\nNORTH\n")
+    np.testing.assert_allclose(predicted("fit.npz new.csv").prediction, [3, 1], rtol=1e-9)
+
+
+def test_kept_columns_are_copied_as_they_are_written():
+    save_line("1;2 2;4 3;6 5;10")
+    new = pd.DataFrame({"id": ["007", "NA", "-5", "=1+1"], "x": ["1.50", "", "2", "3"], "prediction": "a"})
+    new.to_csv("new.csv", index=False)
+    new.to_excel("new.xlsx", index=False)
+    output_of("predict fit.npz new.csv --keep ID,x --drop-missing --csv out.csv")
+    found = pd.read_csv("out.csv", dtype={"id": str, "x": str}, keep_default_na=False, na_values={"prediction": ""})
+    assert list(found) == ["id", "x", "prediction"]
+    assert (found.id.tolist(), found.x.tolist()) == (["007", "NA", "-5", "'=1+1"], new.x.tolist())
+    np.testing.assert_allclose(found.prediction, [3, np.nan, 4, 6], rtol=1e-9)
+    assert output_of("predict fit.npz new.xlsx --keep id --drop-missing").splitlines()[1].startswith("007,")
+
+    pd.DataFrame({"x": [1.0]}, pd.Index([2**60 + 1], name="id")).to_parquet("new.parquet")
+    assert output_of("predict fit.npz new.parquet --keep id").splitlines()[1].startswith(f"{2**60 + 1},")
+    assert "no column 'name' for --keep" in error_of("predict fit.npz new.csv --keep name")
+    new.assign(x=1).to_csv("new.csv", index=False)
+    assert "also a column of the result" in error_of("predict fit.npz new.csv --keep prediction")
+
+
 def test_a_fit_on_arrays_takes_the_columns_in_order(frame):
     X = frame[["load", "gears"]]
     sl.fit(sl.LinearRegression(), X.to_numpy(), frame.y).save("fit.npz")

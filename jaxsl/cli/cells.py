@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from jaxsl.cli.numbers import UNITS, is_number, parse
+from jaxsl.cli.notation import UNITS, is_number, parse, proven_marks
 from jaxsl.cli.options import FormatOptions
 from jaxsl.cli.tables import Sheet, fold
 from jaxsl.models.steps import nearly_all
@@ -45,6 +45,8 @@ def read_numbers(texts: Any, sheet: Sheet, options: FormatOptions, learnt: str |
     marks = options.decimal or ".,".replace(options.thousands or " ", "")
     if not (options.decimal or sheet.sep) and texts.str.contains(".", regex=False).any():
         marks = "."  # a workbook's own numbers are written so
+    elif len(marks) > 1:  # the first rows nearly always settle it, which spares the second reading
+        marks = "".join(sorted(proven_marks(texts.head(100)), reverse=True)) or marks
     readings = {mark: parse(texts, mark, options.thousands) for mark in marks}
     best, other = (max(order, key=lambda mark: readings[mark].count()) for order in (marks, marks[::-1]))
     doubtful = texts.index[(readings[best] - readings[other]).abs() > 0]
@@ -67,6 +69,10 @@ class Column:
     For a test file or new rows, `levels` and `learnt` are the levels and the notation of the training rows.
     """
 
+    cells: Any  # each is a series, indexed by line
+    numbers: Any  # NaN where a cell holds none
+    missing: Any
+
     def __init__(
         self,
         sheet: Sheet,
@@ -79,8 +85,9 @@ class Column:
         self._sheet, self._options, self._role, self._learnt = sheet, options, role, learnt
         self.name, cells = sheet.header[position], sheet.cells[position]
         stored = pd.api.types.infer_dtype(cells.dropna().to_numpy()) if sheet.typed else "string"
-        self._is_category = cells.dtype == "category" and stored == "string"  # Stata may name just a few of the numbers
-        self.is_boolean, self.is_text = stored == "boolean", False
+        stored_as_text = sheet.typed and stored == "string"  # unlike numbers of which Stata names a few
+        self._is_category = stored_as_text and cells.dtype == "category"
+        self.is_boolean, self.is_text, self._doubtful = stored == "boolean", False, cells.index[:0]
         self.decimal, self.unit, learnt_decimal = ".", "", (learnt or {}).get("decimal")
         if stored in _NUMERIC_TYPES and role != "text":
             self.cells = self.numbers = pd.Series(cells.to_numpy(float, na_value=np.nan), cells.index)
@@ -93,7 +100,8 @@ class Column:
         if role == "text":
             missing = (missing | maybe_missing) & ~(cells.isin(levels) | words.isin(levels))
         if listed := set(map(fold, options.missing or ())):
-            missing |= cells.isin([cell for cell in cells.unique() if fold(cell) in listed])
+            others = cells[~is_number(cells, options.decimal or ".", "")].unique()  # numbers are compared below
+            missing |= cells.isin([*listed, *(cell for cell in others if fold(cell) in listed)])
         self.numbers, self.decimal, self._doubtful = read_numbers(
             cells.mask(missing, ""), sheet, options, learnt_decimal
         )
@@ -101,18 +109,21 @@ class Column:
 
         # Labels such as 10% or 1,2 stay as they are written, and so do a few such levels among words.
         present = ~missing & ~maybe_missing
-        plain = is_number(cells[present], options.decimal or ".", options.thousands or "")
+        words, marks = words[present], (options.decimal or ".", options.thousands or "")
         if role in ("label", "text"):
-            self.is_text = role == "text" or sheet.typed or not plain.all()
-        elif present.any() and words[present].isin(["true", "false"]).all():
-            self.is_boolean, self.numbers = True, (words == "true").astype(float)
+            self.is_text = role == "text" or sheet.typed or not is_number(words, *marks).all()
+        elif present.any() and words.isin(["true", "false"]).all():
+            self.is_boolean, self.numbers = True, (cells.str.lower() == "true").astype(float)
         elif present.any() and role == "feature":
-            self.is_text = sheet.typed or not (plain.any() or self.numbers[present].notna().mean() > 0.5)
+            has_numbers = self.numbers[present].notna().mean() > 0.5 or is_number(words, *marks).any()
+            self.is_text = stored_as_text or not has_numbers
         self.missing = missing if self.is_text else ~present
 
     def _is_listed_as_missing(self, decimal: str) -> Any:
         """By value, because -999 may be saved as -999.0, or as -999,00."""
-        listed = pd.Series(self._options.missing or [], dtype=str).str.strip()
+        if not self._options.missing:
+            return False
+        listed = pd.Series(self._options.missing).str.strip()
         return self.numbers.isin(parse(listed, decimal).fillna(parse(listed, ".")).fillna(parse(listed, ",")).dropna())
 
     def values(self, keep: Any) -> np.ndarray:
@@ -135,18 +146,17 @@ class Column:
         if numbers.isna().any():
             raise self._not_a_number(numbers.isna().idxmax(), numbers.first_valid_index())
         if np.isinf(numbers).any():
-            cell = cells[row := np.isinf(numbers).idxmax()]
+            cell = cells[row := numbers.abs().idxmax()]
             raise self.error(row, f"{cell} is not finite. Correct it, or add --missing={cell} --drop-missing.")
-        if cells.dtype != float:
-            for row in self._doubtful.intersection(cells.index):
-                raise self.error(
-                    row, f"{cells[row]!r} may be a decimal, or {re.sub('[.,]', '', cells[row])}. {SAY_WHICH}"
-                )
+        if len(doubtful := self._doubtful.intersection(cells.index)):
+            cell = cells[doubtful[0]]
+            raise self.error(doubtful[0], f"{cell!r} may be a decimal, or {re.sub('[.,]', '', cell)}. {SAY_WHICH}")
+        if cells.dtype != float and cells.str.contains(f"[{UNITS}]").any():
             units = cells.str.replace(f"[^{UNITS}]+", "", regex=True)
             self.unit = units[first]
-            for row in units.index[units != self.unit]:
-                other = f"{cells[first]!r} ({self._sheet.line(first)})"
-                raise self.error(row, f"{cells[row]!r} is not in the unit of {other}. Write the column in one way.")
+            if len(odd := cells[units != self.unit]):
+                unlike = f"{odd.iloc[0]!r} is not in the unit of {cells[first]!r} ({self._sheet.line(first)})"
+                raise self.error(odd.index[0], f"{unlike}. Write the whole column in one way.")
         # A bare 5 is the same as $5, but for 5% a bare number may be 5 or 0.05.
         unit = self.unit if self._learnt is None else self._learnt.get("units", {}).get(fold(self.name), "")
         if unit != self.unit and ("%" in (unit, self.unit) or (unit and self.unit)):

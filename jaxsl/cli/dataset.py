@@ -109,7 +109,7 @@ def _dataset(
         return _dataset(replace(sheet, cells=sheet.cells.drop(totals)), options, classify, markers, train)
 
     needed = [*others.values(), *([] if options.impute else features)]
-    keep = ~pd.concat([column.missing for column in needed], axis=1).any(axis=1)
+    keep: Any = ~pd.concat([column.missing for column in needed], axis=1).any(axis=1)
     if not keep.any():
         emptiest = max(needed, key=lambda column: column.missing.sum())
         raise ValueError(

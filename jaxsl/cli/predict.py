@@ -30,7 +30,7 @@ def predict(
 
     \b
     A file with no header:
-      jaxsl predict fit.npz new.data --sep whitespace --names horsepower,weight,origin
+      jaxsl predict fit.npz new.data --names horsepower,weight,origin
     """
     with checked_outputs(OutputOptions(csv=csv), [fit, file]):
         from jaxsl.cli.new_rows import read_new_rows

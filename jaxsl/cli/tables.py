@@ -16,7 +16,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxsl.cli.numbers import proven_marks
+from jaxsl.cli.notation import proven_marks
 from jaxsl.cli.options import FormatOptions, given, listed, refuse
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
@@ -60,7 +60,9 @@ class Sheet:
             raise ValueError(f"{self.source}: columns {clash} have the same name, but for case or spaces. Rename one.")
         if not found:
             hint = ""
-            if not self.typed and (name.isdecimal() or any(map(self._could_be_data, self.cells))):
+            if self.header == [str(column + 1) for column in self.cells]:
+                hint = " To give the columns other names, use --names."
+            elif not self.typed and (name.isdecimal() or any(map(self._could_be_data, self.cells))):
                 hint = f" {_NO_HEADER}"
             elif self.sep and len(self.header) == 1:
                 hint = " If that is a title, use --skip-rows; for another separator, --sep."
@@ -226,7 +228,7 @@ def _find_header(samples: dict[str, dict[int, list[str]]], wanted: list[str], he
     for sep, rows in samples.items():
         body = {line: fields for line, fields in rows.items() if not _COMMENT.match(fields[0])} or rows
         width = statistics.mode(len(fields) for fields in reversed(body.values()))
-        counts = Counter(cell for fields in body.values() for cell in enumerate(fields) if cell[1])
+        counts = Counter(cell for row in body.values() if any(row[1:]) for cell in enumerate(row) if cell[1])
         for line in [min(body)] if headerless else rows:
             fields = rows[line]
             fits = width - len(fields) in (0, 1)  # R gives the row names no header
@@ -279,13 +281,14 @@ def _cells(path: Path, lines: list[str], top: int, sep: str, options: FormatOpti
         raise ValueError(open_quote.format(path, counts.index[-1])) from error
     cells = cells.set_axis(counts.index).apply(lambda column: column.str.strip())
     # A second stray quote closes the first, and the rows between them become one cell.
-    for start, stop in itertools.pairwise([*counts.index, len(lines) + 1]):
+    spans = itertools.pairwise([*counts.index, len(lines) + 1])
+    for start, stop in (span for span in spans if span[1] - span[0] > 1):
         pieces = (len(line.split(None if sep == _WHITESPACE else sep)) for line in lines[start - 1 : stop - 1])
-        if stop - start > 1 and min(pieces) >= max(width, counts[start]):
+        if min(pieces) >= max(width, counts[start]):
             raise ValueError(open_quote.format(path, start))
 
     # Blank lines and comments are no rows. A row of empty cells is one, however many they are.
-    texts = pd.Series(lines, range(1, len(lines) + 1))[counts.index]
+    texts: Any = pd.Series(lines, range(1, len(lines) + 1), dtype=object)[counts.index]
     is_comment = texts.map(_COMMENT.match).notna() & (counts != width)
     cells = cells[(texts.str.strip(" ") != "") & ~is_comment].copy()
     counts = counts[cells.index[(cells != "").any(axis=1)]].iloc[1:]

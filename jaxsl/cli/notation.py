@@ -21,13 +21,16 @@ def parse(texts: Any, decimal: str, thousands: str | None = None) -> Any:
     >>> parse(pd.Series(["1.234,5", "-$2", "11,1 %", "1.5"]), ",").tolist()
     [1234.5, -2.0, 11.1, nan]
     """
-    if texts.str.contains(f"[{UNITS}]").any():
-        texts = texts.str.replace(f"^({_SIGN})[{UNITS}][{_SPACES}]?", r"\1", regex=True).str.rstrip(UNITS + _SPACES)
+    codes, distinct = texts.factorize()  # so that each text is examined once
+    bare: Any = pd.Series(distinct)
+    if bare.str.contains(f"[{UNITS}]").any():
+        bare = bare.str.replace(f"^({_SIGN})[{UNITS}][{_SPACES}]?", r"\1", regex=True).str.rstrip(UNITS + _SPACES)
     thousands = thousands or "".join(_GROUPING).replace(decimal, "")
-    digits = texts[is_number(texts, decimal, thousands)]
+    digits = bare[is_number(bare, decimal, thousands)]
     digits = digits.str.replace("|".join(_GROUPING[mark] for mark in thousands), "", regex=True)
     digits = digits.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-")
-    return pd.Series(digits.to_numpy(object).astype(float), digits.index).reindex(texts.index)
+    numbers = pd.Series(digits.to_numpy(object).astype(float), digits.index)
+    return numbers.reindex(codes).set_axis(texts.index)
 
 
 def proven_marks(texts: Any) -> set[str]:
