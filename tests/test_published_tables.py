@@ -91,6 +91,7 @@ def test_columns_with_no_header_are_numbered_from_1(read):
 def test_a_second_separator_in_the_names_or_cells_does_not_mislead(read):
     assert read("load (kg, net);y\n1.5;2\n3;4\n").X.to_dict("list") == {"load (kg, net)": [1.5, 3]}
     assert read("x\tname\ty\n1\tLee, A\t2\n3\tWu, B\t4\n", ignore=["name"]).y.tolist() == [2, 4]
+    assert read("y\tnet load\t\n1\t2\n3\t4\n").X.to_dict("list") == {"net load": [2, 4]}
     assert read("x,tags;more,y\n1,a;b,2\n3,c;d,4\n", features=["x"]).y.tolist() == [2, 4]
     with pytest.warns(UserWarning, match="dropped 1 of 3"):
         assert read("y,x,a;b\n1,2,p;q\n3,p;q\n5,6,p;q\n", features=["x"], drop_missing=True).y.tolist() == [1, 5]

@@ -58,9 +58,9 @@ def read_numbers(texts: Any, sheet: Sheet, options: FormatOptions, learnt: str |
     # Points are decimal in a file with commas between its fields, and beside a long number that has no groups.
     if "." in texts[doubtful[0]] and not learnt and (sheet.sep == "," or readings["."].abs().max() >= 1000):
         proven = {"."} if "." in proven else {".", *proven}
-    return (
-        (readings[mark := proven.pop()], mark, doubtful[:0]) if len(proven) == 1 else (readings[best], best, doubtful)
-    )
+    if len(proven) == 1:
+        best, doubtful = proven.pop(), doubtful[:0]
+    return readings[best], best, doubtful
 
 
 class Column:
@@ -94,6 +94,7 @@ class Column:
             self.missing = self.numbers.isna() | self._is_listed_as_missing(learnt_decimal or ".")
             return
 
+        # First the cells that are missing, since they must not decide what the others are.
         self.cells = cells = cells.astype(str).where(cells.notna(), "").str.strip() if sheet.typed else cells
         words = cells.str.lower()
         missing, maybe_missing = words.isin(_MISSING), words.isin(_MISSING_OR_LABEL)
@@ -102,9 +103,8 @@ class Column:
         if listed := set(map(fold, options.missing or ())):
             others = cells[~is_number(cells, options.decimal or ".", "")].unique()  # numbers are compared below
             missing |= cells.isin([*listed, *(cell for cell in others if fold(cell) in listed)])
-        self.numbers, self.decimal, self._doubtful = read_numbers(
-            cells.mask(missing, ""), sheet, options, learnt_decimal
-        )
+        texts = cells.mask(missing, "")
+        self.numbers, self.decimal, self._doubtful = read_numbers(texts, sheet, options, learnt_decimal)
         missing |= self._is_listed_as_missing(learnt_decimal or self.decimal)
 
         # Labels such as 10% or 1,2 stay as they are written, and so do a few such levels among words.
@@ -165,11 +165,8 @@ class Column:
         return numbers
 
     def _not_a_number(self, row: Any, row_of_a_number: Any = None) -> ValueError:
-        cell, fault, remedy = (
-            self.cells[row],
-            "is not stored as a number" if self._sheet.typed else "is not a number",
-            "",
-        )
+        cell, remedy = self.cells[row], ""
+        fault = "is not stored as a number" if self._sheet.typed else "is not a number"
         if self._options.headerless and row == self.cells.index[0] and row_of_a_number:
             remedy = " If this row is a header, leave out --no-header, or pass over it with --skip-rows."
         elif _DATE.fullmatch(fold(cell[:80])):
@@ -180,7 +177,7 @@ class Column:
             fault += f", so the column mixes numbers and text: it has {self.cells[row_of_a_number]!r} on "
             fault += self._sheet.line(row_of_a_number)
             remedy += f" Correct the cell; or, if it marks a missing value, add --missing={cell!r} --drop-missing."
-        if self._role == "target":
+        if self._role == "target" and self.numbers.nunique() < 10:  # many different numbers are no classes
             remedy += " For class labels, choose a classifier: --model logistic, or add --task classification."
         elif self._role == "feature":
             remedy += f" Leave the column out with --ignore {self.name!r}, or list it in --categorical."

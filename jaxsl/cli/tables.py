@@ -231,7 +231,7 @@ def _find_header(samples: dict[str, dict[int, list[str]]], wanted: list[str], he
         counts = Counter(cell for row in body.values() if any(row[1:]) for cell in enumerate(row) if cell[1])
         for line in [min(body)] if headerless else rows:
             fields = rows[line]
-            fits = width - len(fields) in (0, 1)  # R gives the row names no header
+            fits = not any(fields[width:]) and width <= len(fields) + 1  # R gives the row names no header
             if sep == _WHITESPACE and not fits and len(samples) > 1:
                 continue
             # A later row may hold a wanted name by chance, but it then holds numbers, or repeats its column's values.
