@@ -113,7 +113,7 @@ def test_options_reach_the_models_that_take_them():
     assert build(solver="gd", max_steps=9).solver == sl.GradientDescent(max_steps=9)
     assert build(grid=["bumps=3,4"], width=0.1, high=2).basis == sl.GaussianBumps(3, 0.1, 0, 2)
     rows = Dataset(pd.DataFrame({"a": [5.0, 7], "b": [6.0, 9]}), np.zeros(2), None, ())
-    assert build(rows, bumps=3, width=1).basis == sl.GaussianBumps(3, 1, 5, 9)
+    assert build(rows, bumps=3, width=1).basis == sl.GaussianBumps(3, 1, None, None)
     assert build(model=["qda,nearest-mean", "logistic"], shrinkage=0.1, ddof=1, l2=1, penalize_intercept=True) == {
         "qda": sl.QDA(shrinkage=0.1, ddof=1),
         "nearest-mean": sl.NearestMean(),
@@ -150,7 +150,7 @@ def test_logarithmic_ranges_are_rounded_for_whole_options():
         ("--problem cosine", "sine, linear"),
         ("--problem fish", "needs a classifier"),
         ("--problem fish --model lda --l2 1", "--l2 has no effect"),
-        ("--problem fish --model naive-bayes --smoothing 1", "without --categorical"),
+        ("--problem fish --model naive-bayes --smoothing 1", "without a column of text, or --categorical"),
         *(
             (f"--problem sine {options}", message)
             for options, message in [

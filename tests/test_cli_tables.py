@@ -10,9 +10,10 @@ import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.model_selection import KFold, cross_val_score
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_score
+from sklearn.naive_bayes import CategoricalNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 import jaxsl as sl
 from jaxsl.cli import predictions
@@ -137,6 +138,72 @@ def test_a_row_that_the_fit_cannot_take_is_named(saved, rows, message):
     assert not Path("out.csv").exists()
 
 
+def save_line(rows, options=""):
+    """Save the least-squares fit of `y` on `x`, whose rows are divided by spaces."""
+    Path("line.csv").write_text("x;y\n" + rows.replace(" ", "\n"), encoding="utf-8")
+    output_of(f"cv line.csv --target y --folds 2 --save-fit fit.npz {options}")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "new", "expected"),
+    [
+        ("8;16 9;18 11;22 12;24 -200;20", "--missing=-200 --impute", "x\n-200\n-200.0\n3", [20, 20, 6]),
+        ("8;16 9;18 11;22 12;24 lost;20", "--missing lost --impute", "x\nLOST\n3", [20, 6]),
+        ("1.000;2 2.000;4 3.000;6 5.000;10", "--decimal , --thousands .", "x\n1.500", [3]),
+        ("1,000;2 2,000;4 3,000;6 5,000;10", "--thousands ,", 'x\n"1,500"', [3]),
+        ("1;2 2;4 3;6 5;10", "--decimal ,", "x\n1,500\n2", [3, 4]),
+        ("1,5;3 2;4 3;6 5;10", "", "x;note\n1,250;a", [2.5]),
+        ("1,5;3 2;4 3;6 5;10", "", "x\n1.25", [2.5]),
+        ("1%;2 2%;4 3%;6 5%;10", "", "New rows\n\nx\n1.5%", [3]),
+        ("$1;2 $2;4 $3;6 $5;10", "", "x\n1.5", [3]),
+    ],
+)
+def test_a_fit_remembers_how_its_values_were_written(rows, options, new, expected):
+    save_line(rows, options)
+    Path("new.csv").write_text(new)
+    np.testing.assert_allclose(predicted("fit.npz new.csv").prediction, expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("form", "new", "message"),
+    [
+        ("{}%", "x\n0.05", "training rows hold amounts in %"),
+        ("{}", "x\n5%", "training rows hold plain numbers"),
+        ("${}", "x\n£5", "training rows hold amounts in $"),
+        ("{},5", "x,z\n1.250,0.5", "may be a decimal"),
+    ],
+)
+def test_new_rows_in_another_notation_are_not_guessed_at(form, new, message):
+    save_line(" ".join(f"{form.format(i)};{i}" for i in (1, 2, 3, 5)))
+    Path("new.csv").write_text(new, encoding="utf-8")
+    assert message in error_of("predict fit.npz new.csv")
+
+
+def test_a_fit_remembers_to_merge_labels():
+    save_line("North;1 north;1 South;3 SOUTH;3 " * 3, "--merge-labels")
+    Path("new.csv").write_text("x\nSouth\nNORTH\n")
+    np.testing.assert_allclose(predicted("fit.npz new.csv").prediction, [3, 1], rtol=1e-9)
+
+
+def test_kept_columns_are_copied_as_they_are_written():
+    save_line("1;2 2;4 3;6 5;10")
+    new = pd.DataFrame({"id": ["007", "NA", "-5", "=1+1"], "x": ["1.50", "", "2", "3"], "prediction": "a"})
+    new.to_csv("new.csv", index=False)
+    new.to_excel("new.xlsx", index=False)
+    output_of("predict fit.npz new.csv --keep ID,x --drop-missing --csv out.csv")
+    found = pd.read_csv("out.csv", dtype={"id": str, "x": str}, keep_default_na=False, na_values={"prediction": ""})
+    assert list(found) == ["id", "x", "prediction"]
+    assert (found.id.tolist(), found.x.tolist()) == (["007", "NA", "-5", "'=1+1"], new.x.tolist())
+    np.testing.assert_allclose(found.prediction, [3, np.nan, 4, 6], rtol=1e-9)
+    assert output_of("predict fit.npz new.xlsx --keep id --drop-missing").splitlines()[1].startswith("007,")
+
+    pd.DataFrame({"x": [1.0]}, pd.Index([2**60 + 1], name="id")).to_parquet("new.parquet")
+    assert output_of("predict fit.npz new.parquet --keep id").splitlines()[1].startswith(f"{2**60 + 1},")
+    assert "no column 'name' for --keep" in error_of("predict fit.npz new.csv --keep name")
+    new.assign(x=1).to_csv("new.csv", index=False)
+    assert "also a column of the result" in error_of("predict fit.npz new.csv --keep prediction")
+
+
 def test_a_fit_on_arrays_takes_the_columns_in_order(frame):
     X = frame[["load", "gears"]]
     sl.fit(sl.LinearRegression(), X.to_numpy(), frame.y).save("fit.npz")
@@ -199,32 +266,61 @@ def test_steps_are_added_only_where_they_are_needed():
     knn, linear = sl.NearestNeighbors(), sl.LinearRegression(standardize=True)
     assert built("load,member", standardize=True) == linear
     assert built("load", model=["knn"], standardize=True) == sl.Pipeline(sl.Standardize(), knn)
-    assert built("load", model=["linear,mlp"], standardize=True) == {"linear": linear, "mlp": sl.MLP()}
-    with pytest.warns(UserWarning, match="knn too, use --standardize-inputs"):
-        assert built("load", model=["linear,knn"], standardize=True) == {"linear": linear, "knn": knn}
+    assert built("load", model=["poisson"], standardize=True) == sl.PoissonRegression(standardize=True)
+    assert built("load", model=["linear,knn,mlp"], standardize=True) == {
+        "linear": linear,
+        "knn": sl.Pipeline(sl.Standardize(), knn),
+        "mlp": sl.Pipeline(sl.Standardize(), sl.MLP()),
+    }
     assert built("region", model=["knn"], bag=3, standardize_inputs=True) == sl.Pipeline(
         sl.OneHot(), sl.Standardize(), sl.Bagging(knn, 3)
     )
     assert built("gears,region,load", ["gears"]) == sl.Pipeline(sl.OneHot(["gears", "region"]), sl.LinearRegression())
     assert built("region,gears", ["region,gears"], model=["naive-bayes,lda"]) == {
         "naive-bayes": sl.NaiveBayes(categorical=(0, 1)),
-        "lda": sl.Pipeline(sl.OneHot(["region"]), sl.LDA()),
+        "lda": sl.Pipeline(sl.OneHot(["region", "gears"]), sl.LDA()),
     }
 
 
-def test_bumps_span_the_standardised_inputs(frame):
-    basis = built("load", bumps=3, width=1, standardize_inputs=True).model.basis
-    scaled = StandardScaler().fit_transform(frame[["load"]])
-    np.testing.assert_allclose([basis.low, basis.high], [scaled.min(), scaled.max()], rtol=1e-12)
+@pytest.mark.parametrize("far", [100.0, -1e6])
+def test_a_held_out_row_far_out_does_not_stretch_the_bumps(far):
+    x = np.append(np.linspace(0, 1, 40), far)
+    table = pd.DataFrame({"x": x, "y": np.sin(3 * x), "fold": np.append(np.arange(40) % 4, 0)})
+    table.assign(weight=1.0 - 0.999999999 * (x == far)).to_csv("far.csv", index=False)  # its own loss hardly counts
+    found = as_json("cv far.csv --target y --fold-column fold --weights weight --bumps 8 --width 0.2")
+    assert found["fold_errors"][0] < 1e-3
 
 
-def test_naive_bayes_counts_its_categories_although_dummies_move_them(frame):
-    X = pd.get_dummies(frame[["gears", "region"]], columns=["region"], drop_first=True, dtype=float)
-    expected = sl.cross_validate(sl.NaiveBayes(categorical=["gears"]), X, frame.kind, loss="brier")
+@pytest.mark.parametrize("column", ["region", "member"])
+def test_naive_bayes_counts_text_and_truth_values_beside_the_listed_columns(frame, column):
+    codes, model = OrdinalEncoder().fit_transform(frame[[column, "gears"]]), CategoricalNB()
+    expected = cross_val_score(model, codes, frame.kind, cv=StratifiedKFold(3), scoring="neg_log_loss")
     found = as_json(
-        "cv full.csv --target kind --features region,gears --categorical gears --model naive-bayes --loss brier"
+        f"cv full.csv --target kind --features {column},gears --categorical gears --model naive-bayes --loss log "
+        "--folds 3 --no-shuffle"
     )
-    np.testing.assert_allclose(found["fold_errors"], expected.fold_errors, rtol=1e-9)
+    np.testing.assert_allclose(found["fold_errors"], -expected, rtol=1e-9)
+
+
+def test_nested_cross_validation_keeps_the_groups_in_its_inner_folds():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(40), 5)
+    x, y = rng.normal(size=40)[group] + 1e-4 * rng.normal(size=200), rng.normal(size=40)[group]
+    pd.DataFrame({"x": x, "y": y, "who": group}).to_csv("visits.csv", index=False)
+    line = "cv visits.csv --target y --groups who --model knn"
+    nested = as_json(f"{line} --grid k=1,100 --nested --save-fit fit.npz")
+    np.testing.assert_allclose(nested["fold_errors"], as_json(f"{line} --k 100")["fold_errors"])
+    assert re.search(r"best +k = 100", output_of("show fit.npz"))
+
+
+def test_show_names_the_setting_that_cross_validation_chose():
+    best = as_json("cv full.csv --target y --features load --model linear,knn --grid k=1,5 --save-fit fit.npz")["best"]
+    assert as_json("show fit.npz")["best"] == best
+    assert f"model = {best['model']}, k = {best['k']}" in output_of("show fit.npz --csv fit.csv")
+
+
+def test_least_squares_on_text_and_missing_values_runs_on_a_fast_path():
+    for command in "cv", "bias-variance --replicates 64":
+        assert list(as_json(f"{command} gaps.csv --target y {FEATURES} --impute")["fitted_by"]) == ["ridge_cholesky"]
 
 
 def test_an_ascii_terminal_gets_the_predictions(frame):

@@ -70,6 +70,8 @@ def test_commas_semicolons_and_tabs_need_no_option(read, name, sep, row_names, t
         (written("  \t "), {"sep": "whitespace"}),
         ("\n  " + written("   ", end=" ").replace("\n", "\n \n  "), {"sep": "whitespace"}),
         (written(" ", row_names=True), {"sep": "whitespace"}),
+        (written(" "), {}),
+        (written(" ", row_names=True), {}),
         (written(",", header=[]), {"names": ["load, kind", "member,y"]}),
         (written(" ", header=[]), {"sep": "whitespace", "no_header": True, "names": ["load,kind,member,y"]}),
         (written(",", header=list("abcd")), {"skip_rows": 1, "names": ["load,kind,member,y"]}),
@@ -89,6 +91,7 @@ def test_columns_with_no_header_are_numbered_from_1(read):
 def test_a_second_separator_in_the_names_or_cells_does_not_mislead(read):
     assert read("load (kg, net);y\n1.5;2\n3;4\n").X.to_dict("list") == {"load (kg, net)": [1.5, 3]}
     assert read("x\tname\ty\n1\tLee, A\t2\n3\tWu, B\t4\n", ignore=["name"]).y.tolist() == [2, 4]
+    assert read("y\tnet load\t\n1\t2\n3\t4\n").X.to_dict("list") == {"net load": [2, 4]}
     assert read("x,tags;more,y\n1,a;b,2\n3,c;d,4\n", features=["x"]).y.tolist() == [2, 4]
     with pytest.warns(UserWarning, match="dropped 1 of 3"):
         assert read("y,x,a;b\n1,2,p;q\n3,p;q\n5,6,p;q\n", features=["x"], drop_missing=True).y.tolist() == [1, 5]
@@ -103,12 +106,10 @@ def test_row_names_without_quotes_are_announced_and_na_is_a_gap_as_in_r(read):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ("a,b;y\n1,5;2\n3,5;4\n", {}, "no column 'y'.*ambiguous.*--sep , or --sep ';'"),
+        ("a,b;z\n1,5;2\n3,5;4\n", {}, "no column 'y'.*ambiguous.*--sep , or --sep ';'"),
         ("y,a;b\n1,p;q\n3,p;q\n4,p;q\n", {}, "line 2.*ambiguous"),
         ("1,5;2,5\n3,5;4,5\n", {"no_header": True, "target": "1"}, "line 1.*ambiguous"),
-        ("a\tb;y\n1\t2;3\n", {}, "line 1.*ambiguous.*--sep ';' or --sep tab"),
-        (written(" "), {}, "--sep whitespace"),
-        ('"x" "y"\n"unit 1" 21 6\n"unit 2" 22 7\n', {}, "--sep whitespace"),
+        ("a\tb;y\n1\t2;3\n", {}, "line 2.*ambiguous.*--sep ';' or --sep tab"),
         ("load count\ty\n18.0   8\t307.\n18.0   8\t350.\n", {}, "line 2.*--sep whitespace"),
         ('18.0   8  307.\t"a b"\n15.0   8  350.\t"c"\n', {"target": "1"}, "--no-header.*--sep whitespace"),
         ("5.1,3.5,small\n4.9,3.0,large\n", {"target": "3"}, "--no-header.*--names"),
@@ -116,7 +117,7 @@ def test_row_names_without_quotes_are_announced_and_na_is_a_gap_as_in_r(read):
         ("x,y\n1,2\n3,4\n", {"names": ["a,y"]}, "line 1.*is a header"),
         ("1,2,3\n", {"names": ["a,y"]}, "3 column.*--names lists 2"),
         ("1,2\n", {"names": ["a,b,y"]}, "2 column.*--names lists 3"),
-        ("1,2\n", {"no_header": True}, "no column 'y'.*--names"),
+        ("1,2\n", {"no_header": True}, "no column 'y'.* It has '1', '2'. To give .*--names"),
         ("x z y\n1 2 3\n4 6\n", {"sep": "whitespace"}, "line 3 has 2 field"),
         ("x,y\n1,2\n3,4,5\n6,7\n", {}, "line 3 has more fields"),
         ("x,y\n1,2\n3,4,\n", {}, "line 3 has more fields"),
@@ -137,10 +138,7 @@ def test_the_message_names_the_cause_and_what_the_file_needs(read, content, opti
 @pytest.mark.parametrize(
     ("form", "advice"),
     [
-        ("{},5", "--decimal ','"),
-        ("{},234.5", "--thousands ','"),
-        ("{} 234", "--thousands ' '"),
-        *((form, "plain numbers") for form in ["${}", "-£{}.50", "{},5 €", "USD {}", "R$ {}", "({})", "{}%", "{} %"]),
+        *((form, "plain numbers") for form in ["USD {}", "R$ {}", "({})", "${}M", "{},23,456"]),
         *((form, "plain numbers") for form in ["{}kg", "{}.5 km/h", "{} m2", "{}°C", "'{}", "{}-", "{}/4", "{}D+03"]),
         *((form, "a date") for form in ["2024-01-0{}", "{}/2/24", "0{}.02.2024", "{} Jan 2024", "March {}, 2024"]),
         *((form, "a date") for form in ["2024-0{}", "2024-01-0{}T10:00:00Z", "{}:30", "Jan-2{}"]),
@@ -204,6 +202,7 @@ def test_a_test_file_is_read_as_the_training_file_was(tmp_path):
         {},
         {"decimal": ","},
         {"sheet": "TITLED", "skip_rows": 1},
+        {"sheet": "titled"},
         {"sheet": "3", "names": [",".join(HEADER)]},
     ],
 )
@@ -223,9 +222,9 @@ def test_a_workbooks_numbers_keep_their_digits(read, workbook):
     ("rows", "options", "message"),
     [
         ([["x", "y"], [1, 2], [], [None, 3]], {}, "sheet 'first', row 4, column 'x'.*missing"),
-        ([["x", "y"], [1, 2], ["#DIV/0!", 3]], {}, "row 3, column 'x': '#DIV/0!'"),
+        ([["x", "y"], [1, 2], ["#DIV/0!", 3]], {}, "row 3, column 'x': the value is missing"),
         ([["x", "y"], *[[datetime.date(2024, 1, 2), 3]] * 3], {}, "row 2, column 'x'.*a date"),
-        ([["Cars"], [], ["x", "y"], [1, 2]], {}, "--skip-rows 2"),
+        ([["x", "y"], [1.234, 2], ["1,5", 3]], {}, "row 3, column 'x': '1,5'.*--decimal"),
         ([["notes"], ["none"]], {}, "no column 'y'.*'second'.*--sheet"),
         ([], {}, "is empty.*--sheet"),
         ([], {"sheet": "third"}, "no sheet 'third'.*'first', 'second'"),

@@ -1,5 +1,6 @@
 """`jaxsl cv`."""
 
+import dataclasses
 from typing import Any
 
 import jaxsl as sl
@@ -84,6 +85,8 @@ def cv(
             if save_fit or result.best is None:
                 fit = result.refit()  # a FitError says why, if no cell could be fitted
                 if save_fit:
+                    chosen = {"best": best} if (best := result.to_dict()["best"]) else {}  # for `jaxsl show`
+                    fit = dataclasses.replace(fit, notation=dict(rows.notation), described=chosen | fit.described)
                     fit.save(save_fit)
 
 

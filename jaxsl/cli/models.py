@@ -118,8 +118,8 @@ class Models:
         if entry.task == "either":
             arguments["task"] = self._task
         if entry.takes_categorical:
-            arguments["categorical"] = data.categorical if data else ()
-            if not (data and (data.categorical or data.text_columns())):
+            arguments["categorical"] = tuple(dict.fromkeys(data.categorical + data.booleans)) if data else ()
+            if not (data and (arguments["categorical"] or data.text_columns())):
                 self._refuse("smoothing", "without a column of text, or --categorical")
         if _takes(entry, BASIS):
             arguments["basis"] = self._basis(data)

@@ -29,7 +29,7 @@ from jaxsl.models.estimator_fit import Wanted
 from jaxsl.models.linear.bases import Polynomial
 from jaxsl.models.pipeline import Pipeline, last_model
 from jaxsl.report.canvas import Target
-from jaxsl.report.table import Table, Tabular, show
+from jaxsl.report.table import Table, Tabular, describe, show
 from jaxsl.solvers.status import Status
 from jaxsl.sources.base import Source
 from jaxsl.studies.fits import pictures
@@ -170,6 +170,7 @@ class Fit(Tabular):
 
     def table(self) -> Table:
         facts = {"training error": self.train_error} | {k: v for k, v in self.described.items() if v is not None}
+        facts |= {"best": describe(best)} if isinstance(best := facts.get("best"), dict) else {}
         text = [
             show(v) if np.ndim(v) == 0 else np.array2string(np.asarray(v), precision=4, threshold=8, max_line_width=999)
             for v in facts.values()
