@@ -98,7 +98,7 @@ _GAUSSIAN = (
 
 _TREE = (
     Option("max_depth", int, "A tree's depth limit. Default: none."),
-    Option("min_leaf", float, "The fewest rows, or least weight, in a tree's leaf. Default: 1."),
+    Option("min_leaf", float, "The fewest rows, or least weight, in a tree's leaf. Default: no limit."),
     Option(
         "max_features",
         int,

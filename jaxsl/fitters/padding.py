@@ -32,7 +32,7 @@ from jaxsl.solvers.descent import SGD, GradientDescent, PaddedSGD
 def takes_padded_rows(model: Any, n_rows: int, padded_rows: int) -> bool:
     if n_rows < traits.least_rows(model) or runs_on_host(model):
         return False
-    if type(model) is Bagging and model.scheme == "subsample" and n_rows > 1:
+    if type(model) is Bagging and model._halves_rows and n_rows > 1:
         n_rows, padded_rows = n_rows // 2, padded_rows // 2
     if isinstance(model, Composite) and is_builtin(type(model)):
         return all(takes_padded_rows(part, n_rows, padded_rows) for part in model.parts)
@@ -93,7 +93,7 @@ def without_basis_size(model: Any) -> Hashable:
 def padded(model: Any, survey: Survey, size: int | None = None) -> Model:
     """The model for the survey's padded training sets, and with its basis padded to this `degree` or `count`."""
     if isinstance(model, Composite) and is_builtin(type(model)) and (survey.padded_rows or survey.unpadded_inputs):
-        if type(model) is Bagging and model.scheme == "subsample":
+        if type(model) is Bagging and model._halves_rows:
             survey = survey._replace(n_train=max(survey.n_train // 2, 1))
         return model.with_parts(tuple(padded(part, survey) for part in model.parts))
     if isinstance(model, LinearModel) and (size is not None or survey.unpadded_inputs):

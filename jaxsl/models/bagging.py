@@ -6,21 +6,26 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import TrainingSet, input_matrix, training_arrays
-from jaxsl.core.checks import check_choice, check_whole, whole
+from jaxsl.core.checks import check_choice, check_whole, is_traced, whole
 from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import count_classes, membership
 from jaxsl.models.composite import Composite
 from jaxsl.models.tree import Tree
+from jaxsl.solvers.counts import share_out
 from jaxsl.solvers.status import Info, Status
 
 MOST_MEMBERS = 100_000
 _ROWS_KEY = 2**32 - 1  # no `split` of a member's key reaches this, so its rows and its learner are independent
 _ENTRIES_AT_ONCE = 2**24
+
+_Drawn = tuple[Int[Array, " slots"], Float[Array, " slots"]]
+"""A member's row numbers, which may repeat, and the weight of each."""
 
 
 class Bagging(Composite):
@@ -31,15 +36,17 @@ class Bagging(Composite):
     Args:
         model: Any model.
         members: The number of fits.
-        scheme: `"bootstrap"` draws, with replacement, as many rows as have positive weight, each keeping its weight.
-            `"subsample"` draws half as many, without replacement. With `None`, all members get the same rows and differ
-            only in their keys, as in a deep ensemble.
+        scheme: `"bootstrap"` draws as many rows as there are, with replacement, and `"subsample"` half as many,
+            without. In both, a row of weight 50 is drawn as 50 rows would be. With `None`, all members get the same
+            rows and differ only in their keys, as in a deep ensemble.
     """
 
     model: Model = eqx.field(converter=adopt.as_model)
     members: int = eqx.field(default=50, converter=whole)
     scheme: str | None = eqx.field(default="bootstrap", metadata=traits.ADDED_LATER)
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    _whole_rows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)
+    """Whether the weights are known to be so small that a subsample splits no row."""
 
     def __check_init__(self) -> None:
         check_whole("members", self.members, low=1, high=MOST_MEMBERS)
@@ -65,12 +72,33 @@ class Bagging(Composite):
     def least_rows(self) -> int:
         return traits.least_rows(self.model) * (2 if self.scheme == "subsample" else 1)
 
+    @property
+    def _halves_rows(self) -> bool:
+        """Whether a member's arrays have half the rows. Half of the weight may lie on any number of them."""
+        return self.scheme == "subsample" and (self._whole_rows or not self.model.heeds_weights)
+
+    def for_weights(self, weights: Any) -> Self:
+        model = super().for_weights(weights)
+        if self.scheme != "subsample":
+            return model
+        whole_rows = bool(np.round(np.asarray(weights).max()) <= 1)
+        if not (whole_rows or self.model.heeds_weights):
+            raise ValueError(
+                f"With weights above 1, scheme='subsample' gives {self.model.name} rows of weight 0. Make sure that "
+                "such rows have no effect on it, and put `heeds_weights = True` in its class."
+            )
+        return replace(model, _whole_rows=whole_rows)
+
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        own = max(n_rows // 2, 1) if self.scheme == "subsample" else n_rows
-        traits.check_training_set(self.model, own, total_weight * own / n_rows, y)
+        half = max(n_rows // 2, 1)
+        if self.scheme == "subsample":
+            total_weight *= half / n_rows if self._halves_rows else 1 / 2
+        traits.check_training_set(self.model, half if self._halves_rows else n_rows, total_weight, y)
 
     def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[PyTree, Info]:
-        params, statuses, steps = self.train_members(key, TrainingSet(*training_arrays(x, y, weights)))
+        known_weights = np.ones(1) if weights is None else weights
+        model = self if is_traced(known_weights) else self.for_weights(known_weights)
+        params, statuses, steps = model.train_members(key, TrainingSet(*training_arrays(x, y, weights)))
         return params, Info(statuses.max(), steps.max())
 
     def train_members(self, key: PRNGKeyArray, data: TrainingSet) -> tuple[PyTree, Int[Array, " m"], Int[Array, " m"]]:
@@ -120,17 +148,45 @@ class Bagging(Composite):
         """A member's training set. Rows of weight 0 change none of its draws."""
         if self.scheme is None:
             return data
-        n, n_present = len(data.y), (data.weights > 0).sum(dtype=jnp.int32)
-        slots, uniform = jnp.arange(n), jax.random.uniform(jax.random.fold_in(key, _ROWS_KEY), (n,), data.weights.dtype)
-        if self.scheme == "bootstrap":
-            places, wanted = jnp.minimum((uniform * n_present).astype(jnp.int32), n_present - 1), slots < n_present
-        else:
-            places = jnp.argsort(jnp.where(slots < n_present, uniform, 2))[: max(n // 2, 1)]
-            wanted = slots[: len(places)] < jnp.maximum(n_present // 2, 1)
-        rows = jnp.nonzero(data.weights > 0, size=n)[0][jnp.where(wanted, places, places[0])]
-        if type(self.model) is Tree:  # it takes counts as it would copies, and all members then share one sort
-            return data._replace(weights=jnp.zeros(n, jnp.int32).at[rows].add(wanted.astype(jnp.int32)) * data.weights)
-        return TrainingSet(data.x[rows], data.y[rows], data.weights[rows] * wanted)
+        key, n = jax.random.fold_in(key, _ROWS_KEY), len(data.y)
+        draw = self._bootstrap if self.scheme == "bootstrap" else self._subsample
+        rows, weights = draw(key, data.weights)
+        if type(self.model) is Tree:  # it takes weights as it would copies, and all members then share one sort
+            return data._replace(weights=jnp.zeros(n, weights.dtype).at[rows].add(weights))
+        rows = jnp.where(weights > 0, rows, rows[jnp.argmax(weights > 0)])  # a row that was not drawn stays unseen
+        return TrainingSet(data.x[rows], data.y[rows], weights)
+
+    def _bootstrap(self, key: PRNGKeyArray, weights: Float[Array, " n"]) -> _Drawn:
+        """`max(rows, round(total weight))` draws in proportion to weight, which together have the same total."""
+        n, n_present = len(weights), (weights > 0).sum(dtype=jnp.int32)
+        slots, present = jnp.arange(n), jnp.nonzero(weights > 0, size=n)[0]
+        uniform, wanted = jax.random.uniform(key, (n,), weights.dtype), slots < n_present
+        total, cumulative = weights.sum(), jnp.cumsum(weights[present] * wanted)
+        rows = present[jnp.minimum(jnp.searchsorted(cumulative, uniform * total, side="right"), n_present - 1)]
+        # Each draw is a copy of its row while there is room. More draws than rows can only be counted.
+        draws = jnp.maximum(n_present, jnp.round(total))
+        has_room = draws == n_present
+        counts = share_out(_counts_key(key), jnp.where(has_room, 0, draws), weights, with_replacement=True)
+        return jnp.where(has_room, rows, slots), jnp.where(has_room, wanted, counts) * (total / draws)
+
+    def _subsample(self, key: PRNGKeyArray, weights: Float[Array, " n"]) -> _Drawn:
+        """Each row is cut into `max(1, round(weight))` equal pieces, and half of all the pieces are drawn."""
+        n, n_present = len(weights), (weights > 0).sum(dtype=jnp.int32)
+        slots, uniform = jnp.arange(n), jax.random.uniform(key, (n,), weights.dtype)
+        rows = jnp.nonzero(weights > 0, size=n)[0][jnp.argsort(jnp.where(slots < n_present, uniform, 2))]
+        kept = weights[rows] * (slots < jnp.maximum(n_present // 2, 1))
+        if self._halves_rows:
+            return rows[: max(n // 2, 1)], kept[: max(n // 2, 1)]
+
+        pieces = jnp.maximum(jnp.round(weights), weights > 0)
+        all_whole = pieces.max() == 1
+        counts = share_out(_counts_key(key), jnp.where(all_whole, 0, pieces.sum() // 2), pieces, with_replacement=False)
+        return jnp.where(all_whole, rows, slots), jnp.where(all_whole, kept, counts * weights / jnp.maximum(pieces, 1))
+
+
+def _counts_key(rows_key: PRNGKeyArray) -> PRNGKeyArray:
+    """Independent of the uniform numbers that are drawn from `rows_key` itself."""
+    return jax.random.fold_in(rows_key, _ROWS_KEY)
 
 
 def forest(members: int = 50, task: str = "regression", **tree: Any) -> Bagging:

@@ -1,6 +1,7 @@
 """The base of a model that holds other models."""
 
 import abc
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -74,6 +75,10 @@ class Composite(Model):
     def check_width(self, n_inputs: int) -> None:
         for part in self.parts:
             traits.check_width(part, n_inputs)
+
+    def for_weights(self, weights: Any) -> Self:
+        parts = tuple(traits.for_weights(part, weights) for part in self.parts)
+        return self if all(map(operator.is_, parts, self.parts)) else self.with_parts(parts)
 
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
         for part in self.parts:

@@ -1,6 +1,6 @@
 """Nearest neighbours."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
-from jaxsl.core.checks import check_count, count, is_traced
+from jaxsl.core.checks import check_count, check_weights_count_rows, count, is_traced
 from jaxsl.models.task import EitherTask
 from jaxsl.solvers.distances import in_blocks, squared_distances
 from jaxsl.solvers.status import Info, Status
@@ -52,6 +52,10 @@ class NearestNeighbors(EitherTask):
     def complexity(self) -> float:
         return -float(self.k)
 
+    def for_weights(self, weights: Any) -> Self:
+        check_weights_count_rows("k", weights)
+        return self
+
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
         if self.k > total_weight * (1 + SLACK):
             raise ValueError(
@@ -63,6 +67,7 @@ class NearestNeighbors(EitherTask):
         self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[Neighbours, Info]:
         x, y, weights = training_arrays(x, y, weights)
+        self.for_weights(weights)
         if not is_traced(too_few := self.k > weights.sum() * (1 + SLACK)):
             self.check_training_set(len(x), float(weights.sum()), y)
         targets = self.targets(y, weights)

@@ -127,6 +127,12 @@ def check_width(model: Any, n_inputs: int) -> None:
 
 
 @_unless_the_model_says
+def for_weights(model: Any, weights: Any) -> Any:
+    """The model to fit to rows with weights like these, or an error if its settings make no sense with them."""
+    return model
+
+
+@_unless_the_model_says
 def check_training_set(model: Any, n_rows: int, total_weight: float, y: Any) -> None:
     """Raise if the model cannot be fitted to so many rows, of at most this total weight, with labels like these."""
 

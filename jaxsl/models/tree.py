@@ -1,16 +1,16 @@
 """A regression or classification tree."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays
-from jaxsl.core.checks import check_choice, check_count, check_real, count, real
+from jaxsl.core.checks import check_choice, check_count, check_real, check_weights_count_rows, count, real
 from jaxsl.models.task import EitherTask
 from jaxsl.solvers.cart import Nodes, grow, nodes_reached
 from jaxsl.solvers.status import Info
@@ -26,9 +26,10 @@ class Tree(EitherTask):
 
     Args:
         max_depth: `None` grows until every leaf is pure, or cannot be split.
-        min_leaf: The least weight of a leaf, where a row has 1 unless weights are given.
+        min_leaf: The least weight of a leaf, where a row has 1 unless weights are given. With `None`, any weight above
+            0 will do, so the scale of the weights does not matter.
         max_features: The number of columns to draw anew at each node, or `"sqrt"` or `"third"` for that much of them.
-            A node that none of its columns can split is a leaf.
+            If none of them can split the node, it draws on until one can.
         task: `"regression"` or `"classification"`.
 
     >>> import jaxsl as sl
@@ -37,14 +38,15 @@ class Tree(EitherTask):
     """
 
     max_depth: int | Int[Any, ""] | None = eqx.field(default=None, converter=count)
-    min_leaf: float = eqx.field(default=1, converter=real)
+    min_leaf: float | None = eqx.field(default=None, converter=real)
     max_features: int | Int[Any, ""] | str | None = eqx.field(default=None, converter=count)
     task: str = "regression"
 
     def __check_init__(self) -> None:
         if self.max_depth is not None:
             check_count("max_depth", self.max_depth)
-        check_real("min_leaf", self.min_leaf, low=0, strict=True)
+        if self.min_leaf is not None:
+            check_real("min_leaf", self.min_leaf, low=0, strict=True)
         if isinstance(self.max_features, str):
             check_choice("As a word, max_features", self.max_features, _RULES)
         elif self.max_features is not None:
@@ -54,21 +56,31 @@ class Tree(EitherTask):
     def depth_limit(self) -> Any:
         return NO_LIMIT if self.max_depth is None else self.max_depth
 
+    @property
+    def _least_weight(self) -> Any:
+        return 0.0 if self.min_leaf is None else self.min_leaf
+
     def complexity(self) -> float:
         """The depth decides, and among trees of one depth, larger leaves are simpler."""
-        return min(float(self.depth_limit), 1e6) + 1 / (1 + float(self.min_leaf))
+        return min(float(self.depth_limit), 1e6) + 1 / (2 + float(self._least_weight))
 
     def check_width(self, n_inputs: int) -> None:
         if isinstance(self.max_features, int | np.integer) and self.max_features > n_inputs:
             raise ValueError(f"max_features is {self.max_features}, but there are only {n_inputs} columns. Lower it.")
+
+    def for_weights(self, weights: Any) -> Self:
+        if self.min_leaf is not None:
+            check_weights_count_rows("min_leaf", weights, "Or leave min_leaf out.")
+        return self
 
     def train(
         self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
     ) -> tuple[Nodes, Info]:
         x, y, weights = training_arrays(x, y, weights)
         self.check_width(x.shape[1])
+        self.for_weights(weights)
         targets = self.targets(y, weights)
-        nodes = grow(x, targets, weights, self._allowed(key, *x.shape), self.depth_limit, self.min_leaf)
+        nodes = grow(x, targets, weights, self._draw_order(key, *x.shape), self.depth_limit, self._least_weight)
         return nodes, Info(self.status_of(targets))
 
     def apply(self, params: Nodes, x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
@@ -81,17 +93,22 @@ class Tree(EitherTask):
     def describe(self, params: Nodes, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return {"leaves": (params.left[:-1] > 0).sum() + 1}
 
-    def _allowed(self, key: PRNGKeyArray, n: int, d: int) -> Bool[Array, "nodes d"] | None:
-        """A node's columns depend on its number alone, and so on neither the depth limit nor rows of weight 0."""
+    def _draw_order(self, key: PRNGKeyArray, n: int, d: int) -> Float[Array, "nodes d"] | None:
+        """For each node: -1 for its first `max_features` columns, and random numbers that put the others in order.
+
+        A node's columns depend on its number alone, and so on neither the depth limit nor rows of weight 0.
+        """
         if self.max_features is None:
             return None
         wanted = _RULES[self.max_features](d) if isinstance(self.max_features, str) else self.max_features
 
         def choose(needed: Array, column: tuple[Array, Array]) -> tuple[Array, Array]:
-            uniform, remaining = column  # take a column with the chance needed / remaining
-            return needed - (taken := uniform * remaining < needed), taken
+            uniform, remaining = column
+            taken = uniform * remaining < needed  # with the chance needed / remaining
+            # If the column is passed over, its number is still uniform on the rest of the range.
+            unused = (uniform * remaining - needed) / (remaining - needed)
+            return needed - taken, jnp.where(taken, -1, unused)
 
         uniforms = jax.random.uniform(key, (2 * n, d), jnp.float32).T
-        return jax.lax.scan(
-            choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, jnp.asarray(np.arange(d, 0, -1), jnp.float32))
-        )[1].T
+        remaining = jnp.asarray(np.arange(d, 0, -1), jnp.float32)
+        return jax.lax.scan(choose, jnp.full(2 * n, wanted, jnp.int32), (uniforms, remaining))[1].T

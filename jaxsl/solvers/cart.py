@@ -8,6 +8,7 @@ leaves, so deep levels cost little.
 Arrays have the trees on their last axis, or just before an axis of targets.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxsl.core import devices
 from jaxsl.core.effort import at_most
@@ -40,8 +41,8 @@ class _Problem(NamedTuple):
     """`(n, d)`, each column ascending. An entry has the rank of its value in the high bits, and its row in the low."""
     targets: Array
     weights: Array
-    allowed: Array | None
-    """`(nodes, d)`: the columns that each node may split on."""
+    draw_order: Array | None
+    """`(nodes, d)`. Of the columns that can split a node, only those with its lowest number here compete."""
     max_depth: Array
     min_leaf: Array
 
@@ -50,7 +51,7 @@ def grow(
     x: Float[Array, "n d"],
     targets: Float[Array, "n K"],
     weights: Float[Array, " n"],
-    allowed: Bool[Array, "nodes d"] | None,
+    draw_order: Float[Array, "nodes d"] | None,
     max_depth: Any,
     min_leaf: Any,
 ) -> Nodes:
@@ -63,8 +64,13 @@ def grow(
         )
     ascending, rows = jax.lax.sort((x, jax.lax.broadcasted_iota(word, x.shape, 0)), dimension=0)
     ranks = jnp.cumsum(jnp.pad(ascending[1:] != ascending[:-1], ((1, 0), (0, 0))), axis=0, dtype=word)
-    limits = jnp.asarray(max_depth, jnp.int32), jnp.asarray(min_leaf, weights.dtype)
-    problem = _Problem(ranks << _row_bits(n) | rows, targets, weights, allowed, *limits)
+    # A gain multiplies weights together, which must not underflow. Dividing them by a power of 2 adds no rounding.
+    floats = jnp.finfo(weights.dtype)
+    unit = jax.lax.reduce_precision(jax.lax.stop_gradient(weights).max(), floats.nexp, mantissa_bits=0)
+    lightest = float(floats.tiny) ** 0.4
+    weights = jnp.where(weights > 0, jnp.maximum(weights / unit, lightest), 0)
+    limits = jnp.asarray(max_depth, jnp.int32), jnp.maximum(min_leaf / unit, lightest).astype(weights.dtype)
+    problem = _Problem(ranks << _row_bits(n) | rows, targets, weights, draw_order, *limits)
     splits, mean = jax.tree.map(lambda a: a[0], _grow_many(jax.tree.map(lambda a: a[None], problem)))
     column, left, row_below, row_above = splits.T
     below, above = x[row_below, column], x[row_above, column]
@@ -185,7 +191,10 @@ class _Growth:
         facts = self._take(jnp.stack([jnp.where(is_open, total, 0), total / squares], axis=-1), start)
 
         reach = jnp.where(is_open, positions + size, 0).max()
-        gain, column = self._try_splits(entries, start, node, residuals, facts, reach)
+        gain, column, drawn = self._try_splits(entries, start, node, residuals, facts, reach)
+        if drawn is not None:
+            first_drawn = self._put(jnp.full_like(drawn, jnp.inf), start, drawn, "min")
+            gain = jnp.where(drawn == self._take(first_drawn, start), gain, -1)
         best_gain = self._put(jnp.zeros_like(gain), start, gain, "max")
         never = self.d * (spare + 1)  # ties go to the first column, and then to the lowest threshold
         is_best = (gain >= 0) & (gain >= self._take(best_gain, start) - self.tolerance)
@@ -219,33 +228,43 @@ class _Growth:
 
     def _try_splits(
         self, entries: Array, start: Array, node: Array, residuals: Array, facts: Array, reach: Array
-    ) -> tuple[Float[Array, "positions trees"], Int[Array, "positions trees"]]:
-        """The best split after each position: its gain as a share of the node's squares, or -1, and its column."""
-        least, bits = (self.problem.min_leaf * (1 - self.tolerance))[None, None], _row_bits(self.n)
+    ) -> tuple[Float[Array, "positions trees"], Int[Array, "positions trees"], Float[Array, "positions trees"] | None]:
+        """The best split after each position, among those of the columns that were drawn first.
 
-        def step(block: Callable[..., Array], at: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            carried, gains, columns = state
+        Returns its gain as a share of the node's squares, or -1; its column; and that column's `draw_order`, if any.
+        """
+        least, bits = (self.problem.min_leaf * (1 - self.tolerance))[None, None], _row_bits(self.n)
+        numbers, order = jnp.arange(self.d, dtype=jnp.int32)[None, :, None], self.problem.draw_order
+
+        def step(block: Callable[..., Array], at: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+            carried, found = state
             own, following = block(entries), block(entries, 1)
             starts_node = block(start) == block(self.positions)
             sums = _running_sums(self._take(residuals, self._row(own)), starts_node[:, None, :, None], carried)
             total, scale = jnp.moveaxis(block(facts)[:, None], -1, 0)
-            left, right = sums[..., 0], total - sums[..., 0]
+            # Weights that differ by many powers of ten can make the difference round to 0, or below.
+            left, right = sums[..., 0], jnp.maximum(total - sums[..., 0], self.tolerance * total)
             valid = (own >> bits != following >> bits) & (block(start, 1) == block(start))[:, None]
             valid &= (left >= least) & (right >= least)
-            if self.problem.allowed is not None:
-                nodes = jnp.clip(block(node), 0)[:, None] * self.d + jnp.arange(self.d, dtype=jnp.int32)[None, :, None]
-                valid &= self._take(self.problem.allowed.reshape(-1, self.n_trees), nodes)
-            gain = jnp.where(
-                valid, scale * sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1])) / (left * right), -1
-            )
+
+            first_drawn = None
+            if order is not None:
+                places = jnp.clip(block(node), 0)[:, None] * self.d + numbers
+                drawn = jnp.where(valid, self._take(order.reshape(-1, self.n_trees), places), jnp.inf)
+                first_drawn = drawn.min(axis=1)
+                valid &= drawn == first_drawn[:, None]
+
+            between = sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1]))
+            gain = jnp.where(valid, scale * between / (left * right), -1)
             best = gain.max(axis=1)
-            numbers = jnp.arange(self.d, dtype=jnp.int32)[None, :, None]
             column = jnp.where(gain >= best[:, None] - self.tolerance, numbers, self.d).min(axis=1)
-            update = jax.lax.dynamic_update_slice_in_dim
-            return sums[-1], update(gains, best, at, 0), update(columns, column, at, 0)
+            update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
+            return sums[-1], jax.tree.map(update, found, (best, column, first_drawn))
 
         carried = jnp.zeros((self.d, self.n_trees, residuals.shape[-1]), residuals.dtype)
-        return self._pass(step, reach, (carried, jnp.full(start.shape, -1, residuals.dtype), jnp.zeros_like(start)))[1:]
+        never_drawn = None if order is None else jnp.full(start.shape, jnp.inf, order.dtype)
+        nothing = jnp.full(start.shape, -1, residuals.dtype), jnp.zeros_like(start), never_drawn
+        return self._pass(step, reach, (carried, nothing))[1]
 
     def _deal(self, entries: Array, start: Array, fate_of_row: Array, reach: Any) -> Array:
         """The next layout. A row's fate is twice the start of its child, plus 1 if that is the right one."""

@@ -102,6 +102,7 @@ class Validation:
         weights, held = np.asarray(self.data.weights), self.splits.held
         most_held_out = np.sum(weights[held], axis=1, where=held != UNUSED).max()
         total_weight = float(min(weights.sum() - most_held_out, self._sizes[0] * weights.max()))
+        bound = [traits.for_weights(model, weights) for model in bound]
         for model in bound:
             traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
             traits.check_labels(model, self.labels)

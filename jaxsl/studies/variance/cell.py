@@ -101,6 +101,7 @@ def _cells(
     with_test = np.concatenate([x, test.x]) if has_own_test and any(map(_has_one_hot, models)) else x
     models = [model.bind(schema, with_test if _has_one_hot(model) else x, n_classes or None, dtype) for model in models]
     models = [with_labels(model, classes or None) for model in models]
+    models = [traits.for_weights(model, rows.weights) for model in models]
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
     for model in models:

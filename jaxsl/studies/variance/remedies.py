@@ -32,6 +32,9 @@ SETTINGS: dict[str, tuple[Remedy, int]] = {
 }
 """By grid key: the remedy for variance that it sets, and whether a larger value gives more of it (+1) or less (-1)."""
 
+_NO_LIMIT = {"max_depth": np.inf, "max_features": np.inf, "min_leaf": 0}
+"""The number that `None` stands for."""
+
 _NOT_REMEDIES = {"noise_sd", "signal", "snr", "correlation", "n_test", "members"}
 """Keys that are known to change neither how simple the model is, nor the number of rows."""
 
@@ -84,7 +87,7 @@ def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, m
         key = axis.name.rpartition(".")[2]
         if len(axis.values) == 1 or key in _NOT_REMEDIES:
             continue
-        values = [np.inf if value is None and key in ("max_depth", "max_features") else value for value in axis.values]
+        values = [_NO_LIMIT.get(key) if value is None else value for value in axis.values]
         if key in SETTINGS and all(isinstance(value, int | float) for value in values):
             remedy, sign = SETTINGS[key]
             tried.add(remedy)
