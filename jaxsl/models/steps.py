@@ -13,6 +13,7 @@ from jaxsl.core.checks import check_choice, check_whole, column_list, whole
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import replace
 from jaxsl.models.base import Model
+from jaxsl.solvers.principal_axes import principal_axes
 from jaxsl.solvers.status import Info
 
 MOST_DUMMIES = 20_000
@@ -243,13 +244,11 @@ class PCA(_Leading):
         return self, Schema(tuple(f"PC{k + 1}" for k in range(self.count)), (None,) * self.count)
 
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> tuple[Float[Any, " d"], Float[Any, "d count"]]:
-        self.check_width(d := x.shape[1])
+        self.check_width(x.shape[1])
         xp, mean = x.__array_namespace__(), _mean_of_present(x, weights)
         centred = xp.where(weights[:, None] > 0, x - mean[None], 0)
-        variances, axes = xp.linalg.eigh((centred.T * weights[None]) @ centred)
-        variances, axes = variances[::-1][: self.count], axes[:, ::-1][:, : self.count]
-        signs = xp.sign(xp.take_along_axis(axes, xp.argmax(xp.abs(axes), axis=0)[None], axis=0))
-        return mean, axes * signs * (variances > d * np.finfo(x.dtype).eps * variances[0])[None]
+        axes = principal_axes(centred, weights / weights.sum(), mean, self.count)
+        return mean, axes * xp.sign(xp.take_along_axis(axes, xp.argmax(xp.abs(axes), axis=0)[None], axis=0))
 
     def transform(self, params: tuple[Any, Any], x: Float[Any, "n d"]) -> Float[Any, "n count"]:
         return (x - params[0][None]) @ params[1]
