@@ -38,6 +38,9 @@ class Status(StrEnum):
         return _ADVICE[self]
 
 
+NO_MAXIMUM = Status.SEPARATED, Status.MISSING_CLASS
+"""The likelihood of such a fit has no maximum, so it has no standard errors."""
+
 _ADVICE = {
     Status.CONVERGED: "The solver met its stopping rule.",
     Status.MAX_STEPS: (

@@ -14,7 +14,7 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.fitters.base import Fitter
 from jaxsl.models import traits
 from jaxsl.models.pipeline import last_model
-from jaxsl.solvers.status import Status
+from jaxsl.solvers.status import NO_MAXIMUM, Status
 from jaxsl.studies.fits.summary import critical_value
 from jaxsl.studies.shared.draws import Drawn, pool_of
 from jaxsl.studies.shared.fitting_job import FittingJob
@@ -45,6 +45,8 @@ class _Estimates(FittingJob):
         coef = fits.extras["coef"].astype(float)
         stderr = fits.extras.get("coef_stderr", coef * jnp.nan).astype(float)
         check_shape(stderr, coef.shape, f"A model's coef_stderr must have the shape of its coef, {coef.shape[2:]}")
+        # Where the likelihood has no maximum, a standard error tells only where the solver stopped.
+        stderr = jnp.where(jnp.isin(fits.status, np.array([s.code for s in NO_MAXIMUM]))[..., None], jnp.nan, stderr)
         critical = jnp.full(fits.status.shape, self.critical[1, -1])
         if self.used_by_intercept is not None:
             used = jnp.isfinite(stderr).sum(axis=-1) + self.used_by_intercept

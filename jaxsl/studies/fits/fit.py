@@ -27,7 +27,7 @@ from jaxsl.models.estimator import with_labels
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
 from jaxsl.models.pipeline import last_model
-from jaxsl.solvers.status import Status
+from jaxsl.solvers.status import NO_MAXIMUM, Status
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
 from jaxsl.studies.shared.losses import loss_for
@@ -71,6 +71,7 @@ def fit(model: Any, X: Any, y: Any, weights: Any = None, *, seed: int = 0, dtype
     x, schema = read_features(X, gaps=traits.takes_gaps(model))
     y, labels = read_target(y, len(x), model.is_classifier)
     data = TrainingSet(x, y, read_weights(weights, len(x)))
+    model = traits.for_weights(model, data.weights)
     traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
     with full_precision(), explain_tracing():
 
@@ -123,11 +124,13 @@ def fit_checked(
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
         described = _described(traits.describers(inner[0]), inner[0], inner[1], data) | settled[2] | described
-    steps = int(info.steps)
+    steps, status = int(info.steps), Status.from_code(info.status)
+    if status in NO_MAXIMUM:
+        described |= {name: None for name in ("coef_stderr", "intercept_stderr") if name in described}
     return _fit_class(model, inner[0], data.y)(
         model,
         params,
-        Status.from_code(info.status),
+        status,
         steps,
         None if info.history is None else info.history[: steps + 1],
         float(error),

@@ -12,7 +12,7 @@ from jaxsl.models.best_subset import BestSubset
 from jaxsl.models.pipeline import Pipeline, last_model
 from jaxsl.models.steps import Impute, Standardize
 from jaxsl.report.table import Number, Table, Tabular, numbers, strict_json
-from jaxsl.solvers.status import Status
+from jaxsl.solvers.status import NO_MAXIMUM
 
 NAIVE_NOTE = (
     "The intervals are naive: they treat the chosen columns as fixed beforehand. The data chose them, so the intervals "
@@ -143,7 +143,7 @@ def _entries(fit: Any, has_intercept: bool) -> tuple[tuple[str, ...], np.ndarray
 def _why_none(fit: Any, model: Model) -> str | None:
     if reason := traits.why_no_stderr(model):
         return reason
-    if fit.status in (Status.SEPARATED, Status.MISSING_CLASS):
+    if fit.status in NO_MAXIMUM:
         return "the likelihood has no maximum on these rows"
     if "coef_stderr" not in fit.described:
         return f"{model.name} does not give any"
