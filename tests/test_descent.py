@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
-from jaxsl.solvers.pace import may_hold_back
 from tests.regression_oracles import OPTIONS, name_of, ridge
 
 RNG = np.random.default_rng(0)
@@ -221,8 +220,3 @@ def test_a_schedule_stops_at_the_first_short_step_once_it_has_arrived():
     path = 1 - 0.8 ** np.arange(200)
     assert sl.fit(model, X, np.ones(12)).steps == 5 + 1 + np.argmax(np.diff(path) < 1e-6)
     assert sl.fit(model, X, np.zeros(12)).steps == 2  # it starts at the minimum
-
-
-def test_optimisers_with_a_constant_rate_are_judged_by_their_steps_alone():
-    steady = [optax.sgd(0.1, 0.9), optax.adam(0.1), optax.adamw(0.1), optax.rmsprop(0.1), optax.lbfgs()]
-    assert not any(may_hold_back(jax.eval_shape(optimizer.init, jnp.zeros(2))) for optimizer in steady)

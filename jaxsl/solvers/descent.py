@@ -16,11 +16,20 @@ from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by
 from jaxsl.core.effort import at_most
 from jaxsl.core.lazy import optax
 from jaxsl.core.trees import cast, replace
-from jaxsl.solvers.pace import Pace, may_hold_back
+from jaxsl.solvers.pace import Pace
 from jaxsl.solvers.status import Info, Status, all_finite
 
 _BLOW_UP = 1e6
 _STEPS_PER_TEST = 16  # a GPU waits for the host at each test of a `while_loop`, but not within a `scan`
+
+_UNSUPPORTED = {
+    "LookaheadState": "optax.lookahead, which needs a fast and a slow copy of the parameters",
+    "SAMState": "optax.contrib.sam, which needs gradients at other points than the fit",
+    "DifferentiallyPrivateAggregateState": "optax.contrib.dpsgd, which needs a gradient for each row",
+    "SophiaState": "optax.contrib.sophia, which needs products with the Hessian",
+    "ScheduleFreeState": "optax.contrib.schedule_free, whose result is not the point that it takes gradients at",
+}
+"""By the class of their state: optimisers that do not just turn the gradient at the fit into a step."""
 
 
 class Differentiable(Protocol):
@@ -83,6 +92,17 @@ def check_solver(solver: Any) -> None:
         raise ValueError(f"solver must be None or a solver such as GradientDescent(), got {solver!r}.")
 
 
+def _check_supported(memory: "optax.OptState") -> None:
+    """An optimiser is known by its state, which shows it even within a chain or a function of the user's."""
+
+    def reason(part: Any) -> str | None:
+        return _UNSUPPORTED.get(type(part).__name__) if type(part).__module__.startswith("optax.") else None
+
+    for part in jax.tree.leaves(memory, is_leaf=lambda part: reason(part) is not None):
+        if why := reason(part):
+            raise ValueError(f"jaxsl's solvers cannot run {why}. Use another optimizer, such as optax.adam.")
+
+
 def _cast_memory(memory: "optax.OptState", dtype: Any) -> "optax.OptState":
     """An optimiser's state in `dtype`, but for the sums of `optax.MultiSteps`, which insists on its own dtype."""
 
@@ -105,7 +125,7 @@ class _State(NamedTuple):
     diverged: Array
     history: Array | None
     pace: Pace | None
-    """Kept only if the optimiser can take short steps far from a minimum."""
+    """Kept unless a short step proves that the gradient is small."""
 
 
 class Descent(eqx.Module):
@@ -198,11 +218,17 @@ class Descent(eqx.Module):
 
         history = jnp.full(self.limit + 1, jnp.nan, ceiling.dtype) if self.history else None
         no = jnp.array(False)
-        memory = _cast_memory(self._transformation().init(params), objective.x.dtype)
+        _check_supported(memory := self._transformation().init(params))
+        memory = _cast_memory(memory, objective.x.dtype)
         zero = jnp.zeros((), ceiling.dtype)
-        pace = Pace(zero, zero) if self.tol is not None and may_hold_back(memory) else None
+        pace = Pace(zero, zero) if self.tol is not None and not self._is_plain else None
         state = _State(params, memory, steps=jnp.int32(0), settled=no, diverged=no, history=history, pace=pace)
         return state, advance, finish
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether every step is the same multiple of the gradient."""
+        return (self.optimizer is None or self.optimizer is optax.sgd) and not callable(self.learning_rate)
 
     def _repeat(self, step: Callable, running: Callable, state: _State) -> _State:
         return jax.lax.while_loop(running, step, state)
@@ -227,8 +253,8 @@ class GradientDescent(Descent):
 
     Args:
         learning_rate: A number (0.01 if left out) or an optax schedule.
-        tol: Stop once a step moves the parameters less than this, in Euclidean norm. Under a schedule, or an optimiser
-            that saves up its updates, the gradient must have become small too. With `None`, take exactly
+        tol: Stop once a step moves the parameters less than this, in Euclidean norm. Under a schedule, or any optimiser
+            but plain descent, the gradient must have become small too. With `None`, take exactly
             `max_steps` steps, with no warning; such a fit can also be differentiated in reverse mode.
         max_steps: The step limit.
         optimizer: An optax function such as `optax.adam`, which is given `learning_rate`, or a built optimiser.

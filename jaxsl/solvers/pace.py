@@ -1,16 +1,14 @@
 """Tells a descent that has arrived from one that is only being held back.
 
-A short step usually means a small gradient. Under a schedule, or an optimiser that saves up its updates, it may only
-mean that the rate is near 0 just now. Then the gradient itself must confirm that there is nowhere left to go.
+In plain descent, a short step means a small gradient. Under a schedule or another optimiser, it may only mean that the
+rate is near 0 just now, that momentum is turning, or that an update was skipped. Then the gradient itself must confirm
+that there is nowhere left to go.
 """
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-
-from jaxsl.core.lazy import optax
 
 _SLOWING = 100
 """A decaying rate is meant to shorten the steps. It may account for this factor, and the gradient for the rest."""
@@ -19,26 +17,6 @@ _FLATTENING = 100
 _STEEPEST_AT_REST = 1000
 """The largest gradient to accept, in multiples of `tol`. If the columns differ in scale, the gradient can fall a long
 way along the steep directions alone, so its fall does not suffice."""
-
-
-def may_hold_back(memory: "optax.OptState") -> bool:
-    """Whether an optimiser with this state can vary its rate over time. To do so, it has to count its steps."""
-    steady = (  # these count steps, but not in order to change their rate
-        optax.FactoredState,
-        optax.ScaleByAdamState,
-        optax.ScaleByAdanState,
-        optax.ScaleByAmsgradState,
-        optax.ScaleByBacktrackingLinesearchState,
-        optax.ScaleByBeliefState,
-        optax.ScaleByLBFGSState,
-        optax.ScaleByLionState,
-        optax.ScaleByNovogradState,
-        optax.ScaleByZoomLinesearchState,
-    )
-    parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, steady))
-    return any(
-        not isinstance(part, steady) and not jnp.issubdtype(jnp.result_type(part), jnp.inexact) for part in parts
-    )
 
 
 class Pace(NamedTuple):
