@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.core.arrays import input_matrix, training_arrays, weighted_mean
+from jaxsl.core.checks import check_weights_count_rows, is_traced
 from jaxsl.models.classifier import Classifier, membership
 from jaxsl.models.generative.categories import log_or_never
 from jaxsl.models.traits import class_count
@@ -111,6 +112,11 @@ class GaussianClassifier(Classifier):
     @abc.abstractmethod
     def fixed_priors(self, n_classes: int) -> Any:
         """The priors, or `None` to take the classes' shares of the weight."""
+
+    def for_weights(self, weights: Any) -> Self:
+        if not is_traced(ddof := getattr(self, "ddof", 0)) and ddof > 0:
+            check_weights_count_rows("ddof", weights, "Or leave ddof at 0.")
+        return self
 
     def train(
         self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
