@@ -5,10 +5,11 @@ The choice is read from the program's shapes, never from a clock, so the same ca
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import jax
 import jax.extend.core
 
 from jaxsl.compat.compiler import compiler_options
@@ -34,6 +35,12 @@ class Computed(NamedTuple):
 def at_most(turns: int) -> Any:
     """A context that tells `computed_arrays` how long the `while_loop` within it may be."""
     return jax.named_scope(f"turns_{turns}")
+
+
+def only_if(needed: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` if `needed`. Under `vmap` a `cond` would always compute it; this does not if no member needs it."""
+    with at_most(1):
+        return jax.lax.while_loop(lambda state: state[0], lambda _: (False, compute()), (needed, otherwise))[1]
 
 
 def computed_arrays(jaxpr: Any, most_turns: float = math.inf, turns: int = 1) -> Iterator[Computed]:

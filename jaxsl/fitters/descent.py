@@ -40,6 +40,10 @@ class _OneSnapshot(eqx.Module):
     which: Int[Array, ""]
     draws: Draws | None
 
+    @property
+    def tol(self) -> float | None:
+        return self.solver.tol
+
     def minimise(self, objective: Objective, key: PRNGKeyArray) -> tuple[PyTree, Info]:
         snapshots = self.solver.snapshots(objective._replace(draws=self.draws), key, self.limits)
         return jax.tree.map(lambda stack: stack[self.which], snapshots)

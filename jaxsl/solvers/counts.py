@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.effort import at_most
+from jaxsl.core.effort import at_most, only_if
 
 _MOST_TRIES = 200  # a try succeeds more than one time in five, so only weights that overflow use them up
 
@@ -31,14 +31,12 @@ def share_out(
         count = jnp.where(own > 0, sample(key, remaining, own, later), 0)
         return remaining - count, count
 
-    def all_rows(_: tuple[Array, Array]) -> tuple[Array, Array]:
+    def all_rows() -> Array:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.cumsum(weights > 0, dtype=jnp.uint32))
         later_weights = jnp.append(jax.lax.cumsum(weights, reverse=True)[1:], 0)
-        return jnp.array(False), jax.lax.scan(one_row, draws, (keys, weights, later_weights))[1]
+        return jax.lax.scan(one_row, draws, (keys, weights, later_weights))[1]
 
-    # Mostly there is nothing to draw. A loop of one turn or none then costs nothing, where `vmap` would run a `cond`.
-    with at_most(1):
-        return jax.lax.while_loop(lambda state: state[0], all_rows, (draws > 0, jnp.zeros_like(weights)))[1]
+    return only_if(draws > 0, all_rows, jnp.zeros_like(weights))
 
 
 def _binomial(key: PRNGKeyArray, draws: Array, own: Array, others: Array) -> Array:

@@ -70,7 +70,7 @@ def _without_first_column(factor: Float[Array, "r width subsets"]) -> tuple[Arra
         return cos * lower - sin * upper, cos * upper + sin * lower
 
     n_others = len(factor) - 1
-    last, rows = jax.lax.scan(rotate, factor[0, 1:], (factor[1:, 1:], jnp.arange(n_others)))
+    last, rows = jax.lax.scan(rotate, factor[0, 1:], (factor[1:, 1:], jnp.arange(n_others)), unroll=n_others <= 3)
     return rows, (last[n_others:] ** 2).sum(axis=0)
 
 

@@ -1,6 +1,7 @@
 """What linear and logistic regression share: scores that are linear in the columns of a basis."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,14 +14,18 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxsl.core.arrays import ROUNDING, input_matrix, training_arrays, weighted_mean
 from jaxsl.core.checks import check_choice, check_real, is_traced, real, traced_unless_0
 from jaxsl.core.data import Schema
+from jaxsl.core.effort import only_if
 from jaxsl.core.trees import replace
+from jaxsl.core.users_code import is_builtin
 from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import MAX_COLUMNS, Basis, as_basis
 from jaxsl.models.linear.own_objective import check_objective
 from jaxsl.models.traits import ADDED_LATER
 from jaxsl.solvers.descent import Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
-from jaxsl.solvers.status import Info
+from jaxsl.solvers.status import Info, Status
+
+_MOST_CHECKED = 500  # coefficients. With more, Newton's matrices could take far more memory than the descent
 
 
 class Frame(NamedTuple):
@@ -269,6 +274,23 @@ class LinearModel(Model):
         if frame.spread is not None:
             slope = slope / frame.spread.astype(dtype).reshape(-1, *[1] * len(self.score_shape))
         return LinearParams(slope, params.level, frame), info
+
+    def _checked_for_separation(self, info: Info, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> Info:
+        """`info` of a descent on a likelihood, with the status `separated` if that is why it seemed to converge.
+
+        On the way to infinite coefficients the gradient vanishes too. Newton's method can tell that from a maximum.
+        """
+        n_coefficients = self.n_coefficients(x.shape[1]) * math.prod(self.score_shape)
+        seeks_maximum = getattr(self.solver, "tol", None) is not None and is_builtin(type(self))
+        if not seeks_maximum or n_coefficients > _MOST_CHECKED or (not is_traced(self.l2) and np.any(self.l2)):
+            return info
+        exact = replace(self, solver=None, l2=0.0)
+        in_doubt = (info.status == Status.CONVERGED.code) & jnp.all(jnp.asarray(self.l2) == 0)
+
+        def is_separated() -> Array:
+            return exact.train(key, *jax.lax.stop_gradient((x, y, weights)))[1].status == Status.SEPARATED.code
+
+        return info._replace(status=Status.SEPARATED.where(only_if(in_doubt, is_separated, False), info.status))
 
 
 def _spread(columns: Array, weights: Array, deviations: Array | None = None) -> Array:

@@ -58,6 +58,7 @@ class LogisticRegression(LinearModel, Classifier):
             output = model.apply(params, x)
             beaten = (output < of_class(output, y)[:, None]) | labels.T | (weights[:, None] == 0)
             info = info._replace(status=Status.SEPARATED.where(unpenalised & beaten.all(), info.status))
+            info = model._checked_for_separation(info, key, x, y, weights)
         mask = jnp.where(present, 0, -jnp.inf).astype(params.slope.dtype)
         return params._replace(mask=mask), info._replace(status=Status.MISSING_CLASS.where(~present.all(), info.status))
 

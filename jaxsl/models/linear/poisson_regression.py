@@ -44,6 +44,7 @@ class PoissonRegression(LinearModel):
             check_nonnegative_y(y, self.name)
         if self.solver is not None:
             params, info = self.descend(key, x, y, weights)
+            info = self._checked_for_separation(info, key, x, y, weights)
         elif self.is_lasso:
             params, info = fit_lasso(
                 self, jax.random.split(key)[0], x, weights, _half_deviance, y, _log_mean(y, weights)

@@ -41,7 +41,8 @@ class EstimatorStudy(GridResult):
         mse: Their mean squared error.
         model_se: The root mean square of the standard errors that the fits report. Right ones give about the root of
             `variance`.
-        coverage: The share of the intervals that hold `truth`. Fits that give no interval do not count.
+        coverage: The share of the intervals that hold `truth`. Fits that give no interval, such as separated ones,
+            count neither here nor in `model_se`.
         selected: The share of the estimates that are not 0.
         stderr: The Monte Carlo standard errors of these six, by the same names.
         truth: The true values.
@@ -99,7 +100,7 @@ class EstimatorStudy(GridResult):
             ),
             (
                 ((self.intervals < self.used[..., None]) & (self.intervals > 0)).any(),
-                "Some fits gave no interval for a coefficient. They do not count towards its coverage.",
+                "Some fits gave no interval for a coefficient. They do not count towards its coverage or model_se.",
             ),
             *((True, note) for note in status_notes(self.counts, settings["exclude"])),
             (self._left_out.any(), f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's fits were left out."),
