@@ -184,6 +184,18 @@ def test_studies_and_folds_bag_heavy_rows_as_repeated_rows(scheme):
     assert_allclose(cv.error, sl.cross_validate(sl.Tree(), LINE, y, weights=weights).error.item())
 
 
+class OwnBagging(sl.Bagging):
+    pass
+
+
+@pytest.mark.parametrize("weight", [1, 3])
+@pytest.mark.parametrize("ensemble", [sl.Bagging, OwnBagging])
+def test_a_subsampled_ensemble_is_saved_and_loaded(ensemble, weight, tmp_path):
+    model = ensemble(sl.LinearRegression(basis=lambda x: jnp.sin(x)), 3, "subsample")
+    (fit := sl.fit(model, LINE, STEP, np.full(20, weight))).save(tmp_path / "fit.npz")
+    assert sl.load(tmp_path / "fit.npz", model=model).predict(LINE).tolist() == fit.predict(LINE).tolist()
+
+
 def test_a_subsample_of_heavy_rows_needs_a_model_that_ignores_rows_of_weight_0():
     class Mean(eqx.Module):
         def train(self, key, x, y, weights):

@@ -67,7 +67,7 @@ def test_one_ranking_serves_every_fold():
 
 def test_more_neighbours_than_weight_are_refused():
     for call in (
-        lambda: sl.fit(sl.NearestNeighbors(31), X, Y, np.full(60, 0.5)),
+        lambda: sl.fit(sl.NearestNeighbors(31), X, Y, np.tile([0.0, 1.0], 30)),
         lambda: sl.cross_validate(sl.NearestNeighbors(), X, Y, grid={"k": [1, 49]}),
         lambda: sl.bias_variance(sl.NearestNeighbors(26), sl.problems.sine(25)),
         lambda: sl.NearestNeighbors(61).train(jax.random.key(0), X, Y),

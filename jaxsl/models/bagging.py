@@ -87,7 +87,8 @@ class Bagging(Composite):
                 f"With weights above 1, scheme='subsample' gives {self.model.name} rows of weight 0. Make sure that "
                 "such rows have no effect on it, and put `heeds_weights = True` in its class."
             )
-        return replace(model, _whole_rows=whole_rows)
+        # A saved fit is compared with a user's subclass by all its fields, so there none may depend on the weights.
+        return replace(model, _whole_rows=whole_rows and type(self) is Bagging)
 
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
         half = max(n_rows // 2, 1)

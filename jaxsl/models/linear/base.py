@@ -287,7 +287,7 @@ class LinearModel(Model):
         exact = replace(self, solver=None, l2=0.0)
         in_doubt = (info.status == Status.CONVERGED.code) & jnp.all(jnp.asarray(self.l2) == 0)
 
-        def is_separated() -> Array:
+        def is_separated() -> Any:
             return exact.train(key, *jax.lax.stop_gradient((x, y, weights)))[1].status == Status.SEPARATED.code
 
         return info._replace(status=Status.SEPARATED.where(only_if(in_doubt, is_separated, False), info.status))

@@ -12,7 +12,7 @@ from jaxsl.models.best_subset import BestSubset
 from jaxsl.models.pipeline import Pipeline, last_model
 from jaxsl.models.steps import Impute, Standardize
 from jaxsl.report.table import Number, Table, Tabular, numbers, strict_json
-from jaxsl.solvers.status import NO_MAXIMUM
+from jaxsl.solvers.status import NO_MAXIMUM, Status
 
 NAIVE_NOTE = (
     "The intervals are naive: they treat the chosen columns as fixed beforehand. The data chose them, so the intervals "
