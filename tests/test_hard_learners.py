@@ -168,7 +168,9 @@ def test_a_subsample_takes_half_of_the_pieces_that_the_weights_make():
 
 def test_weights_of_0_and_1_draw_rows_by_the_members_uniform_numbers(x64):
     key, rows, present = jax.random.key(0), np.arange(6.0), np.array([0, 2, 3, 5])
-    found = sl.Bagging(Keeps(), 20).train(key, rows, rows, 1.0 * np.isin(rows, present))[0]
+    train, weights = sl.Bagging(Keeps(), 20).train, 1.0 * np.isin(rows, present)
+    found = train(key, rows, rows, weights)[0]
+    assert found.tolist() == jax.jit(lambda weights: train(key, rows, rows, weights)[0])(weights).tolist()
     for member in range(20):
         uniform = jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, member), 2**32 - 1), (4,))
         assert found[member].tolist() == np.bincount(present[np.asarray(4 * uniform, int)], minlength=6).tolist()
@@ -182,6 +184,13 @@ def test_studies_and_folds_bag_heavy_rows_as_repeated_rows(scheme):
     assert_allclose(study.error, sl.bias_variance(sl.Tree(), source, replicates=64).error.item())
     cv = assert_folds_agree("ensemble_prefixes", model, LINE, y, grid, weights=weights)
     assert_allclose(cv.error, sl.cross_validate(sl.Tree(), LINE, y, weights=weights).error.item())
+
+
+def test_the_model_of_an_unweighted_fit_can_be_trained_again_with_weights():
+    x, y = np.arange(4.0), np.array([0, 10, 0, 10.0])
+    model = sl.fit(sl.Bagging(sl.Tree()), x, y).model
+    predict = jax.jit(lambda weights: model.apply(model.train(jax.random.key(0), x, y, weights)[0], x))
+    assert_allclose(predict(np.full(4, 50.0)), y)
 
 
 class OwnBagging(sl.Bagging):

@@ -85,7 +85,7 @@ def check_nonnegative_y(y: Any, needed_by: str) -> None:
 
 def check_weights_count_rows(setting: str, weights: Any, other_remedy: str = "") -> None:
     """For a setting that counts weight as rows. Weights that are all below 1 are shares, and would distort it."""
-    if not is_traced(weights) and 0 < (heaviest := np.max(np.asarray(weights))) < 1 - 1e-9:
+    if weights is not None and not is_traced(weights) and 0 < (heaviest := np.max(np.asarray(weights))) < 1 - 1e-9:
         raise ValueError(
             f"{setting} counts weight, with 1 for a row, but every weight is below 1: the largest is {heaviest:g}. "
             f"Rescale the weights, as with weights / weights.mean(). {other_remedy}".rstrip()

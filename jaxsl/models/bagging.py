@@ -45,8 +45,8 @@ class Bagging(Composite):
     members: int = eqx.field(default=50, converter=whole)
     scheme: str | None = eqx.field(default="bootstrap", metadata=traits.ADDED_LATER)
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
-    _whole_rows: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)
-    """Whether the weights are known to be so small that a subsample splits no row."""
+    _unweighted: bool = eqx.field(default=False, static=True, kw_only=True, repr=False)
+    """Whether every weight is known to be 0 or 1. The same draws then take a smaller and faster program."""
 
     def __check_init__(self) -> None:
         check_whole("members", self.members, low=1, high=MOST_MEMBERS)
@@ -75,20 +75,19 @@ class Bagging(Composite):
     @property
     def _halves_rows(self) -> bool:
         """Whether a member's arrays have half the rows. Half of the weight may lie on any number of them."""
-        return self.scheme == "subsample" and (self._whole_rows or not self.model.heeds_weights)
+        return self.scheme == "subsample" and (self._unweighted or not self.model.heeds_weights)
 
     def for_weights(self, weights: Any) -> Self:
         model = super().for_weights(weights)
-        if self.scheme != "subsample":
-            return model
-        whole_rows = bool(np.round(np.asarray(weights).max()) <= 1)
-        if not (whole_rows or self.model.heeds_weights):
+        if weights is None or is_traced(weights):
+            return replace(model, _unweighted=False)
+        weights = np.asarray(weights)
+        if self.scheme == "subsample" and not self.model.heeds_weights and np.round(weights.max()) > 1:
             raise ValueError(
                 f"With weights above 1, scheme='subsample' gives {self.model.name} rows of weight 0. Make sure that "
                 "such rows have no effect on it, and put `heeds_weights = True` in its class."
             )
-        # A saved fit is compared with a user's subclass by all its fields, so there none may depend on the weights.
-        return replace(model, _whole_rows=whole_rows and type(self) is Bagging)
+        return replace(model, _unweighted=bool(((weights == 0) | (weights == 1)).all()))
 
     def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
         half = max(n_rows // 2, 1)
@@ -162,6 +161,10 @@ class Bagging(Composite):
         n, n_present = len(weights), (weights > 0).sum(dtype=jnp.int32)
         slots, present = jnp.arange(n), jnp.nonzero(weights > 0, size=n)[0]
         uniform, wanted = jax.random.uniform(key, (n,), weights.dtype), slots < n_present
+        if self._unweighted:
+            places = jnp.minimum((uniform * n_present).astype(jnp.int32), n_present - 1)
+            return present[places], wanted.astype(weights.dtype)
+
         total, cumulative = weights.sum(), jnp.cumsum(weights[present] * wanted)
         rows = present[jnp.minimum(jnp.searchsorted(cumulative, uniform * total, side="right"), n_present - 1)]
         # Each draw is a copy of its row while there is room. More draws than rows can only be counted.

@@ -128,7 +128,7 @@ def check_width(model: Any, n_inputs: int) -> None:
 
 @_unless_the_model_says
 def for_weights(model: Any, weights: Any) -> Any:
-    """The model to fit to rows with weights like these, or an error if its settings make no sense with them."""
+    """The model to fit to rows with weights like these, or with any if `None`. Raises if they do not suit it."""
     return model
 
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Num, PRNGKeyArray, UInt16
 
 from jaxsl.core.arrays import input_matrix, training_arrays
 from jaxsl.core.checks import check_choice, check_count, check_real, check_weights_count_rows, count, real
@@ -16,6 +16,7 @@ from jaxsl.solvers.cart import Nodes, grow, nodes_reached
 from jaxsl.solvers.status import Info
 
 NO_LIMIT = 2**31 - 1
+_LATER_DRAWS = 1024  # columns with the same number are drawn together. Larger numbers would blur ties between gains
 _RULES = {"sqrt": math.isqrt, "third": lambda d: max(d // 3, 1)}
 
 
@@ -93,8 +94,8 @@ class Tree(EitherTask):
     def describe(self, params: Nodes, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return {"leaves": (params.left[:-1] > 0).sum() + 1}
 
-    def _draw_order(self, key: PRNGKeyArray, n: int, d: int) -> Float[Array, "nodes d"] | None:
-        """For each node: -1 for its first `max_features` columns, and random numbers that put the others in order.
+    def _draw_order(self, key: PRNGKeyArray, n: int, d: int) -> UInt16[Array, "nodes d"] | None:
+        """For each node: 0 for its first `max_features` columns, and random numbers that put the others in order.
 
         A node's columns depend on its number alone, and so on neither the depth limit nor rows of weight 0.
         """
@@ -107,7 +108,7 @@ class Tree(EitherTask):
             taken = uniform * remaining < needed  # with the chance needed / remaining
             # If the column is passed over, its number is still uniform on the rest of the range.
             unused = (uniform * remaining - needed) / (remaining - needed)
-            return needed - taken, jnp.where(taken, -1, unused)
+            return needed - taken, jnp.where(taken, 0, 1 + unused * _LATER_DRAWS).astype(jnp.uint16)
 
         uniforms = jax.random.uniform(key, (2 * n, d), jnp.float32).T
         remaining = jnp.asarray(np.arange(d, 0, -1), jnp.float32)

@@ -8,7 +8,6 @@ leaves, so deep levels cost little.
 Arrays have the trees on their last axis, or just before an axis of targets.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt16
 
 from jaxsl.core import devices
 from jaxsl.core.effort import at_most
@@ -51,7 +50,7 @@ def grow(
     x: Float[Array, "n d"],
     targets: Float[Array, "n K"],
     weights: Float[Array, " n"],
-    draw_order: Float[Array, "nodes d"] | None,
+    draw_order: UInt16[Array, "nodes d"] | None,
     max_depth: Any,
     min_leaf: Any,
 ) -> Nodes:
@@ -191,13 +190,10 @@ class _Growth:
         facts = self._take(jnp.stack([jnp.where(is_open, total, 0), total / squares], axis=-1), start)
 
         reach = jnp.where(is_open, positions + size, 0).max()
-        gain, column, drawn = self._try_splits(entries, start, node, residuals, facts, reach)
-        if drawn is not None:
-            first_drawn = self._put(jnp.full_like(drawn, jnp.inf), start, drawn, "min")
-            gain = jnp.where(drawn == self._take(first_drawn, start), gain, -1)
-        best_gain = self._put(jnp.zeros_like(gain), start, gain, "max")
+        gain, column = self._try_splits(entries, start, node, residuals, facts, reach)
+        best_gain = self._put(jnp.full_like(gain, -jnp.inf), start, gain, "max")
         never = self.d * (spare + 1)  # ties go to the first column, and then to the lowest threshold
-        is_best = (gain >= 0) & (gain >= self._take(best_gain, start) - self.tolerance)
+        is_best = (gain > -jnp.inf) & (gain >= self._take(best_gain, start) - self.tolerance)
         choices = jnp.where(is_best, column * (spare + 1) + positions, never)
         choice = self._put(jnp.full_like(choices, never), start, choices, "min")
         splits = is_open & (choice < never)
@@ -228,16 +224,13 @@ class _Growth:
 
     def _try_splits(
         self, entries: Array, start: Array, node: Array, residuals: Array, facts: Array, reach: Array
-    ) -> tuple[Float[Array, "positions trees"], Int[Array, "positions trees"], Float[Array, "positions trees"] | None]:
-        """The best split after each position, among those of the columns that were drawn first.
-
-        Returns its gain as a share of the node's squares, or -1; its column; and that column's `draw_order`, if any.
-        """
+    ) -> tuple[Float[Array, "positions trees"], Int[Array, "positions trees"]]:
+        """The best split after each position: its gain as a share of the node's squares, or -inf, and its column."""
         least, bits = (self.problem.min_leaf * (1 - self.tolerance))[None, None], _row_bits(self.n)
         numbers, order = jnp.arange(self.d, dtype=jnp.int32)[None, :, None], self.problem.draw_order
 
-        def step(block: Callable[..., Array], at: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            carried, found = state
+        def step(block: Callable[..., Array], at: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            carried, gains, columns = state
             own, following = block(entries), block(entries, 1)
             starts_node = block(start) == block(self.positions)
             sums = _running_sums(self._take(residuals, self._row(own)), starts_node[:, None, :, None], carried)
@@ -246,25 +239,20 @@ class _Growth:
             left, right = sums[..., 0], jnp.maximum(total - sums[..., 0], self.tolerance * total)
             valid = (own >> bits != following >> bits) & (block(start, 1) == block(start))[:, None]
             valid &= (left >= least) & (right >= least)
-
-            first_drawn = None
+            gain = scale * sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1])) / (left * right)
             if order is not None:
+                # A gain is at most 1, so this puts a column that was drawn later behind every earlier one.
                 places = jnp.clip(block(node), 0)[:, None] * self.d + numbers
-                drawn = jnp.where(valid, self._take(order.reshape(-1, self.n_trees), places), jnp.inf)
-                first_drawn = drawn.min(axis=1)
-                valid &= drawn == first_drawn[:, None]
-
-            between = sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1]))
-            gain = jnp.where(valid, scale * between / (left * right), -1)
+                gain -= 2 * self._take(order.reshape(-1, self.n_trees), places).astype(gain.dtype)
+            gain = jnp.where(valid, gain, -jnp.inf)
             best = gain.max(axis=1)
             column = jnp.where(gain >= best[:, None] - self.tolerance, numbers, self.d).min(axis=1)
-            update = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=at, axis=0)
-            return sums[-1], jax.tree.map(update, found, (best, column, first_drawn))
+            update = jax.lax.dynamic_update_slice_in_dim
+            return sums[-1], update(gains, best, at, 0), update(columns, column, at, 0)
 
         carried = jnp.zeros((self.d, self.n_trees, residuals.shape[-1]), residuals.dtype)
-        never_drawn = None if order is None else jnp.full(start.shape, jnp.inf, order.dtype)
-        nothing = jnp.full(start.shape, -1, residuals.dtype), jnp.zeros_like(start), never_drawn
-        return self._pass(step, reach, (carried, nothing))[1]
+        no_gains = jnp.full(start.shape, -jnp.inf, residuals.dtype)
+        return self._pass(step, reach, (carried, no_gains, jnp.zeros_like(start)))[1:]
 
     def _deal(self, entries: Array, start: Array, fate_of_row: Array, reach: Any) -> Array:
         """The next layout. A row's fate is twice the start of its child, plus 1 if that is the right one."""

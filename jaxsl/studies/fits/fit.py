@@ -127,8 +127,10 @@ def fit_checked(
     steps, status = int(info.steps), Status.from_code(info.status)
     if status in NO_MAXIMUM:
         described |= {name: None for name in ("coef_stderr", "intercept_stderr") if name in described}
-    return _fit_class(model, inner[0], data.y)(
-        model,
+    return _fit_class(
+        model, inner[0], data.y
+    )(
+        traits.for_weights(model, None),  # it may be trained again, on other rows
         params,
         status,
         steps,
