@@ -53,10 +53,12 @@ STUDIES = {
     "neighbours": lambda: (sl.NearestNeighbors(), sl.problems.linear(), {"k": [1, 3]}),
     "kernel": lambda: (sl.KernelRidge(), sl.problems.sine(), {"l2": [0.1, 1, 10]}),
     "forest": lambda: (sl.Bagging(sl.Tree(max_features=3), 4), DIABETES, None),
+    "weighted-forest": lambda: (sl.Bagging(sl.Tree(), 4), sl.Resampled(X[:50], Y[:50], weights=X[:50, 0]), None),
+    "pca": lambda: (sl.Pipeline(sl.PCA(3), sl.LinearRegression()), DIABETES, None),
     "random-features": lambda: (sl.LinearRegression(sl.RandomFeatures(40), l2=0.1), sl.problems.sine(), None),
 }
 
-ALWAYS_FLOAT64 = {"lasso", "logistic-lasso", "poisson", "subset", "neighbours", "kernel", "forest"}
+ALWAYS_FLOAT64 = {"lasso", "logistic-lasso", "poisson", "subset", "neighbours", "kernel", "forest", "weighted-forest"}
 
 
 class Lowered(Exception):
