@@ -81,7 +81,12 @@ def test_the_table_leads_to_the_code_and_lists_every_field(name):
     if dataclasses.is_dataclass(code) or hasattr(code, "_fields"):
         fields = getattr(code, "_fields", None) or [field.name for field in dataclasses.fields(code)]
         # Versions are in the header. An estimator's other fields are filled in when it is bound, and then never saved.
-        unsaved = {"Identity": {"versions"}, "Estimator": {"schema", "labels"}, "Schema": {"empty_frame"}}
+        unsaved = {
+            "Bagging": {"_unweighted"},
+            "Identity": {"versions"},
+            "Estimator": {"schema", "labels"},
+            "Schema": {"empty_frame"},
+        }
         assert set(entry.attributes().values()) == set(fields) - unsaved.get(name, set())
 
 
