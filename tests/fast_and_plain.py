@@ -15,7 +15,8 @@ def _subclass(cls):
 
 
 def plain(model):
-    return _subclass(type(model))(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model)})
+    names = [field.name for field in dataclasses.fields(model) if field.init]
+    return _subclass(type(model))(**{name: getattr(model, name) for name in names})
 
 
 def assert_studies_agree(fitter, model, source, grid, share=1.0, **options):

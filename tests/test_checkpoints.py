@@ -121,7 +121,7 @@ def test_the_header_is_json_with_settings_seed_and_versions(whole, tmp_path):
     whole.save(tmp_path / "run.npz")
     with np.load(tmp_path / "run.npz", allow_pickle=False) as file:
         header = json.loads(dict(file)["header"].item())
-    assert (header["version"], header["libraries"]["jax"]) == (2, jax.__version__)
+    assert (header["version"], header["libraries"]["jax"]) == (3, jax.__version__)
     assert header["content"]["fields"]["seed"] == 0
     assert sl.load(tmp_path / "run.npz").to_dict() == whole.to_dict()
 
@@ -268,5 +268,5 @@ def test_fits_load_whole_and_ask_for_users_functions(tmp_path):
     with pytest.raises(ValueError, match="model=the_model"):
         sl.load(path).predict(X)
     np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))
-    with pytest.warns(UserWarning, match="model.basis"):
+    with pytest.raises(ValueError, match=r"model\.basis"):
         sl.load(path, sl.LinearRegression(lambda x: jnp.cos(x)))

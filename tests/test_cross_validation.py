@@ -299,9 +299,9 @@ def test_a_refit_from_the_gram_matrices_equals_one_from_the_rows(noise, monkeypa
     assert cv.fitted_by.get("ridge_fold_grams", 0) == (0 if noise < 1 else 4)
     rows_refitted, fit_checked = [], validation.fit_checked
 
-    def watched(model, key, data, schema, labels, dtype, equivalent_rows):
+    def watched(model, key, data, schema, labels, dtype, equivalent_rows, groups):
         rows_refitted.append(len((equivalent_rows or data)[0]))
-        return fit_checked(model, key, data, schema, labels, dtype, equivalent_rows)
+        return fit_checked(model, key, data, schema, labels, dtype, equivalent_rows, groups)
 
     monkeypatch.setattr(validation, "fit_checked", watched)
     for l2 in 0.0, 30.0:

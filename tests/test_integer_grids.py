@@ -163,7 +163,7 @@ def test_rows_inputs_and_penalties_together():
 
 
 def centred(columns):
-    return columns - columns.mean()
+    return columns - columns.mean(axis=1, keepdims=True) / 2
 
 
 @pytest.mark.parametrize(
@@ -177,8 +177,8 @@ def test_a_users_code_is_not_padded_unless_its_class_says_so(model):
     assert_allclose(together.pointwise.error[0, 0], apart.pointwise.error[0], rtol=1e-10)
 
 
-def test_a_users_basis_sees_no_padded_rows_under_the_exact_solver():
-    model = sl.LinearRegression(lambda x: x / x.std(axis=0, keepdims=True), l2=1.0)
+def test_a_users_kernel_sees_no_padded_rows():
+    model = sl.KernelRidge(kernel=lambda points, rows: points @ rows.T / rows.var())
     together = sl.bias_variance(model, LINEAR, grid=ROWS, replicates=16)
     assert_same_cell(together, 0, alone(model, LINEAR, "n_train", 7, replicates=16))
 

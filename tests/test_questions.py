@@ -101,7 +101,7 @@ def test_a_grid_over_training_time_takes_only_the_steps_of_its_longest_run():
     constant = sl.Simulated(lambda x: x[:, 0], [1.0, 1.0], 0.0)
     study = sl.bias_variance(model, constant, grid={"max_steps": steps, "learning_rate": rates}, replicates=64)
     np.testing.assert_allclose(study.bias2, (1 - 2 * rates[None]) ** (2 * steps[:, None]))
-    assert len(calls) == 64 * len(rates) * steps.max()
+    assert len(calls) == 64 * len(rates) * steps.max() + steps[0]  # and one fit to check `apply` on
 
 
 @pytest.fixture(scope="module")

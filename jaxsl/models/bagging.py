@@ -6,21 +6,26 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.core.arrays import TrainingSet, input_matrix, training_arrays
-from jaxsl.core.checks import check_choice, check_whole, whole
+from jaxsl.core.checks import check_choice, check_whole, is_traced, whole
 from jaxsl.core.trees import replace, runs_on_host
 from jaxsl.models import adopt, traits
 from jaxsl.models.base import Model
 from jaxsl.models.classifier import count_classes, membership
 from jaxsl.models.composite import Composite
 from jaxsl.models.tree import Tree
+from jaxsl.solvers.counts import share_out
 from jaxsl.solvers.status import Info, Status
 
 MOST_MEMBERS = 100_000
 _ROWS_KEY = 2**32 - 1  # no `split` of a member's key reaches this, so its rows and its learner are independent
 _ENTRIES_AT_ONCE = 2**24
+
+_Drawn = tuple[Int[Array, " slots"], Float[Array, " slots"]]
+"""A member's row numbers, which may repeat, and the weight of each."""
 
 
 class Bagging(Composite):
@@ -31,15 +36,17 @@ class Bagging(Composite):
     Args:
         model: Any model.
         members: The number of fits.
-        scheme: `"bootstrap"` draws, with replacement, as many rows as have positive weight, each keeping its weight.
-            `"subsample"` draws half as many, without replacement. With `None`, all members get the same rows and differ
-            only in their keys, as in a deep ensemble.
+        scheme: `"bootstrap"` draws as many rows as there are, with replacement, and `"subsample"` half as many,
+            without. In both, a row of weight 50 is drawn as 50 rows would be. With `None`, all members get the same
+            rows and differ only in their keys, as in a deep ensemble.
     """
 
     model: Model = eqx.field(converter=adopt.as_model)
     members: int = eqx.field(default=50, converter=whole)
     scheme: str | None = "bootstrap"
     dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    _unweighted: bool = eqx.field(default=False, static=True, init=False, repr=False)
+    """Whether every weight is known to be 0 or 1. The same draws then take a smaller and faster program."""
 
     def __check_init__(self) -> None:
         check_whole("members", self.members, low=1, high=MOST_MEMBERS)
@@ -65,15 +72,40 @@ class Bagging(Composite):
     def least_rows(self) -> int:
         return traits.least_rows(self.model) * (2 if self.scheme == "subsample" else 1)
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        own = max(n_rows // 2, 1) if self.scheme == "subsample" else n_rows
-        traits.check_training_set(self.model, own, total_weight * own / n_rows, y)
+    @property
+    def _halves_rows(self) -> bool:
+        """Whether a member's arrays have half the rows. Half of the weight may lie on any number of them."""
+        return self.scheme == "subsample" and (self._unweighted or not self.model.heeds_weights)
 
-    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None) -> tuple[PyTree, Info]:
-        params, statuses, steps = self.train_members(key, TrainingSet(*training_arrays(x, y, weights)))
+    def for_weights(self, weights: Any) -> Self:
+        model = super().for_weights(weights)
+        if weights is None or is_traced(weights):
+            return replace(model, _unweighted=False)
+        weights = np.asarray(weights)
+        if self.scheme == "subsample" and not self.model.heeds_weights and np.round(weights.max()) > 1:
+            raise ValueError(
+                f"With weights above 1, scheme='subsample' gives {self.model.name} rows of weight 0. Make sure that "
+                "such rows have no effect on it, and put `heeds_weights = True` in its class."
+            )
+        return replace(model, _unweighted=bool(((weights == 0) | (weights == 1)).all()))
+
+    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
+        half = max(n_rows // 2, 1)
+        if self.scheme == "subsample":
+            total_weight *= half / n_rows if self._halves_rows else 1 / 2
+        traits.check_training_set(self.model, half if self._halves_rows else n_rows, total_weight, y)
+
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
+    ) -> tuple[PyTree, Info]:
+        known_weights = np.ones(1) if weights is None else weights
+        model = self if is_traced(known_weights) else self.for_weights(known_weights)
+        params, statuses, steps = model.train_members(key, TrainingSet(*training_arrays(x, y, weights)), groups)
         return params, Info(statuses.max(), steps.max())
 
-    def train_members(self, key: PRNGKeyArray, data: TrainingSet) -> tuple[PyTree, Int[Array, " m"], Int[Array, " m"]]:
+    def train_members(
+        self, key: PRNGKeyArray, data: TrainingSet, groups: Array | None = None
+    ) -> tuple[PyTree, Int[Array, " m"], Int[Array, " m"]]:
         """Every member's parameters, status and steps. A class counts as missing only if all the rows lack it."""
         model, lacks_a_class = self.model, False
         if self.is_classifier:
@@ -82,7 +114,9 @@ class Bagging(Composite):
 
         def train(member: Array) -> tuple[PyTree, Array, Array]:
             own_key = jax.random.fold_in(key, member)
-            params, info = adopt.train(model, self.dtype or data.x.dtype.name, own_key, *self._rows(own_key, data))
+            rows, weights = self._draw(own_key, data.weights)
+            x, y, own_groups = jax.tree.map(lambda column: jnp.asarray(column)[rows], (data.x, data.y, groups))
+            params, info = adopt.train(model, self.dtype or data.x.dtype.name, own_key, x, y, weights, own_groups)
             status = jnp.where(info.status == Status.MISSING_CLASS.code, 0, info.status)
             return params, Status.MISSING_CLASS.where(lacks_a_class, status), jnp.asarray(info.steps)
 
@@ -116,21 +150,51 @@ class Bagging(Composite):
         at_once = max(size for size in range(1, most + 1) if self.members % size == 0)
         return jax.lax.map(function, inputs, batch_size=at_once)
 
-    def _rows(self, key: PRNGKeyArray, data: TrainingSet) -> TrainingSet:
-        """A member's training set. Rows of weight 0 change none of its draws."""
+    def _draw(self, key: PRNGKeyArray, weights: Float[Array, " n"]) -> tuple[Int[Array, " slots"] | slice, Array]:
+        """A member's rows and their weights. Rows of weight 0 change none of its draws."""
         if self.scheme is None:
-            return data
-        n, n_present = len(data.y), (data.weights > 0).sum(dtype=jnp.int32)
-        slots, uniform = jnp.arange(n), jax.random.uniform(jax.random.fold_in(key, _ROWS_KEY), (n,), data.weights.dtype)
-        if self.scheme == "bootstrap":
-            places, wanted = jnp.minimum((uniform * n_present).astype(jnp.int32), n_present - 1), slots < n_present
-        else:
-            places = jnp.argsort(jnp.where(slots < n_present, uniform, 2))[: max(n // 2, 1)]
-            wanted = slots[: len(places)] < jnp.maximum(n_present // 2, 1)
-        rows = jnp.nonzero(data.weights > 0, size=n)[0][jnp.where(wanted, places, places[0])]
-        if type(self.model) is Tree:  # it takes counts as it would copies, and all members then share one sort
-            return data._replace(weights=jnp.zeros(n, jnp.int32).at[rows].add(wanted.astype(jnp.int32)) * data.weights)
-        return TrainingSet(data.x[rows], data.y[rows], data.weights[rows] * wanted)
+            return slice(None), weights
+        draw = self._bootstrap if self.scheme == "bootstrap" else self._subsample
+        rows, drawn = draw(jax.random.fold_in(key, _ROWS_KEY), weights)
+        if type(self.model) is Tree:  # it takes weights as it would copies, and all members then share one sort
+            return slice(None), jnp.zeros(len(weights), drawn.dtype).at[rows].add(drawn)
+        return jnp.where(drawn > 0, rows, rows[jnp.argmax(drawn > 0)]), drawn  # a row that was not drawn stays unseen
+
+    def _bootstrap(self, key: PRNGKeyArray, weights: Float[Array, " n"]) -> _Drawn:
+        """`max(rows, round(total weight))` draws in proportion to weight, which together have the same total."""
+        n, n_present = len(weights), (weights > 0).sum(dtype=jnp.int32)
+        slots, present = jnp.arange(n), jnp.nonzero(weights > 0, size=n)[0]
+        uniform, wanted = jax.random.uniform(key, (n,), weights.dtype), slots < n_present
+        if self._unweighted:
+            places = jnp.minimum((uniform * n_present).astype(jnp.int32), n_present - 1)
+            return present[places], wanted.astype(weights.dtype)
+
+        total, cumulative = weights.sum(), jnp.cumsum(weights[present] * wanted)
+        rows = present[jnp.minimum(jnp.searchsorted(cumulative, uniform * total, side="right"), n_present - 1)]
+        # Each draw is a copy of its row while there is room. More draws than rows can only be counted.
+        draws = jnp.maximum(n_present, jnp.round(total))
+        has_room = draws == n_present
+        counts = share_out(_counts_key(key), jnp.where(has_room, 0, draws), weights, with_replacement=True)
+        return jnp.where(has_room, rows, slots), jnp.where(has_room, wanted, counts) * (total / draws)
+
+    def _subsample(self, key: PRNGKeyArray, weights: Float[Array, " n"]) -> _Drawn:
+        """Each row is cut into `max(1, round(weight))` equal pieces, and half of all the pieces are drawn."""
+        n, n_present = len(weights), (weights > 0).sum(dtype=jnp.int32)
+        slots, uniform = jnp.arange(n), jax.random.uniform(key, (n,), weights.dtype)
+        rows = jnp.nonzero(weights > 0, size=n)[0][jnp.argsort(jnp.where(slots < n_present, uniform, 2))]
+        kept = weights[rows] * (slots < jnp.maximum(n_present // 2, 1))
+        if self._halves_rows:
+            return rows[: max(n // 2, 1)], kept[: max(n // 2, 1)]
+
+        pieces = jnp.maximum(jnp.round(weights), weights > 0)
+        all_whole = pieces.max() == 1
+        counts = share_out(_counts_key(key), jnp.where(all_whole, 0, pieces.sum() // 2), pieces, with_replacement=False)
+        return jnp.where(all_whole, rows, slots), jnp.where(all_whole, kept, counts * weights / jnp.maximum(pieces, 1))
+
+
+def _counts_key(rows_key: PRNGKeyArray) -> PRNGKeyArray:
+    """Independent of the uniform numbers that are drawn from `rows_key` itself."""
+    return jax.random.fold_in(rows_key, _ROWS_KEY)
 
 
 def forest(members: int = 50, task: str = "regression", **tree: Any) -> Bagging:

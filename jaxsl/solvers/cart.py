@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, UInt16
 
 from jaxsl.core import devices
 from jaxsl.core.effort import at_most
@@ -40,8 +40,8 @@ class _Problem(NamedTuple):
     """`(n, d)`, each column ascending. An entry has the rank of its value in the high bits, and its row in the low."""
     targets: Array
     weights: Array
-    allowed: Array | None
-    """`(nodes, d)`: the columns that each node may split on."""
+    draw_order: Array | None
+    """`(nodes, d)`. Of the columns that can split a node, only those with its lowest number here compete."""
     max_depth: Array
     min_leaf: Array
 
@@ -50,7 +50,7 @@ def grow(
     x: Float[Array, "n d"],
     targets: Float[Array, "n K"],
     weights: Float[Array, " n"],
-    allowed: Bool[Array, "nodes d"] | None,
+    draw_order: UInt16[Array, "nodes d"] | None,
     max_depth: Any,
     min_leaf: Any,
 ) -> Nodes:
@@ -63,8 +63,13 @@ def grow(
         )
     ascending, rows = jax.lax.sort((x, jax.lax.broadcasted_iota(word, x.shape, 0)), dimension=0)
     ranks = jnp.cumsum(jnp.pad(ascending[1:] != ascending[:-1], ((1, 0), (0, 0))), axis=0, dtype=word)
-    limits = jnp.asarray(max_depth, jnp.int32), jnp.asarray(min_leaf, weights.dtype)
-    problem = _Problem(ranks << _row_bits(n) | rows, targets, weights, allowed, *limits)
+    # A gain multiplies weights together, which must not underflow. Dividing them by a power of 2 adds no rounding.
+    floats = jnp.finfo(weights.dtype)
+    unit = jax.lax.reduce_precision(jax.lax.stop_gradient(weights).max(), floats.nexp, mantissa_bits=0)
+    lightest = float(floats.tiny) ** 0.4
+    weights = jnp.where(weights > 0, jnp.maximum(weights / unit, lightest), 0)
+    limits = jnp.asarray(max_depth, jnp.int32), jnp.maximum(min_leaf / unit, lightest).astype(weights.dtype)
+    problem = _Problem(ranks << _row_bits(n) | rows, targets, weights, draw_order, *limits)
     splits, mean = jax.tree.map(lambda a: a[0], _grow_many(jax.tree.map(lambda a: a[None], problem)))
     column, left, row_below, row_above = splits.T
     below, above = x[row_below, column], x[row_above, column]
@@ -186,9 +191,9 @@ class _Growth:
 
         reach = jnp.where(is_open, positions + size, 0).max()
         gain, column = self._try_splits(entries, start, node, residuals, facts, reach)
-        best_gain = self._put(jnp.zeros_like(gain), start, gain, "max")
+        best_gain = self._put(jnp.full_like(gain, -jnp.inf), start, gain, "max")
         never = self.d * (spare + 1)  # ties go to the first column, and then to the lowest threshold
-        is_best = (gain >= 0) & (gain >= self._take(best_gain, start) - self.tolerance)
+        is_best = (gain > -jnp.inf) & (gain >= self._take(best_gain, start) - self.tolerance)
         choices = jnp.where(is_best, column * (spare + 1) + positions, never)
         choice = self._put(jnp.full_like(choices, never), start, choices, "min")
         splits = is_open & (choice < never)
@@ -220,8 +225,9 @@ class _Growth:
     def _try_splits(
         self, entries: Array, start: Array, node: Array, residuals: Array, facts: Array, reach: Array
     ) -> tuple[Float[Array, "positions trees"], Int[Array, "positions trees"]]:
-        """The best split after each position: its gain as a share of the node's squares, or -1, and its column."""
+        """The best split after each position: its gain as a share of the node's squares, or -inf, and its column."""
         least, bits = (self.problem.min_leaf * (1 - self.tolerance))[None, None], _row_bits(self.n)
+        numbers, order = jnp.arange(self.d, dtype=jnp.int32)[None, :, None], self.problem.draw_order
 
         def step(block: Callable[..., Array], at: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             carried, gains, columns = state
@@ -229,23 +235,24 @@ class _Growth:
             starts_node = block(start) == block(self.positions)
             sums = _running_sums(self._take(residuals, self._row(own)), starts_node[:, None, :, None], carried)
             total, scale = jnp.moveaxis(block(facts)[:, None], -1, 0)
-            left, right = sums[..., 0], total - sums[..., 0]
+            # Weights that differ by many powers of ten can make the difference round to 0, or below.
+            left, right = sums[..., 0], jnp.maximum(total - sums[..., 0], self.tolerance * total)
             valid = (own >> bits != following >> bits) & (block(start, 1) == block(start))[:, None]
             valid &= (left >= least) & (right >= least)
-            if self.problem.allowed is not None:
-                nodes = jnp.clip(block(node), 0)[:, None] * self.d + jnp.arange(self.d, dtype=jnp.int32)[None, :, None]
-                valid &= self._take(self.problem.allowed.reshape(-1, self.n_trees), nodes)
-            gain = jnp.where(
-                valid, scale * sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1])) / (left * right), -1
-            )
+            gain = scale * sum(sums[..., k] ** 2 for k in range(1, sums.shape[-1])) / (left * right)
+            if order is not None:
+                # A gain is at most 1, so this puts a column that was drawn later behind every earlier one.
+                places = jnp.clip(block(node), 0)[:, None] * self.d + numbers
+                gain -= 2 * self._take(order.reshape(-1, self.n_trees), places).astype(gain.dtype)
+            gain = jnp.where(valid, gain, -jnp.inf)
             best = gain.max(axis=1)
-            numbers = jnp.arange(self.d, dtype=jnp.int32)[None, :, None]
             column = jnp.where(gain >= best[:, None] - self.tolerance, numbers, self.d).min(axis=1)
             update = jax.lax.dynamic_update_slice_in_dim
             return sums[-1], update(gains, best, at, 0), update(columns, column, at, 0)
 
         carried = jnp.zeros((self.d, self.n_trees, residuals.shape[-1]), residuals.dtype)
-        return self._pass(step, reach, (carried, jnp.full(start.shape, -1, residuals.dtype), jnp.zeros_like(start)))[1:]
+        no_gains = jnp.full(start.shape, -jnp.inf, residuals.dtype)
+        return self._pass(step, reach, (carried, no_gains, jnp.zeros_like(start)))[1:]
 
     def _deal(self, entries: Array, start: Array, fate_of_row: Array, reach: Any) -> Array:
         """The next layout. A row's fate is twice the start of its child, plus 1 if that is the right one."""

@@ -27,12 +27,12 @@ from jaxsl.models.estimator import following_predict, with_labels
 from jaxsl.models.generative.belief_network import BeliefNetwork
 from jaxsl.models.generative.gaussian import GaussianClassifier
 from jaxsl.models.pipeline import last_model
-from jaxsl.solvers.status import Status
+from jaxsl.solvers.status import NO_MAXIMUM, Status
 from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
 from jaxsl.studies.shared.copied_rows import warn_of_copies
 from jaxsl.studies.shared.losses import loss_for
-from jaxsl.studies.shared.row_by_row import check_fitted_model
+from jaxsl.studies.shared.row_by_row import check_row_by_row
 from jaxsl.studies.shared.sampling import explain_tracing
 from jaxsl.studies.shared.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
 
@@ -81,6 +81,7 @@ def fit(
             raise ValueError(f"groups has no effect on {model.name}. It is for the folds of Tuned. Leave it out.")
         groups = read_groups(groups, len(x))
         check_enough_groups(len(np.unique(groups[data.weights > 0])))
+    model = traits.for_weights(model, data.weights)
     traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
     with full_precision(), explain_tracing():
 
@@ -142,16 +143,19 @@ def fit_checked(
     rows, (describe, *others) = equivalent_rows or data, traits.describers(model)
     trained = call_for(model)(_train, model, describe, dtype, key, *rows, groups)
     params, info, error, described = jax.device_get(trained)
-    check_fitted_model(model, dtype, params, data.x)
+    check_row_by_row(model, dtype, data, params)
     described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
     while (settled := traits.settled(*inner)) is not None:
         inner = settled[:2]
         described = _described(traits.describers(inner[0]), inner[0], inner[1], data) | settled[2] | described
-    steps = int(info.steps)
-    return _fit_class(model, inner[0], data.y)(
-        model,
+    steps, status = int(info.steps), Status.from_code(info.status)
+    if status in NO_MAXIMUM:
+        described |= {name: None for name in ("coef_stderr", "intercept_stderr") if name in described}
+    kind = _fit_class(model, inner[0], data.y)
+    return kind(
+        traits.for_weights(model, None),  # it may be trained again, on other rows
         params,
-        Status.from_code(info.status),
+        status,
         steps,
         None if info.history is None else info.history[: steps + 1],
         float(error),

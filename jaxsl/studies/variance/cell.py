@@ -103,6 +103,9 @@ def _cells(
         source.refuse_gaps()
     models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
     models = [with_labels(model, classes or None) for model in models]
+    models = [traits.for_weights(model, rows.weights) for model in models]
+    if not is_builtin(type(source)):  # those weights are only a sample, and a later draw may have any
+        models = [traits.for_weights(model, None) for model in models]
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
     for model in models:
