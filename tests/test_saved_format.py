@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_poisson_deviance, mean_squared_error
 
 import jaxsl as sl
 from jaxsl.engine.job import stream_probe
@@ -174,15 +175,24 @@ def test_a_version_2_fit_of_a_users_basis_predicts_and_is_saved_again_without_th
 
 
 @pytest.mark.filterwarnings("ignore:.*only partly checked")
-def test_version_2_fits_of_bare_modules_and_of_subclasses_take_their_models():
+def test_version_2_fits_of_bare_modules_take_their_models():
     mean = version_2.shrunk_mean(sl.Model)
     for name, model in ("module", mean()), ("module_in_pipeline", sl.Pipeline(sl.Standardize(), mean())):
         fit = sl.load(version_2.FOLDER / f"fit_{name}.npz", model)
         assert fit.predict(version_2.X[:1]) == pytest.approx(version_2.Y.mean() / 2)
     with pytest.raises(ValueError, match=r"model\.share is 0.5 against 0.7"):
         sl.load(version_2.FOLDER / "fit_module.npz", mean(0.7))
-    fit = sl.load(version_2.FOLDER / "fit_subclass.npz", version_2.OwnPoisson())
-    assert fit.predict(version_2.X).sum() == pytest.approx(np.round(version_2.Y**2).sum())  # the score equation
+
+
+@pytest.mark.filterwarnings("ignore:.*only partly checked")
+@pytest.mark.parametrize("name", version_2.SUBCLASSES)
+def test_a_version_2_fit_of_a_subclass_takes_its_model(name):
+    fit, y = (
+        sl.load(version_2.FOLDER / f"fit_subclass_{name}.npz", version_2.SUBCLASSES[name]),
+        np.round(version_2.Y**2),
+    )
+    error = mean_poisson_deviance if name == "poisson" else mean_squared_error
+    assert error(y, fit.predict(version_2.X)) == pytest.approx(fit.train_error)
 
 
 @pytest.mark.filterwarnings("ignore:.*only partly checked")

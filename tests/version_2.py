@@ -45,6 +45,25 @@ class OwnPoisson(sl.PoissonRegression):
     pass
 
 
+class OwnTuned(sl.Tuned):
+    pass
+
+
+class OwnBagging(sl.Bagging):
+    pass
+
+
+class OwnScaling(sl.Standardize):
+    pass
+
+
+SUBCLASSES = {
+    "poisson": OwnPoisson(),
+    "tuned": OwnTuned(sl.LinearRegression(), {"l2": [0.1, 1]}, folds=2),
+    "bagging": OwnBagging(sl.LinearRegression(l2=1.0), 2),
+    "step": sl.Pipeline(OwnScaling(), sl.LinearRegression()),
+}
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     for study in own_basis, tuned:
@@ -52,7 +71,8 @@ if __name__ == "__main__":
     for shard in 0, 1:
         own_basis(128, shard=(shard, 2)).save(FOLDER / f"own_basis_shard_{shard}.npz")
     sl.fit(sl.LinearRegression(relative), X, Y).save(FOLDER / "fit_own_basis.npz")
-    sl.fit(OwnPoisson(), X, np.round(Y**2)).save(FOLDER / "fit_subclass.npz")
+    for name, model in SUBCLASSES.items():
+        sl.fit(model, X, np.round(Y**2)).save(FOLDER / f"fit_subclass_{name}.npz")
     bare = shrunk_mean(eqx.Module)()
     sl.fit(bare, X, Y).save(FOLDER / "fit_module.npz")
     sl.fit(sl.Pipeline(sl.Standardize(), bare), X, Y).save(FOLDER / "fit_module_in_pipeline.npz")

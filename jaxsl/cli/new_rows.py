@@ -20,7 +20,7 @@ from jaxsl.studies.fits.result import Fit
 def read_new_rows(
     fit: Fit, path: Path, options: FormatOptions, keep: list[str] | None = None
 ) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The inputs of `fit.on_codes`, which rows can be predicted, and the columns in `keep` as they are written."""
+    """The inputs of `fit._on_codes`, which rows can be predicted, and the columns in `keep` as they are written."""
     refuse_unused_options(options, [path])
     options = replace(
         options,

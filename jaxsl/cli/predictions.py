@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 2**16  # so that dummy columns and basis functions never exist f
 def predictions(fit: Fit, x: np.ndarray, usable: np.ndarray, kept: Any) -> Any:
     """The `kept` columns, then the predictions for `x`, which is coded as in the fit. Only `usable` rows get one."""
     x = x if usable.all() else x[usable]
-    output = np.concatenate([fit.on_codes(x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)])
+    output = np.concatenate([fit._on_codes(x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)])
     if fit.labels is None:
         columns = {"prediction": output}
     else:

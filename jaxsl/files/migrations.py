@@ -69,7 +69,11 @@ def _checksums_and_no_wrapper(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         case {"class": "_Adopted", "fields": fields}:
             return fields["inner"]
         case {"class": "Identity", "fields": fields}:
-            fields["settings"]["dict"] = list(_without_wrappers(dict(fields["settings"]["dict"])).items())
+            texts = _without_wrappers(dict(fields["settings"]["dict"]))
+            for owner in [path.removesuffix(".model_of") for path in texts if path.endswith(".model_of")]:
+                if f"{owner}.groups" in texts:  # a subclass of `Tuned` wrote this field by its name in the code
+                    texts[f"{owner}.blocks"] = texts.pop(f"{owner}.groups")
+            fields["settings"]["dict"] = list(texts.items())
     return node
 
 

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
         if issubclass(cls, tuple):
             return cls(**found)
         for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-            if field.name not in found:
+            if field.name not in found and (field.init or field.default is dataclasses.MISSING):
                 found[field.name] = _default(field)
         thing = object.__new__(self.resolve())
         vars(thing).update(found)
@@ -96,11 +96,11 @@ NAMES = {
     "KernelParams": Entry("models.kernel_ridge:KernelParams", "x dual_coef intercept"),
     "Tree": Entry("models.tree:Tree", "max_depth min_leaf max_features task n_classes dtype"),
     "Nodes": Entry("solvers.cart:Nodes", "column threshold left mean"),
-    "Pipeline": Entry("models.pipeline:Pipeline", "steps model inputs dtype"),
+    "Pipeline": Entry("models.pipeline:Pipeline", "steps model inputs=_inputs dtype"),
     "PipelineParams": Entry("models.pipeline:PipelineParams", "steps model"),
-    "OneHot": Entry("models.steps:OneHot", "columns drop_first dummies allowed"),
-    "Impute": Entry("models.steps:Impute", "categories"),
-    "Standardize": Entry("models.steps:Standardize", "skipped"),
+    "OneHot": Entry("models.steps:OneHot", "columns drop_first dummies=_dummies allowed=_allowed"),
+    "Impute": Entry("models.steps:Impute", "categories=_categories"),
+    "Standardize": Entry("models.steps:Standardize", "skipped=_skipped"),
     "PCA": Entry("models.steps:PCA", "count"),
     "Columns": Entry("models.steps:Columns", "count"),
     "Bagging": Entry("models.bagging:Bagging", "model members scheme dtype"),

@@ -51,9 +51,19 @@ def _fields(thing: Any) -> dict[str, Any]:
         thing = Schema(thing.names, thing.levels)
     if name := saved_name(type(thing)):
         return NAMES[name].values(thing)
-    unwritten = {UNWRITTEN_IN_SUBCLASSES.get(saved_name(cls) or "") for cls in type(thing).__mro__}
-    values = {field: getattr(thing, field.name) for field in dataclasses.fields(thing)}
-    return {f.name: v for f, v in values.items() if not (f.name in unwritten and v is f.default)}
+    values = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    parent = next(filter(None, map(saved_name, type(thing).__mro__)), None)
+    return values if parent is None else _as_inherited(values, parent)
+
+
+def _as_inherited(values: dict[str, Any], parent: str) -> dict[str, Any]:
+    """The fields of a user's subclass. Those of its `parent` go by their saved names, so that the code may change."""
+    saved = {attribute: name for name, attribute in NAMES[parent].attributes().items()}
+    for field in dataclasses.fields(NAMES[parent].resolve()):
+        is_unwritten = field.name == UNWRITTEN_IN_SUBCLASSES.get(parent) and values[field.name] == field.default
+        if is_unwritten or field.name not in saved:
+            del values[field.name]
+    return {saved.get(attribute, attribute): value for attribute, value in values.items()}
 
 
 def _line(thing: Any) -> str:

@@ -42,7 +42,7 @@ class SubsetSizes(OneFit):
             slope, condition = solve_checked(own, (right[columns] * is_real[:, None]).T, jnp.diagonal(own))
             return jnp.zeros_like(right).at[columns].add(slope.T), condition
 
-        slopes, condition = jax.vmap(solve)(self.model.choose(centred, data.weights, self.sizes))
+        slopes, condition = jax.vmap(solve)(self.model._choose(centred, data.weights, self.sizes))
         means = jnp.einsum("pd,cdk->cpk", points - centred.centre[None], slopes) + centred.level[None, None]
         return Cells(
             self.model.output(means), self.model.status_of(targets), (condition <= condition_limit(float)).all()

@@ -105,7 +105,7 @@ class SubsetEstimates(Fitter):
     def __call__(self, sets: TrainingSets) -> Fits:
         def of_set(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
             centred = Centred.of(x, y[:, None], weights)
-            return jnp.hstack([centred.columns, centred.targets]), self.model.choose(centred, weights, self.sizes)
+            return jnp.hstack([centred.columns, centred.targets]), self.model._choose(centred, weights, self.sizes)
 
         data = sets.arrays()
         rows, chosen = jax.vmap(of_set)(*data)

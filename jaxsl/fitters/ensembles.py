@@ -26,8 +26,8 @@ class Prefixes(OneFit):
     members: Int[Any, " cells"]
 
     def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Cells:
-        params, statuses, _ = self.largest.train_members(key, data)
-        predictions = self.largest.member_predictions(params, points)
+        params, statuses, _ = self.largest._train_members(key, data)
+        predictions = self.largest._member_predictions(params, points)
 
         def means(values: Array) -> Array:
             sums = jnp.cumsum(values, axis=0)[self.members - 1] if len(self.members) > 1 else values.sum(axis=0)[None]

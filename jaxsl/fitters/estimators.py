@@ -152,7 +152,7 @@ def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
         return _diversity(model.model, params.model, model.transform(params.steps, x))
     if type(model) is not Bagging:
         return None
-    return np.var(np.asarray(model.member_predictions(params, x)), axis=0).reshape(len(x), -1).sum(axis=1)
+    return np.var(np.asarray(model._member_predictions(params, x)), axis=0).reshape(len(x), -1).sum(axis=1)
 
 
 def _key(seed: Any) -> Array:

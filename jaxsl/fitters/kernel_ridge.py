@@ -29,8 +29,8 @@ class KernelPath(OneFit):
     l2: Float[Any, " cells"]
 
     def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Cells:
-        kernel = self.model.similarities(points, data.x)
-        problem = self.model.dual_problem(kernel[: len(data.y)], data.y, data.weights)
+        kernel = self.model._similarities(points, data.x)
+        problem = self.model._dual_problem(kernel[: len(data.y)], data.y, data.weights)
         beta, lowest = solve_penalised(problem.matrix[None], problem.right[None], self.l2)
         dual_coef = beta[0] * problem.root_weights[None]
         dual_coef -= self.model.intercept * jnp.outer(dual_coef.sum(axis=1), data.weights / data.weights.sum())

@@ -58,7 +58,7 @@ class BehindFixedSteps(Fitter):
         return self.fitter(sets.with_inputs(self._columns, self.pool_x))
 
     def _columns(self, x: Array) -> Array:
-        return self.steps.transform([None] * len(self.steps.steps), x)
+        return self.steps._transform([None] * len(self.steps.steps), x)
 
 
 class _BehindLearntSteps(Fitter):
@@ -72,7 +72,7 @@ class _BehindLearntSteps(Fitter):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         def fit_one(key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> Fits:
-            columns = functools.partial(self.steps.transform, self.steps.train_steps(key, *data)[0])
+            columns = functools.partial(self.steps._transform, self.steps._train_steps(key, *data)[0])
             return self.fitter.fit_one(key, data._replace(x=columns(data.x)), columns(x_test))
 
         return sets.map(fit_one, self.x_test, self.fitter.may_pad)
@@ -91,7 +91,7 @@ class _RidgeBehindLearntSteps(Fitter):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         def prepare(key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> tuple[TrainingSet, Array]:
-            columns = functools.partial(self.steps.transform, self.steps.train_steps(key, *data)[0])
+            columns = functools.partial(self.steps._transform, self.steps._train_steps(key, *data)[0])
             return data._replace(x=columns(data.x)), self.fitter.design(columns(x_test))
 
         data, test_design = sets.map(prepare, self.x_test)
@@ -148,7 +148,7 @@ def behind_learnt_steps(
 
 
 def _only(pipeline: Pipeline, steps: Iterable[Model]) -> Pipeline:
-    return replace(pipeline, steps=tuple(steps), model=None, inputs=None)
+    return replace(pipeline, steps=tuple(steps), model=None, _inputs=None)
 
 
 def _both(transform: Callable[[Any], Any], x: np.ndarray, x_test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ class Depths(OneFit):
 
     def fit_cells(self, key: PRNGKeyArray, data: TrainingSet, points: Array) -> Cells:
         nodes, info = self.deepest.train(key, *data)
-        return Cells(self.deepest.cut_at(nodes, points, self.depths), info.status)  # pyright: ignore[reportArgumentType]
+        return Cells(self.deepest._cut_at(nodes, points, self.depths), info.status)  # pyright: ignore[reportArgumentType]
 
 
 @fast_path(Tree, sweeps=("max_depth",))

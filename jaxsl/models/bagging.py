@@ -44,7 +44,7 @@ class Bagging(Composite):
     model: Model = eqx.field(converter=adopt.as_model)
     members: int = eqx.field(default=50, converter=whole)
     scheme: str | None = "bootstrap"
-    dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    dtype: str | None = eqx.field(default=None, static=True, init=False, repr=False)
     _unweighted: bool = eqx.field(default=False, static=True, init=False, repr=False)
     """Whether every weight is known to be 0 or 1. The same draws then take a smaller and faster program."""
 
@@ -100,10 +100,10 @@ class Bagging(Composite):
     ) -> tuple[PyTree, Info]:
         known_weights = np.ones(1) if weights is None else weights
         model = self if is_traced(known_weights) else self.for_weights(known_weights)
-        params, statuses, steps = model.train_members(key, TrainingSet(*training_arrays(x, y, weights)), groups)
+        params, statuses, steps = model._train_members(key, TrainingSet(*training_arrays(x, y, weights)), groups)
         return params, Info(statuses.max(), steps.max())
 
-    def train_members(
+    def _train_members(
         self, key: PRNGKeyArray, data: TrainingSet, groups: Array | None = None
     ) -> tuple[PyTree, Int[Array, " m"], Int[Array, " m"]]:
         """Every member's parameters, status and steps. A class counts as missing only if all the rows lack it."""
@@ -127,10 +127,10 @@ class Bagging(Composite):
         return self._each_member(train, members, len(data.y))
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        mean = self.member_predictions(params, input_matrix(x)).mean(axis=0)
+        mean = self._member_predictions(params, input_matrix(x)).mean(axis=0)
         return jnp.log(mean) if self.is_classifier else mean
 
-    def member_predictions(self, params: PyTree, x: Array) -> Float[Array, "members n *K"]:
+    def _member_predictions(self, params: PyTree, x: Array) -> Float[Array, "members n *K"]:
         """Their predictions, or their probabilities."""
 
         def predict(member: tuple[Array, PyTree]) -> Array:

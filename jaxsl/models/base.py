@@ -15,6 +15,9 @@ from jaxsl.models import traits
 from jaxsl.solvers.descent import Objective
 from jaxsl.solvers.status import Info
 
+_promise: Any = property
+"""A property that a subclass may replace with a plain `True`, which a type checker would not allow of `property`."""
+
 
 class Model(FullPrecisionMethods):
     """Hyperparameters only, with two pure methods: `train` and `apply`.
@@ -72,12 +75,12 @@ class Model(FullPrecisionMethods):
         model = traits.with_classes(self, n_classes) if self.is_classifier else self
         return replace(model, dtype=dtype) if self.narrows_inputs else model
 
-    @property
+    @_promise
     def heeds_weights(self) -> bool:
         """Whether rows of weight 0 have no effect. jaxsl can then pad training sets to one size."""
         return self.trains_by_solver
 
-    @property
+    @_promise
     def trains_by_solver(self) -> bool:
         """Whether `train` uses `solver` only by calling its `minimise`. One run then serves every step limit."""
         return type(self).train is Model.train

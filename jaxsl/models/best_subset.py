@@ -78,7 +78,7 @@ class BestSubset(EitherTask):
                 f"{MOST_COLUMNS} columns. Use search='forward', or the lasso: LinearRegression(l1=...)."
             )
 
-    def choose(self, centred: Centred, weights: Array, sizes: Int[Any, " m"]) -> Bool[Array, "m d"]:
+    def _choose(self, centred: Centred, weights: Array, sizes: Int[Any, " m"]) -> Bool[Array, "m d"]:
         """The best columns of each size."""
         columns, targets, weights = jax.lax.stop_gradient((centred.columns, centred.targets, weights))
         columns, targets = (jnp.sqrt(weights)[:, None] * part for part in (columns, targets))
@@ -94,7 +94,7 @@ class BestSubset(EitherTask):
         x, y, weights = training_arrays(x, y, weights)
         self.check_width(d := x.shape[1])
         centred = Centred.of(x, targets := self.targets(y, weights), weights)
-        chosen, ones = self.choose(centred, weights, jnp.reshape(self.size, 1))[0], jnp.ones(d, x.dtype)
+        chosen, ones = self._choose(centred, weights, jnp.reshape(self.size, 1))[0], jnp.ones(d, x.dtype)
         rounding = 2 * jnp.finfo(x.dtype).eps * jnp.abs(centred.centre)
 
         def solve(target: Array) -> tuple[Array, Array]:

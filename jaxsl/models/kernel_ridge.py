@@ -54,7 +54,7 @@ class KernelRidge(Model):
     l2: float = eqx.field(default=1.0, converter=real)
     kernel: str | Callable[[Array, Array], Any] = "gaussian"
     intercept: bool = True
-    dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    dtype: str | None = eqx.field(default=None, static=True, init=False, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
     heeds_weights = True
@@ -80,7 +80,7 @@ class KernelRidge(Model):
                 "rows, or approximate the kernel with LinearRegression(RandomFeatures(...), l2=...)."
             )
 
-    def similarities(self, points: Float[Array, "m d"], rows: Float[Array, "n d"]) -> Float[Array, "m n"]:
+    def _similarities(self, points: Float[Array, "m d"], rows: Float[Array, "n d"]) -> Float[Array, "m n"]:
         """The kernel."""
         if callable(self.kernel):
             matrix = jnp.asarray(self.kernel(points, rows), rows.dtype)
@@ -92,7 +92,7 @@ class KernelRidge(Model):
         apart = squares > 0  # the root has no gradient at 0
         return jnp.exp(-jnp.where(apart, jnp.sqrt(jnp.where(apart, squares, 1)), 0) / self.width)
 
-    def dual_problem(self, kernel: Float[Array, "n n"], y: Array, weights: Array) -> DualProblem:
+    def _dual_problem(self, kernel: Float[Array, "n n"], y: Array, weights: Array) -> DualProblem:
         """The best intercept centres the kernel and `y`. Directions that this or a weight of 0 removes get 1s."""
         present, y = weights > 0, y.astype(kernel.dtype)
         root = jnp.where(present, jnp.sqrt(jnp.where(present, weights, 1)), 0)
@@ -113,7 +113,7 @@ class KernelRidge(Model):
     ) -> tuple[KernelParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
         x = jnp.where(weights[:, None] > 0, x, x[jnp.argmax(weights)][None])  # a row of weight 0 may hold anything
-        problem = self.dual_problem(self.similarities(x, x), y, weights)
+        problem = self._dual_problem(self._similarities(x, x), y, weights)
         is_singular = _is_singular(*jax.lax.stop_gradient((problem, self.l2)))
         # With next to no penalty, a singular matrix gives huge coefficients, whose sums are lost to rounding. This much
         # gives the limit at 0 to half the digits.
@@ -126,7 +126,7 @@ class KernelRidge(Model):
 
     def apply(self, params: KernelParams, x: Num[Array, "n *d"]) -> Float[Array, " n"]:
         def predict(points: Array) -> Array:
-            return self.similarities(points, params.x) @ params.dual_coef + params.intercept
+            return self._similarities(points, params.x) @ params.dual_coef + params.intercept
 
         return in_blocks(predict, input_matrix(x), len(params.x))
 

@@ -45,7 +45,7 @@ class Pipeline(Composite):
 
     steps: tuple[Model, ...] = eqx.field(repr=False)
     model: Model
-    inputs: Schema | None = eqx.field(static=True, repr=False)
+    _inputs: Schema | None = eqx.field(static=True, repr=False)
     """Once bound, the columns that reach the model."""
     dtype: str | None = eqx.field(static=True, repr=False)
 
@@ -57,7 +57,7 @@ class Pipeline(Composite):
         *steps, model = map(adopt.as_model, parts)
         if type(model) is Pipeline:
             steps, model = [*steps, *model.steps], model.model
-        self.steps, self.model, self.inputs, self.dtype = _imputing_before_coding(steps), model, None, None
+        self.steps, self.model, self._inputs, self.dtype = _imputing_before_coding(steps), model, None, None
 
     def __repr__(self) -> str:
         return f"Pipeline({', '.join(map(repr, (*self.steps, self.model)))})"
@@ -73,7 +73,7 @@ class Pipeline(Composite):
     def with_parts(self, parts: tuple[Model, ...]) -> Self:
         return replace(self, model=parts[0], steps=parts[1:])
 
-    def named_parts(self) -> dict[str, Model]:
+    def _named_parts(self) -> dict[str, Model]:
         """As a grid knows them: `model`, and each step by its class in lower case. A second `PCA` is `pca2`."""
         names = [step.name.lower() for step in self.steps]
         numbered = [
@@ -85,12 +85,12 @@ class Pipeline(Composite):
         self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
     ) -> tuple[PipelineParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
-        learnt, status = self.train_steps(key, x, y, weights)
-        columns = self.transform(learnt, x)
+        learnt, status = self._train_steps(key, x, y, weights)
+        columns = self._transform(learnt, x)
         params, info = adopt.train(self.model, self.dtype or x.dtype.name, key, columns, y, weights, groups)
         return PipelineParams(learnt, params), info._replace(status=jnp.maximum(status, info.status))
 
-    def train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], Any]:
+    def _train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], Any]:
         """Their parameters, and their worst status."""
         learnt, status = [], 0
         for i, step in enumerate(self.steps):
@@ -103,7 +103,7 @@ class Pipeline(Composite):
             x = _columns(step, learnt[-1], x)
         return learnt, status
 
-    def transform(self, learnt: list[PyTree], x: Float[Any, "n d"]) -> Float[Any, "n p"]:
+    def _transform(self, learnt: list[PyTree], x: Float[Any, "n d"]) -> Float[Any, "n p"]:
         """The columns that reach the model."""
         for step, params in zip(self.steps, learnt, strict=True):
             x = _columns(step, params, x)
@@ -111,7 +111,7 @@ class Pipeline(Composite):
 
     def apply(self, params: PipelineParams, x: Array) -> Array:
         x = input_matrix(x)
-        return adopt.apply(self.model, self.dtype or x.dtype.name, params.model, self.transform(params.steps, x))
+        return adopt.apply(self.model, self.dtype or x.dtype.name, params.model, self._transform(params.steps, x))
 
     def discriminants(self, params: PipelineParams, x: Array) -> Array:
         if not hasattr(self.model, "discriminants"):
@@ -122,8 +122,7 @@ class Pipeline(Composite):
         steps = []
         for i, step in enumerate(self.steps):
             later = (*self.steps[i + 1 :], self.model)
-            if isinstance(step, OneHot):
-                _refuse_missing_levels(step, schema, x, later)
+            _refuse_missing_levels(step, schema, x, later)
             if isinstance(step, Step):
                 kept = _taken_as_categories(later, schema, x) if isinstance(step, Impute | Standardize) else ()
                 step, schema = step.for_inputs(schema, x, kept)
@@ -136,7 +135,7 @@ class Pipeline(Composite):
             steps.append(step)
         schema = Schema(schema.names, schema.levels, schema.declared)
         model = self.model.bind(schema, x, n_classes, dtype)
-        return replace(self, steps=tuple(steps), model=model, inputs=schema, dtype=dtype)
+        return replace(self, steps=tuple(steps), model=model, _inputs=schema, dtype=dtype)
 
     def takes_gaps(self) -> bool:
         for step in self.steps:
@@ -166,10 +165,10 @@ class Pipeline(Composite):
         return traits.complexity(self.model)
 
     def n_coefficients(self, n_inputs: int) -> int | None:
-        return None if self.inputs is None else traits.n_coefficients(self.model, self.inputs.width)
+        return None if self._inputs is None else traits.n_coefficients(self.model, self._inputs.width)
 
     def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
-        return traits.coefficient_names(self.model, self.inputs or inputs)
+        return traits.coefficient_names(self.model, self._inputs or inputs)
 
     def describe(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(type(self.model).describe)(self, params, x, y, weights)
@@ -198,8 +197,10 @@ def _imputing_before_coding(steps: list[Model]) -> tuple[Model, ...]:
     return *passing[: coding[0]], rest[0], *passing[coding[0] :], *rest[1:]
 
 
-def _refuse_missing_levels(step: OneHot, schema: Schema, x: np.ndarray, later: Sequence[Model]) -> None:
-    """For an `Impute` that could not be moved, as it is within a later part."""
+def _refuse_missing_levels(step: Model, schema: Schema, x: np.ndarray, later: Sequence[Model]) -> None:
+    """For an `Impute` that could not be moved ahead of a `OneHot`, as it is within a later part."""
+    if not isinstance(step, OneHot):
+        return
     missing = [j for j in step.categorical_columns(schema) if np.isnan(x[:, j]).any()]
     if missing and any(holds(part, lambda one: isinstance(one, Impute)) for part in later):
         raise ValueError(
@@ -219,7 +220,7 @@ class _OfModel(eqx.Module):
     function: Callable[..., Any]
 
     def __call__(self, pipeline: Pipeline, params: PipelineParams, x: Array, *rest: Array) -> Any:
-        return self.function(pipeline.model, params.model, pipeline.transform(params.steps, x), *rest)
+        return self.function(pipeline.model, params.model, pipeline._transform(params.steps, x), *rest)
 
 
 def _columns(step: Model, params: PyTree, x: Any) -> Any:
@@ -254,14 +255,14 @@ def _taken_as_categories(parts: Sequence[Model], schema: Schema, x: np.ndarray |
     if x is not None and any(map(_looks_at_rows, later)):
         first, coded = first.for_inputs(schema, x, ())
         further = _taken_as_categories(later, coded, first.transform(None, x))
-        found |= {j for j, place in first.passed_on().items() if place in further}
+        found |= {j for j, place in first._passed_on().items() if place in further}
     return tuple(sorted(found))
 
 
 def _levels_by_column(parts: Sequence[Model]) -> dict[int, tuple[float, ...]]:
     first, *later = _from_first_to_move_columns(parts)
     found = traits.levels_by_column(first)
-    if isinstance(first, OneHot) and (passed_on := first.passed_on()):
+    if isinstance(first, OneHot) and (passed_on := first._passed_on()):
         further = _levels_by_column(later)
         return found | {j: further[place] for j, place in passed_on.items() if place in further}
     return found

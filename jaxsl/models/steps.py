@@ -68,9 +68,9 @@ class OneHot(Step):
 
     columns: tuple[Any, ...] | None = eqx.field(default=None, converter=_optional_columns, static=True)
     drop_first: bool = True
-    dummies: Any = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    _dummies: Any = eqx.field(default=None, static=True, init=False, repr=False)
     """Once bound, the values of each input that get a column, or `None` for an input that is passed on."""
-    allowed: Any = eqx.field(default=(), static=True, kw_only=True, repr=False)
+    _allowed: Any = eqx.field(default=(), static=True, init=False, repr=False)
     """Pairs of a coded column and every value that it may hold."""
 
     def __check_init__(self) -> None:
@@ -85,12 +85,12 @@ class OneHot(Step):
         return bool(self.columns)
 
     def levels_by_column(self) -> dict[int, tuple[float, ...]]:
-        return dict(self.allowed)
+        return dict(self._allowed)
 
-    def passed_on(self) -> dict[int, int]:
+    def _passed_on(self) -> dict[int, int]:
         """Once bound, the place among the outputs of each input that is not coded."""
-        ends = np.cumsum([1 if values is None else len(values) for values in self.dummies or ()])
-        return {j: int(ends[j]) - 1 for j, values in enumerate(self.dummies or ()) if values is None}
+        ends = np.cumsum([1 if values is None else len(values) for values in self._dummies or ()])
+        return {j: int(ends[j]) - 1 for j, values in enumerate(self._dummies or ()) if values is None}
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         dummies: list[Any] = [None] * schema.width
@@ -114,12 +114,12 @@ class OneHot(Step):
             parts[j] = Schema(names, (None,) * len(names))
         if not any(part.width for part in parts):
             raise ValueError("Every column of X has only one level, so OneHot leaves none. Add a column that varies.")
-        return replace(self, dummies=tuple(dummies), allowed=tuple(allowed)), _side_by_side(parts)
+        return replace(self, _dummies=tuple(dummies), _allowed=tuple(allowed)), _side_by_side(parts)
 
     def transform(self, params: None, x: Float[Any, "n d"]) -> Float[Any, "n p"]:
-        if self.dummies is None:
+        if self._dummies is None:
             raise ValueError("OneHot takes its levels from the data, so in the pure layer use the model of a Fit.")
-        xp, each = x.__array_namespace__(), [(None,) if values is None else values for values in self.dummies]
+        xp, each = x.__array_namespace__(), [(None,) if values is None else values for values in self._dummies]
         inputs = x[:, np.repeat(np.arange(len(each)), list(map(len, each)))]
         level = np.array([value for values in each for value in values], x.dtype)[None]  # NaN where it is passed on
         return xp.where(np.isnan(level) | xp.isnan(inputs), inputs, inputs == level)
@@ -167,7 +167,7 @@ class Impute(Step):
     goes to the first level. A numeric column that a training set lacks throughout is filled with 0.
     """
 
-    categories: Any = eqx.field(default=(), static=True, kw_only=True, repr=False)
+    _categories: Any = eqx.field(default=(), static=True, init=False, repr=False)
     """Pairs of a categorical column and its levels."""
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
@@ -175,11 +175,11 @@ class Impute(Step):
             raise ValueError(f"X ({schema.label(int(np.argmax(empty)))}) has no value in any row. Leave it out.")
         columns = sorted({*schema.categorical(), *kept})
         levels = [tuple(np.unique(x[~np.isnan(x[:, j]), j]).tolist()) for j in columns]
-        return replace(self, categories=tuple(zip(columns, levels, strict=True))), schema
+        return replace(self, _categories=tuple(zip(columns, levels, strict=True))), schema
 
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> Float[Any, " d"]:
         xp, fill = x.__array_namespace__(), _mean_of_present(x, weights)
-        for j, levels in self.categories:
+        for j, levels in self._categories:
             values = xp.asarray(levels, dtype=x.dtype)
             totals = xp.where(x[:, j, None] == values[None], weights[:, None], 0).sum(axis=0)
             fill = xp.where(np.arange(len(fill)) == j, values[xp.argmax(totals >= totals.max() * (1 - 1e-12))], fill)
@@ -196,19 +196,19 @@ class Standardize(Step):
     Columns that a later part takes as categories are passed on as they are, and so are gaps.
     """
 
-    skipped: tuple[int, ...] = eqx.field(default=(), static=True, kw_only=True, repr=False)
+    _skipped: tuple[int, ...] = eqx.field(default=(), static=True, init=False, repr=False)
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         schema.refuse_text(kept)
         declared = tuple(entry for entry in schema.declared if entry[0] in kept)
-        return replace(self, skipped=kept), Schema(schema.names, schema.levels, declared)
+        return replace(self, _skipped=kept), Schema(schema.names, schema.levels, declared)
 
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> tuple[Float[Any, " d"], Float[Any, " d"]]:
         xp, mean = x.__array_namespace__(), _mean_of_present(x, weights)
         variance = _mean_of_present((x - mean[None]) ** 2, weights)
         varies = variance > (ROUNDING * np.finfo(x.dtype).eps * mean) ** 2  # by more than its rounding
         factor = xp.where(varies, xp.where(varies, variance, 1) ** -0.5, 0)
-        skipped = np.isin(np.arange(x.shape[1]), self.skipped)
+        skipped = np.isin(np.arange(x.shape[1]), self._skipped)
         return xp.where(skipped, 0, mean), xp.where(skipped, 1, factor)
 
     def transform(self, params: tuple[Any, Any], x: Float[Any, "n d"]) -> Float[Any, "n d"]:

@@ -85,9 +85,9 @@ class Tree(EitherTask):
         return nodes, Info(self.status_of(targets))
 
     def apply(self, params: Nodes, x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
-        return self.cut_at(params, input_matrix(x), np.array([NO_LIMIT]))[0]
+        return self._cut_at(params, input_matrix(x), np.array([NO_LIMIT]))[0]
 
-    def cut_at(self, params: Nodes, x: Float[Array, "n d"], depths: Int[Any, " cuts"]) -> Float[Array, "cuts n *K"]:
+    def _cut_at(self, params: Nodes, x: Float[Array, "n d"], depths: Int[Any, " cuts"]) -> Float[Array, "cuts n *K"]:
         """The outputs of the trees that these lower depth limits would have given."""
         return self.output(params.mean[nodes_reached(params, x, depths)])
 

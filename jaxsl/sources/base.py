@@ -50,7 +50,7 @@ class Source(FullPrecisionMethods):
         """The labels that `y = 0..K-1` stand for, or `None` for regression."""
         return None
 
-    def for_task(self, classify: bool) -> Self:
+    def _for_task(self, classify: bool) -> Self:
         """This source as a classifier or a regressor needs it, or an error that says why it cannot be."""
         if classify and self.classes is None:
             raise ValueError("A classifier needs class labels, but this source's y is continuous. Use a regressor.")

@@ -153,5 +153,5 @@ class _SomeSlots(eqx.Module):
     n: Int[Any, ""]
 
     def __call__(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray, _: None) -> Rows:
-        numbers = self.largest.rows_for(input_key, self.slots, self.n)
+        numbers = self.largest._rows_for(input_key, self.slots, self.n)
         return Rows(numbers, present=jnp.arange(len(numbers)) < self.n)

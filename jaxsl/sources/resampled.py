@@ -137,17 +137,17 @@ class Resampled(Source):
     def schema(self, n_inputs: int) -> Schema:
         return self._schema
 
-    def refuse_gaps(self) -> None:
+    def _refuse_missing(self) -> None:
         """For any use but that by a model which takes gaps."""
         self._schema.refuse_gaps(self._x)
         if self._x_test is not None:
             self._schema.refuse_gaps(self._x_test, "X_test")
 
-    def for_task(self, classify: bool) -> Self:
+    def _for_task(self, classify: bool) -> Self:
         if classify and self._classes is None:
             y, y_test, classes = _encoded(self._y, self._y_test)
             return replace(self, _y=y, _y_test=y_test, _classes=classes)
-        return super().for_task(classify)
+        return super()._for_task(classify)
 
     def notes(self) -> list[str]:
         if self.scheme != "subsample":
@@ -167,7 +167,7 @@ class Resampled(Source):
         """The row numbers of one training set."""
         if self.scheme == "disjoint":
             return self.partition(key)[0]
-        return self.rows_for(key, self.row_slots())
+        return self._rows_for(key, self.row_slots())
 
     def row_slots(self) -> Slots:
         sizes = np.array(self._strata, dtype=np.int32)
@@ -176,7 +176,7 @@ class Resampled(Source):
         within = np.concatenate([np.arange(count, dtype=np.int32) for count in quota])
         return Slots(start=starts, size=np.repeat(sizes, quota), within=within)
 
-    def rows_for(self, key: PRNGKeyArray, slots: Slots, unpadded: Any = None) -> Int[Array, " n"]:
+    def _rows_for(self, key: PRNGKeyArray, slots: Slots, unpadded: Any = None) -> Int[Array, " n"]:
         """A row number for each slot. If the slots are padded, `unpadded` is their true number."""
         if self.scheme == "bootstrap":
             places = uniform_below(key, slots.size, max(self._strata), unpadded) + slots.start

@@ -211,7 +211,7 @@ def simulate(
     sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
     for one in sources:
         if isinstance(one, Resampled):
-            one.refuse_gaps()
+            one._refuse_missing()
     of_source = {path[-1] for one in sources for path, _ in fields_of(one)}
     own = [key for key in keys_of_grid(grid) if str(key).split(".")[-1] not in of_source]
     if unknown := [key for key in own if not _accepts(statistic, key)]:

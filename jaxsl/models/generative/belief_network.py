@@ -38,24 +38,24 @@ class Queries:
     `likelihoods` maps variables to `P(what was seen | state)`: a dict by state, or a list in the order of `states`.
     """
 
-    def network(self) -> Network:
+    def _network(self) -> Network:
         raise NotImplementedError
 
     @property
     def states(self) -> dict[Hashable, tuple[Any, ...]]:
-        return self.network().states
+        return self._network().states
 
     @property
     def tables(self) -> dict[Hashable, np.ndarray]:
         """`P(variable | parents)`, with one axis for each parent and then one for the variable."""
-        return self.network().tables
+        return self._network().tables
 
     def query(self, variables: Any, evidence: Any = None, likelihoods: Any = None) -> np.ndarray:
         """The posterior over a variable's `states`; for a list of variables, their joint, with one axis each."""
-        return self.network().query(variables, evidence, likelihoods)
+        return self._network().query(variables, evidence, likelihoods)
 
     def log_probability(self, evidence: Any = None, likelihoods: Any = None) -> float:
-        return self.network().log_probability(evidence, likelihoods)
+        return self._network().log_probability(evidence, likelihoods)
 
     def probability(self, evidence: Any = None, likelihoods: Any = None) -> float:
         """The probability of the evidence."""
@@ -63,7 +63,7 @@ class Queries:
 
     def sample(self, n: int, seed: int = 0) -> Any:
         """A pandas frame of `n` independent cases, with one column per variable."""
-        return self.network().sample(n, seed)
+        return self._network().sample(n, seed)
 
 
 class BeliefNetwork(Classifier, Queries):
@@ -140,7 +140,7 @@ class BeliefNetwork(Classifier, Queries):
     def parents(self) -> dict[Hashable, tuple[Hashable, ...]]:
         return {node.name: tuple(self._nodes[i].name for i in node.family[:-1]) for node in self._nodes}
 
-    def network(self, params: Any = None, labels: Any = None) -> Network:
+    def _network(self, params: Any = None, labels: Any = None) -> Network:
         """With its own tables, or with those of a fit whose classes have these `labels`."""
         tables = self._tables if params is None else [np.exp(np.asarray(table, float)) for table in params]
         if tables is None:

@@ -100,7 +100,7 @@ class GaussianClassifier(Classifier):
     """
 
     n_classes: int | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
-    dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    dtype: str | None = eqx.field(default=None, static=True, init=False, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
     heeds_weights = True

@@ -54,7 +54,7 @@ class LinearModel(Model):
     standardize: bool = False
     solver: Any = None
     l1: float = eqx.field(default=0, converter=traced_unless_0, kw_only=True)
-    dtype: str | None = eqx.field(default=None, static=True, kw_only=True, repr=False)
+    dtype: str | None = eqx.field(default=None, static=True, init=False, repr=False)
 
     narrows_inputs: ClassVar[bool] = True
     trains_by_solver = True

@@ -25,14 +25,14 @@ class Generalization(NamedTuple):
 def generalization(fit: Any, problem: Source, loss_name: str | None, draws: int, seed: int) -> Generalization:
     loss = loss_for(loss_name, [fit.model])
     check_outputs(fit.chosen_model(), loss.name)
-    check_matches(fit, check_source(problem).for_task(loss.classifies))
+    check_matches(fit, check_source(problem)._for_task(loss.classifies))
     fit = fit._deciding() if loss.name == "zero_one" else fit
 
     def terms(test: TestSet) -> list[np.ndarray]:
         if test.x.shape[1] != fit.schema.width:
             raise ValueError(f"The problem has {test.x.shape[1]} input(s), but the fit has {fit.schema.width}.")
         test = loss.test_set(test, problem)
-        error, bayes = map(np.asarray, call_compiled(_losses, loss, fit.on_codes(test.x), test.target, test.noise))
+        error, bayes = map(np.asarray, call_compiled(_losses, loss, fit._on_codes(test.x), test.target, test.noise))
         return [error, bayes, error - bayes]
 
     with explain_tracing():

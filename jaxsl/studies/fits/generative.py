@@ -139,5 +139,5 @@ class NetworkFit(ClassifierFit, Queries):
 
     model: BeliefNetwork
 
-    def network(self) -> Network:
-        return self.model.network(self.params, self.labels)
+    def _network(self) -> Network:
+        return self.model._network(self.params, self.labels)

@@ -35,7 +35,7 @@ def regions(fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limi
         check_outputs(fit.chosen_model(), "cost")
     risks: list[Any] = [
         None if proba is None else conditional_risk(proba, *costs).reshape(_STEPS, _STEPS, -1)
-        for proba in (np.exp(fit.on_codes(points)), _truth(fit, problem, points))
+        for proba in (np.exp(fit._on_codes(points)), _truth(fit, problem, points))
     ]
     return plot_regions(axes, risks[0], risks[1], cases, _caption(fit, "decision regions"), path, ax)
 

@@ -142,7 +142,7 @@ class Fit(Tabular):
     def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
         if isinstance(self.chosen_model(), Estimator):
             return self._by_estimator(X, "best")
-        return self.on_codes(read_features(X, like=self.schema, gaps=traits.takes_gaps(self.model))[0], function)
+        return self._on_codes(read_features(X, like=self.schema, gaps=traits.takes_gaps(self.model))[0], function)
 
     def _deciding(self) -> Self:
         """This fit with outputs of which the largest is the class that it predicts."""
@@ -155,7 +155,7 @@ class Fit(Tabular):
         model, params = self._chosen()
         return Estimator.outputs(model, params, rows, wanted)  # pyright: ignore[reportArgumentType]
 
-    def on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
+    def _on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
         traits.check_categories(self.chosen_model(), x, "X", self.schema)
         refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")

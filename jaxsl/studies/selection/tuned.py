@@ -90,7 +90,7 @@ class Tuned(Composite):
         check_outputs(self, score_for(self.loss, self._models).name)
 
     def __repr__(self) -> str:
-        return f"{self.name} over {' and '.join(self.tuned_keys())}, {self.folds} folds"
+        return f"{self.name} over {' and '.join(self._tuned_keys())}, {self.folds} folds"
 
     @property
     def name(self) -> str:
@@ -110,11 +110,11 @@ class Tuned(Composite):
         score_for(self.loss, self._models).check_labels(y)
         super().check_training_set(n_rows, total_weight, y)
 
-    def tuned_keys(self) -> list[str]:
+    def _tuned_keys(self) -> list[str]:
         """A study's grid reaches the fields of its models, but for these."""
         return keys_of_grid(dict(self._axes))
 
-    def tuned_over(self) -> tuple[Any, dict[Any, list[Any]]]:
+    def _tuned_over(self) -> tuple[Any, dict[Any, list[Any]]]:
         """The first cell's model, or one for each name, and the grid."""
         grid = dict(self._axes)
         if self._axes[0][0] != "model":

@@ -187,7 +187,7 @@ class Validation:
             yield cells, [models[i] for i in cells], self.data
         if self._groups is not None and (cells := [i for i, needs in enumerate(needs_groups) if needs]):
             data = self.data._replace(x=np.column_stack([self.data.x, self._groups]))
-            yield cells, [GroupsInLastColumn(models[i], self.dtype) for i in cells], data
+            yield cells, [GroupsInLastColumn(model=models[i], dtype=self.dtype) for i in cells], data
 
     def refit(self, model: Model, fitter: Fitter | None = None) -> Fit:
         self.check_unchanged()

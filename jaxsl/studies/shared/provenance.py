@@ -39,7 +39,7 @@ def in_words(thing: Any) -> str:
         return repr(thing.tolist()) if thing.size <= 30 else f"<{' x '.join(map(str, thing.shape))} array>"
     if not isinstance(thing, eqx.Module):
         return getattr(thing, "__name__", "").lstrip("_") or re.sub(r" at 0x\w+", "", " ".join(repr(thing).split()))
-    if tuned := own_method(thing, "tuned_over"):
+    if tuned := own_method(thing, "_tuned_over"):
         return f"Tuned({', '.join(map(in_words, tuned()))}, {_fields(thing)})"
     data = f"{table_in_words(len(thing.pool.y), thing.schema(0))}, " if isinstance(thing, Resampled) else ""
     return f"{type(thing).__name__.lstrip('_')}({data}{_fields(thing)})"

@@ -100,7 +100,7 @@ def _cells(
     _check_widths(test, rows.x.shape[1])
     schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
     if isinstance(source, Resampled) and not all(map(traits.takes_gaps, models)):
-        source.refuse_gaps()
+        source._refuse_missing()
     models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
     models = [with_labels(model, classes or None) for model in models]
     models = [traits.for_weights(model, rows.weights) for model in models]

@@ -65,7 +65,7 @@ class Plan:
         self.model_numbers, self.model_index = self.grid.models_by_source()
         classify = classifies(self.models)
         self.loss = loss_for(loss, self.models)
-        sources = [source.for_task(classify) for source in self.grid.sources]
+        sources = [source._for_task(classify) for source in self.grid.sources]
         if extra == "noise":
             check_integrable(self.models, sources, self.loss)
             sources = [replace(source, errors=no_errors) for source in sources]
