@@ -129,7 +129,7 @@ def _checksum(values: np.ndarray) -> float:
 
 
 def _floats(array: np.ndarray) -> np.ndarray:
-    return (np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array).astype(float).ravel()
+    return (np.stack([np.real(array), np.imag(array)]) if array.dtype.kind == "c" else array).astype(float).ravel()
 
 
 def _eps(array: np.ndarray) -> float:

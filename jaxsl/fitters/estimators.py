@@ -149,7 +149,7 @@ def _with_weight(data: TrainingSet) -> TrainingSet:
 def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
     """For an ensemble, the spread of its members about their mean at each point."""
     if type(model) is Pipeline:
-        return _diversity(model.model, params.model, model.transform(params.steps, x))
+        return _diversity(model.model, params.model, model._transform(params.steps, x))
     if type(model) is not Bagging:
         return None
     return np.var(np.asarray(model._member_predictions(params, x)), axis=0).reshape(len(x), -1).sum(axis=1)
