@@ -107,6 +107,12 @@ class HasL1(sl.Model):
         return jnp.full(len(x), params)
 
 
+@pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
+def test_a_model_that_might_count_rows_of_weight_0_is_not_given_them(scheme):
+    with pytest.raises(ValueError, match="heeds_weights = True"):
+        sl.fit(sl.Bagging(HasL1(), 2, scheme), [1, 2, 3, 4], [1, 2, 3, 4], [1.4, 1.4, 1, 1])
+
+
 def test_a_bare_key_reaches_every_model_that_has_the_field_and_does_not_tune_it():
     def varies(models, key, values, source=None):
         study = sl.bias_variance(models, source or sl.problems.sine(n_test=5), grid={key: values}, replicates=8)

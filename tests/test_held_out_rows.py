@@ -62,6 +62,13 @@ def test_a_search_that_cannot_be_told_the_groups_is_pointed_to_tuned():
 def test_groups_that_cannot_be_used_are_refused():
     with pytest.raises(ValueError, match="groups has no effect on LinearRegression"):
         sl.fit(sl.LinearRegression(), NEAR_COPIES, NOISE, groups=GROUPS)
+
+    class Own(sl.Tuned):
+        def train(self, key, x, y, weights):
+            return super().train(key, x, y, weights)
+
+    with pytest.raises(ValueError, match=r"Own\.train must take groups"):
+        sl.fit(Own(sl.NearestNeighbors(), {"k": [1, 2]}), NEAR_COPIES, NOISE, groups=GROUPS)
     with pytest.raises(ValueError, match="at least 2 of them"):
         sl.cross_validate(NEIGHBOURS, NEAR_COPIES, NOISE, folds=2, groups=GROUPS % 2)
 
@@ -125,10 +132,21 @@ class Centred(sl.Model):
         return params + x[:, 0] - x[:, 0].mean()
 
 
+class CentringStep(Centred):
+    def apply(self, params, x):
+        return x - x.mean(axis=0, keepdims=True)
+
+
+def test_a_basis_that_subtracts_the_least_row_is_refused_on_sorted_data():
+    with pytest.raises(ValueError, match="must treat rows one by one"):
+        sl.fit(sl.LinearRegression(lambda x: x - x.min()), np.arange(30.0), Y)
+
+
 @pytest.mark.parametrize(
     "model",
     [
         Centred(),
+        sl.Pipeline(CentringStep(), Ridge()),
         sl.LinearRegression(lambda x: jnp.column_stack([1e9 * x[:, 0], x[:, 1] / x[:, 1].max()])),
         sl.Pipeline(sl.Standardize(), sl.LinearRegression(lambda x: jnp.cumsum(x, axis=0))),
     ],

@@ -203,6 +203,12 @@ def test_version_2_studies_of_a_users_basis_resume_and_merge(same_draws, tmp_pat
         np.testing.assert_allclose(numbers(found), numbers(version_2.own_basis(128)), rtol=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:.*only partly checked")
+def test_a_version_2_pipeline_that_coded_before_it_imputed_takes_its_model():
+    fit = sl.load(version_2.FOLDER / "fit_coded_first.npz", version_2.CODED_FIRST)
+    assert mean_squared_error(version_2.Y, fit.predict(version_2.TABLE)) == pytest.approx(fit.train_error)
+
+
 def test_an_older_checkpoint_whose_numbers_have_changed_opens_but_is_not_extended(same_draws, tmp_path):
     path = shutil.copy(version_2.FOLDER / "tuned.npz", tmp_path)
     with pytest.raises(ValueError, match="this version of jaxsl has corrected the model"):

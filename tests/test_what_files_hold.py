@@ -47,6 +47,21 @@ def test_a_saved_fit_lacks_the_array_that_its_basis_reads(basis, tmp_path):
     np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))
 
 
+def test_a_saved_fit_lacks_the_array_of_the_basis_that_tuned_chose(tmp_path):
+    model = sl.Tuned(sl.LinearRegression(), {"basis": [Relative(SALARIES), Relative(SALARIES[::2])]}, folds=2)
+    sl.fit(model, X, Y).save(tmp_path / "fit.npz")
+    assert not holds(tmp_path / "fit.npz", SALARIES)
+
+
+@pytest.mark.parametrize("column", [X[:, 1] > 0, pd.Categorical(np.resize([4, 8], 20), [4, 6, 8])])
+def test_a_saved_pipeline_on_a_typed_column_takes_its_own_model(column, tmp_path):
+    table, model = pd.DataFrame({"a": X[:, 0], "b": column}), sl.Pipeline(sl.Impute(), sl.LinearRegression(unrolled))
+    (fit := sl.fit(model, table, Y)).save(tmp_path / "fit.npz")
+    np.testing.assert_array_equal(sl.load(tmp_path / "fit.npz", model).predict(table), fit.predict(table))
+    with pytest.raises(ValueError, match=r"fitted, Pipeline\(Impute\(\), LinearRegression\(basis=unrolled\)\)"):
+        sl.load(tmp_path / "fit.npz", sl.Pipeline(sl.Impute(), sl.Standardize(), model.model))
+
+
 def test_a_checkpoint_lacks_the_rows_that_a_source_draws_and_a_basis_sees(tmp_path):
     sl.bias_variance(sl.LinearRegression(), Staff(), replicates=8, checkpoint=tmp_path / "source.npz")
     assert not holds(tmp_path / "source.npz", SALARIES)
@@ -77,12 +92,21 @@ def test_a_saved_fit_lacks_the_rows_of_weight_0(model, tmp_path):
 
 def test_a_level_that_only_rows_of_weight_0_hold_is_neither_saved_nor_accepted(tmp_path):
     table = pd.DataFrame({"town": ["Lyon", "Hidden", "Oslo", "Lyon", "Oslo"]})
-    fit = sl.fit(sl.Pipeline(sl.OneHot(), sl.LinearRegression()), table, [1, 9, 4, 3, 6], [1, 0, 1, 1, 1])
+    model, y, weights = sl.Pipeline(sl.OneHot(), sl.LinearRegression()), [1, 9, 4, 3, 6], [1, 0, 1, 1, 1]
+    fit = sl.fit(model, table, y, weights)
     fit.save(tmp_path / "fit.npz")
     assert b"Hidden" not in (tmp_path / "fit.npz").read_bytes() and b"Oslo" in (tmp_path / "fit.npz").read_bytes()
     np.testing.assert_allclose(fit.predict(table.iloc[[0, 2]]), [2, 5])
     with pytest.raises(ValueError, match="'Hidden' in row 1, which the training data lack"):
         fit.predict(table)
+    with pytest.raises(ValueError, match="'Hidden' in row 1, which the training data lack"):
+        sl.bias_variance(model, sl.Resampled(table, y, table, y, weights=weights))
+
+
+def test_rows_of_weight_0_do_not_disguise_a_column_of_names():
+    table = pd.DataFrame({"who": [f"person {i}" for i in range(100)]})
+    with pytest.raises(ValueError, match="50 levels in 50 rows"):
+        sl.fit(sl.Pipeline(sl.OneHot(), sl.LinearRegression()), table, np.arange(100), np.arange(100) % 2)
 
 
 @pytest.mark.parametrize(

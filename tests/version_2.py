@@ -5,6 +5,7 @@ from pathlib import Path
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 import jaxsl as sl
 
@@ -63,6 +64,8 @@ SUBCLASSES = {
     "bagging": OwnBagging(sl.LinearRegression(l2=1.0), 2),
     "step": sl.Pipeline(OwnScaling(), sl.LinearRegression()),
 }
+TABLE = pd.DataFrame({"load": X[:, 0], "town": np.resize(["Lyon", "Oslo", "Köln"], 12), "member": X[:, 1] > 0})
+CODED_FIRST = sl.Pipeline(sl.OneHot(["town"]), sl.Impute(), sl.LinearRegression(relative))
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
@@ -73,6 +76,7 @@ if __name__ == "__main__":
     sl.fit(sl.LinearRegression(relative), X, Y).save(FOLDER / "fit_own_basis.npz")
     for name, model in SUBCLASSES.items():
         sl.fit(model, X, np.round(Y**2)).save(FOLDER / f"fit_subclass_{name}.npz")
+    sl.fit(CODED_FIRST, TABLE, Y).save(FOLDER / "fit_coded_first.npz")
     bare = shrunk_mean(eqx.Module)()
     sl.fit(bare, X, Y).save(FOLDER / "fit_module.npz")
     sl.fit(sl.Pipeline(sl.Standardize(), bare), X, Y).save(FOLDER / "fit_module_in_pipeline.npz")

@@ -90,7 +90,7 @@ class Schema:
             row, column = np.argwhere(np.isnan(x))[0]
             raise ValueError(
                 f"{name} holds nan in row {row}, {self.label(column)}. Every value must be present: drop the row, or "
-                "fit Pipeline(Impute(), model), which fills gaps."
+                "fit Pipeline(Impute(), model), which fills it in."
             )
 
 
@@ -202,6 +202,12 @@ def hide_absent_rows(data: TrainingSet, schema: Schema) -> tuple[TrainingSet, Sc
             kept, x[known, j] = np.unique(x[known, j], return_inverse=True)
             levels[j] = tuple(text[int(code)] for code in kept)
     return TrainingSet(x, data.y[rows], data.weights), replace(schema, levels=tuple(levels))
+
+
+def present_inputs(data: TrainingSet) -> np.ndarray:
+    """Those of the rows of positive weight, for a model to be bound to. A large X is copied only if it has others."""
+    x, present = np.asarray(data.x), np.asarray(data.weights) > 0
+    return x if present.all() else x[present]
 
 
 def read_groups(data: Any, n_rows: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Holds any model, a user's included, to the contract, with errors that name the method at fault."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def train(
 ) -> tuple[PyTree, Info]:
     """`model.train` in `dtype`, with whatever it reports turned into an `Info`. Few models have a use for `groups`."""
     further = {"groups": groups} if groups is not None and traits.takes_groups(model) else {}
+    if further and "groups" not in inspect.signature(type(model).train).parameters:
+        raise ValueError(f"{type(model).__name__}.train must take groups=None and pass it on, for the folds of Tuned.")
     model, x, y, weights = _narrow(model, dtype, x, y, weights)
     result = model.train(key, x, y, weights, **further)
     if type(result) is not tuple or len(result) != 2:

@@ -82,9 +82,9 @@ class Bagging(Composite):
         if weights is None or is_traced(weights):
             return replace(model, _unweighted=False)
         weights = np.asarray(weights)
-        if self.scheme == "subsample" and not self.model.heeds_weights and np.round(weights.max()) > 1:
+        if self.scheme is not None and not self.model.heeds_weights and weights.max() > 1:
             raise ValueError(
-                f"With weights above 1, scheme='subsample' gives {self.model.name} rows of weight 0. Make sure that "
+                f"With weights above 1, Bagging gives {self.model.name} rows of weight 0. Make sure that "
                 "such rows have no effect on it, and put `heeds_weights = True` in its class."
             )
         return replace(model, _unweighted=bool(((weights == 0) | (weights == 1)).all()))

@@ -11,14 +11,19 @@ import numpy as np
 
 from jaxsl.core.copies import Copies
 from jaxsl.core.precision import full_precision
+from jaxsl.core.trees import replace
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine, warn_if_partly_checked
 from jaxsl.files import storage
+from jaxsl.files.identity import Identity
 from jaxsl.models import adopt
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.steps import Impute, OneHot
 from jaxsl.solvers.status import Status
 from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.result import CrossValidation
+from jaxsl.studies.shared.provenance import in_words
 from jaxsl.studies.shared.result import GridResult
 from jaxsl.studies.simulate import Simulation
 from jaxsl.studies.variance.result import Study
@@ -67,20 +72,49 @@ def merge(parts: Iterable[Any]) -> Any:
 
 
 def _with_model(fit: Fit, model: Any) -> Fit:
-    x = fit._example_inputs()
+    """The saved fit, with the user's own functions and classes in place of the names that stand for them."""
+
+    def refuse_differences(identity: Identity) -> None:
+        if found := fit.identity.differences(identity):
+            raise ValueError(
+                f"model is not the one that was fitted, {in_words(fit.model)}. The saved value against this one's: "
+                f"{'; '.join(found[:4])}. Give the model as it was, or fit the new one."
+            )
+
+    x = _inputs_to_bind(fit)
     y = np.zeros(len(x), float if fit.labels is None else np.int32)
     with full_precision():
+        model = _in_saved_order(model, fit.model)
         model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
+        refuse_differences(dataclasses.replace(Identity.of({"model": model}), functions=None))  # its settings alone
         shapes = jax.eval_shape(lambda *data: adopt.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])
     structure, leaves = jax.tree.structure(shapes), jax.tree.leaves(fit.params)
     if structure.num_leaves != len(leaves):
         raise ValueError("model is not the one that was fitted: its parameters have another structure.")
     given = dataclasses.replace(fit, model=model, params=jax.tree.unflatten(structure, leaves))._identified()
-    if found := fit.identity.differences(given.identity):
-        raise ValueError(
-            f"model is not the one that was fitted (the saved value against this one's): {'; '.join(found[:4])}. The "
-            "saved parameters belong to that model alone. Give it as it was, or fit the new one."
-        )
+    refuse_differences(given.identity)
     if caveat := fit.identity.caveat(given.identity):
         warnings.warn(caveat, stacklevel=3)
     return given
+
+
+def _inputs_to_bind(fit: Fit) -> np.ndarray:
+    """Example rows with the levels of the training rows, also in the typed columns that only an `Impute` recorded."""
+    x, declared = fit._example_inputs(), dict(fit.schema.declared)
+    parts = jax.tree.leaves(fit.model, is_leaf=lambda part: type(part) is Impute)
+    imputed = {j: levels for part in parts if type(part) is Impute for j, levels in part._categories}
+    for j in declared.keys() - (fit.categories or {}).keys():
+        if fit.schema.levels[j] is None:
+            levels = imputed.get(j, ())
+            x[:, j] = np.resize(levels if levels and set(levels) <= set(declared[j]) else declared[j], len(x))
+    return x
+
+
+def _in_saved_order(model: Any, saved: Any) -> Any:
+    """A pipeline of format 2 may have its `Impute` after its `OneHot`, where the constructor would not leave it."""
+    if type(model) is not Pipeline or type(saved) is not Pipeline:
+        return model
+    steps, (now, then) = list(model.steps), ([type(step) for step in one.steps] for one in (model, saved))
+    if Impute in now and Impute in then and OneHot in then[: then.index(Impute)]:
+        steps.insert(then.index(Impute), steps.pop(now.index(Impute)))
+    return replace(model, steps=tuple(steps))

@@ -14,7 +14,15 @@ from jaxsl.core.checks import check_seed
 from jaxsl.core.compiled import call_compiled, call_for
 from jaxsl.core.copies import Copies
 from jaxsl.core.cores import over_rows
-from jaxsl.core.data import Schema, hide_absent_rows, read_features, read_groups, read_target, read_weights
+from jaxsl.core.data import (
+    Schema,
+    hide_absent_rows,
+    present_inputs,
+    read_features,
+    read_groups,
+    read_target,
+    read_weights,
+)
 from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.core.row_order import check_same_rows
 from jaxsl.core.trees import runs_on_host
@@ -60,7 +68,8 @@ def fit(
     Raises `FitError` if the fit diverged or is singular, and warns of any other status but `converged`.
 
     Args:
-        weights: One frequency per row: a weight of 2 counts as the row twice, and a row of weight 0 leaves no trace.
+        weights: One frequency per row: a weight of 2 counts as the row twice. A row of weight 0 is not learnt
+            from, though its class stays among the fit's `classes`.
         groups: For a `Tuned` model, one label per row. Its folds hold out the rows of a group together.
         seed: Seeds the starting values and the order of SGD.
         dtype: `"float32"` computes in single precision, after centring in double.
@@ -86,8 +95,8 @@ def fit(
     with full_precision(), explain_tracing():
 
         def train(rows: TrainingSet, dtype: str, groups: np.ndarray | None = None) -> Fit:
-            bound = with_labels(model.bind(schema, data.x, None if labels is None else len(labels), dtype), labels)
-            return fit_checked(bound, root_key(seed), rows, schema, labels, dtype, groups=groups)
+            bound = model.bind(schema, present_inputs(data), None if labels is None else len(labels), dtype)
+            return fit_checked(with_labels(bound, labels), root_key(seed), rows, schema, labels, dtype, groups=groups)
 
         result = train(data, dtype, groups)
         if needs_trial(dtype, [model]) and not runs_on_host(model):

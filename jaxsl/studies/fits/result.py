@@ -116,7 +116,10 @@ class Fit(Tabular):
                 f"A file cannot hold the column name {lost[0]!r}. Name the columns with text, numbers or dates, as in "
                 "X.rename(columns=str), and fit again."
             )
-        storage.write(path, replace(self, model=without_users_code(self.model)))
+        described = dict(self.described)
+        if isinstance(best := described.get("best"), dict):  # a chosen basis is an object of the user's too
+            described["best"] = {key: without_users_code(value) for key, value in best.items()}
+        storage.write(path, replace(self, model=without_users_code(self.model), described=described))
 
     def _identified(self) -> Self:
         """This fit, with the `identity` that its model has now."""

@@ -71,7 +71,7 @@ class Summary(Tabular):
         applicable = [
             (not reason and isinstance(model, BestSubset), NAIVE_NOTE),
             (not reason and "cv_errors" in fit.described, "They ignore that these rows also chose the settings."),
-            (not reason and has_step(Impute), "They treat filled gaps as observed values."),
+            (not reason and has_step(Impute), "They treat imputed values as observed."),
             (
                 has_step(Standardize),
                 "Standardize comes first, so a coefficient is per standard deviation of its column.",

@@ -14,7 +14,7 @@ from jaxsl.core.checks import check_choice, check_seed
 from jaxsl.core.code_space import check_programs
 from jaxsl.core.copies import Copies
 from jaxsl.core.cores import one_blas_thread
-from jaxsl.core.data import hide_absent_rows, read_features, read_groups, read_target, read_weights
+from jaxsl.core.data import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.lazy import LazyList
 from jaxsl.core.precision import check_dtype, full_precision
@@ -97,7 +97,7 @@ class Validation:
 
     def bind(self, models: Sequence[Model]) -> list[Model]:
         """Binding fills in static facts, so built-in cells that differ only in traced values share one call."""
-        x, bound = np.asarray(self.data.x), list(models)
+        x, bound = present_inputs(self.data), list(models)
         with full_precision(), explain_tracing():
             for first, *rest in alike(models):
                 bound[first] = models[first].bind(self.schema, x, self.n_classes, self.dtype)

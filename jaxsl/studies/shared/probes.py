@@ -61,8 +61,8 @@ def of_models(
 
     def take(names: list[str], model: Any) -> Fingerprint | None:
         if runs_on_host(model):
-            return _of_estimator(model, survey, source, seed)
-        if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
+            found = _of_estimator(model, survey, source, seed)
+        elif names == ["model.basis"] and is_builtin(type(model)):  # far quicker to trace than the whole fit
             found = Fingerprint.of(names, _columns, model.basis, *examples)
         else:
             found = Fingerprint.of(names, _fit, model, survey.dtype, *examples)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsl.core.data import Schema
 from jaxsl.core.trees import own_method
+from jaxsl.files.encoding import Foreign
 from jaxsl.models.estimator import Estimator
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.sources.resampled import Resampled
@@ -31,6 +32,8 @@ def in_words(thing: Any) -> str:
         return "{" + ", ".join(f"{name!r}: {in_words(one)}" for name, one in thing.items()) + "}"
     if isinstance(thing, list | tuple):
         return f"[{', '.join(map(in_words, thing))}]"
+    if isinstance(thing, Foreign):
+        return thing.name
     if isinstance(thing, Pipeline):
         return f"Pipeline({', '.join(map(in_words, (*thing.steps, thing.model)))})"
     if isinstance(thing, Estimator):

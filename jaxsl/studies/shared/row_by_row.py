@@ -15,11 +15,12 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.compiled import call_compiled
-from jaxsl.core.trees import runs_on_host, split
+from jaxsl.core.trees import replace, runs_on_host, split
 from jaxsl.core.users_code import is_builtin, users_code
 from jaxsl.models import adopt
 from jaxsl.models.base import Model
 from jaxsl.models.linear.bases import as_basis
+from jaxsl.models.pipeline import Pipeline
 
 _MOST_ROWS = 64
 _passed: set[Hashable] = set()
@@ -30,7 +31,9 @@ def check_row_by_row(model: Any, dtype: str, data: TrainingSet, params: PyTree =
 
     `params` are its fit to `data`, if there is one already.
     """
-    if runs_on_host(model) or not (names := users_code(model, "model")):
+    if runs_on_host(model) and isinstance(model, Pipeline):  # the estimator cannot be traced, but the steps can
+        model, params = replace(model, model=None), None
+    if len(data.y) < 2 or runs_on_host(model) or not (names := users_code(model, "model")):
         return
     # The check takes a compilation, so one serves all models with the same code and flags, whatever their numbers.
     kind = split(jax.tree.map(lambda leaf: 0 if type(leaf) is int else leaf, model))[1]
@@ -38,6 +41,8 @@ def check_row_by_row(model: Any, dtype: str, data: TrainingSet, params: PyTree =
         return
     if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to compile than a fit
         together, apart = np.asarray(call_compiled(_of_basis, model.basis, data.x))
+    elif isinstance(model, Pipeline) and model.model is None:
+        together, apart = np.asarray(call_compiled(_of_steps, model, data))
     else:
         together, apart = np.asarray(call_compiled(_of_model, model, dtype, data, params))
     size = np.abs(together).max(axis=0, initial=0, where=np.isfinite(together))  # of each column, as their units differ
@@ -56,6 +61,11 @@ def _of_basis(basis: Any, x: Array) -> Array:
     return _in_other_company(functools.partial(basis.columns, basis.draw(jax.random.key(0), x)), x)
 
 
+def _of_steps(pipeline: Pipeline, data: TrainingSet) -> Array:
+    learnt, _ = pipeline._train_steps(jax.random.key(0), *data)
+    return _in_other_company(functools.partial(pipeline._transform, learnt), data.x)
+
+
 def _of_model(model: Model, dtype: str, data: TrainingSet, params: PyTree) -> Array:
     if params is None:
         params, _ = adopt.train(model, dtype, jax.random.key(0), *data)
@@ -63,9 +73,9 @@ def _of_model(model: Model, dtype: str, data: TrainingSet, params: PyTree) -> Ar
 
 
 def _in_other_company(predict: Callable[[Array], Array], x: Float[Array, "n d"]) -> Float[Array, "2 rows ..."]:
-    """The predictions for some rows, and again when every other row beside them is replaced by the first."""
+    """The predictions for some rows, and again when every other row beside them gives way to a copy."""
     x = x[np.unique(np.linspace(0, len(x) - 1, _MOST_ROWS).astype(int))]
     is_even = np.arange(len(x)) % 2 == 0
-    batches = jnp.stack([x, jnp.where(is_even[:, None], x, x[:1]), jnp.where(is_even[:, None], x[:1], x)])
+    batches = jnp.stack([x, jnp.where(is_even[:, None], x, x[:1]), jnp.where(is_even[:, None], x[1:2], x)])
     together, even, odd = jax.lax.map(predict, batches)  # one program for all, so that they round alike
     return jnp.stack([together, jnp.where(is_even.reshape(-1, *[1] * (even.ndim - 1)), even, odd)])

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsl.core.arrays import TrainingSet
 from jaxsl.core.compiled import call_compiled
+from jaxsl.core.data import Schema, new_level
 from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.core.precision import full_precision
 from jaxsl.core.users_code import is_builtin, users_code
@@ -112,6 +113,7 @@ def _cells(
         traits.check_training_set(model, n_train, n_train * float(np.max(rows.weights)), rows.y)
         traits.check_labels(model, classes or None)
         traits.check_categories(model, test.x, "The test set", schema)
+        _refuse_weightless_levels(model, rows, test, schema)
         check_outputs(model, loss.name)
     pooled = type(source) is Resampled and sets_per_replicate(source) == 1
     survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, classes=classes or None)
@@ -124,6 +126,18 @@ def _cells(
     draws = (Unpadded(source, probes.keys_of([of_source])),)
     pairs = zip(models, of_models, strict=True)
     return [Cell(source, model, test, survey, (of_source, of_model), draws, seed) for model, of_model in pairs]
+
+
+def _refuse_weightless_levels(model: Model, rows: TrainingSet, test: TestSet, schema: Schema) -> None:
+    """A level that only rows of weight 0 hold is as new to every fit as one that no row holds."""
+    x, present = np.asarray(rows.x), np.asarray(rows.weights) > 0
+    for j in () if present.all() else traits.levels_by_column(model):
+        lost = np.isin(test.x[:, j], np.setdiff1d(x[~present, j], x[present, j])) & (test.weights > 0)
+        if lost.any():
+            row, seen = int(np.argmax(lost)), np.unique(x[present & ~np.isnan(x[:, j]), j])
+            text, codes = schema.texts(j), [test.x[row, j].item(), *seen.tolist()]
+            value, *levels = [text[int(code)] for code in codes] if text else codes
+            raise new_level(f"The test set ({schema.label(j)})", value, row, levels)
 
 
 def _check_widths(test: TestSet, n_inputs: int) -> None:
