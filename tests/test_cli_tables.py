@@ -312,6 +312,14 @@ def test_nested_cross_validation_keeps_the_groups_in_its_inner_folds():
     assert re.search(r"best +k = 100", output_of("show fit.npz"))
 
 
+def test_a_fit_to_decimal_commas_does_not_take_a_point_between_commas_for_thousands():
+    Path("eu.csv").write_text("x;y\n1,5;3\n2,5;5\n3,5;7\n4,5;9\n")
+    Path("new.csv").write_text("who,x\nA,3.125\n")
+    output_of("cv eu.csv --target y --folds 2 --save-fit fit.npz")
+    assert "may be a decimal, or 3125" in error_of("predict fit.npz new.csv")
+    assert float(output_of("predict fit.npz new.csv --decimal .").split()[-1]) == pytest.approx(6.25)
+
+
 def test_show_names_the_setting_that_cross_validation_chose():
     best = as_json("cv full.csv --target y --features load --model linear,knn --grid k=1,5 --save-fit fit.npz")["best"]
     assert as_json("show fit.npz")["best"] == best

@@ -85,7 +85,7 @@ def test_the_table_leads_to_the_code_and_lists_every_field(name):
         unsaved = {
             "Bagging": {"_unweighted"},
             "Identity": {"versions"},
-            "Estimator": {"schema", "labels"},
+            "Estimator": {"schema", "labels", "follows_predict"},
             "Schema": {"empty_frame"},
         }
         assert set(entry.attributes().values()) == set(fields) - unsaved.get(name, set())
@@ -147,6 +147,22 @@ def test_a_column_name_that_a_file_cannot_hold_is_refused_when_saving(tmp_path):
     with pytest.raises(ValueError, match=r"column name Period.*rename"):
         fit.save(tmp_path / "fit.npz")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "grid"),
+    [
+        (sl.NearestNeighbors(), {"k": [11, 2]}),
+        (sl.Pipeline(sl.Standardize(), sl.Bagging(sl.NearestNeighbors(), 2)), {"k": [7, 1]}),
+        (sl.Tree(), {"max_depth": [0, 2]}),
+        (sl.BestSubset(0), {"size": [0, 2]}),
+    ],
+)
+def test_a_saved_tuned_fit_predicts_with_the_integer_that_it_chose(model, grid, tmp_path):
+    x, y = pd.concat([X, X + 0.01]), np.tile(Y, 2)
+    (fit := sl.fit(sl.Tuned(model, grid), x.to_numpy(), y)).save(tmp_path / "fit.npz")
+    assert fit.best == {key: values[1] for key, values in grid.items()}
+    np.testing.assert_array_equal(sl.load(tmp_path / "fit.npz").predict(x), fit.predict(x))
 
 
 def test_a_random_key_among_the_parameters_survives_saving(tmp_path):

@@ -85,7 +85,7 @@ def test_files_as_people_save_them_give_the_clean_values(read, content, options)
         ("y,x\n1,$5\n2,$6\n3,free\n", {}, "line 4.*'free' is not a number"),
         ("y;x;z\n1,5;1.234;2.5\n", {}, "'1.234' may be a decimal"),
         ("y;x;ip\n1;1.234;192.168.100.200\n", {"ignore": ["ip"]}, "'1.234' may be a decimal"),
-        ('y,x,tags\n1,1.234,"1,2"\n', {"ignore": ["tags"]}, "'1.234' may be a decimal"),
+        ('y,x,tags\n1,1.234,"1,2"\n', {}, "'1.234' may be a decimal"),
         (gzip.compress(CLEAN.encode()), {}, "is a binary file. Unpack"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", {}, "is a binary file. Unpack"),
         (CLEAN.encode("utf-16"), {}, "line 1 is not utf-8.*--encoding utf-16"),
@@ -320,3 +320,35 @@ def test_a_test_file_has_the_notation_of_the_training_file(tmp_path):
     (tmp_path / "a.csv").write_text("y;x\n1,5;2.000\n")
     (tmp_path / "b.csv").write_text("Held out\ny;x\n2;3.000\n")
     assert read_datasets(DataOptions(tmp_path / "a.csv", "y"), False, tmp_path / "b.csv")[1].X["x"].tolist() == [3000]
+
+
+@pytest.mark.parametrize("options", [{"ignore": ["tags"]}, {"categorical": ["tags"]}])
+def test_a_column_that_is_not_read_as_numbers_does_not_decide_the_decimal_mark(read, options):
+    with pytest.raises(ValueError, match="may be a decimal, or 1125"):
+        read("x;y;tags\n1.125;2;1,2\n2.125;4;2,3\n3.125;6;1,3\n", **options)
+    assert read('x,y,tags\n1.125,2,"1,2"\n2.125,4,"2,3"\n', **options).X.x.tolist() == [1.125, 2.125]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "N,1,3\nN,2,4\nN Total,3,7\nS,3,5\nS,5,11\nS Total,8,16\n",
+        "N,1,3\nN,2,4\nSubtotal,3,7\nS,3,5\nS,5,11\nSubtotal,8,16\nTotal,11,23\n",
+        "N,1,3\nN,2,4\nS,3,5\nS,5,11\nTotal,10,21\n",
+    ],
+)
+def test_subtotals_and_an_outdated_total_are_no_cases(read, rows):
+    with pytest.raises(ValueError, match="--drop-totals"):
+        read("g,x,y\n" + rows, features=["x"])
+    assert read("g,x,y\n" + rows, features=["x"], drop_totals=True).y.tolist() == [3, 4, 5, 11]
+
+
+def test_a_row_that_may_be_commented_out_is_not_taken_in_silence(read):
+    table = "who,x,y\nA,1,2\nB,2.5,5\n# D,4,99\nE,5,10\n"
+    with pytest.raises(ValueError, match="line 4 starts as a comment does"):
+        read(table, ignore=["who"])
+    assert read(table.replace("# D", '"# D"'), ignore=["who"]).y.tolist() == [2, 5, 99, 10]
+
+
+def test_labels_that_differ_by_a_final_zero_stay_apart(read):
+    assert read("v,y\n" + "1.1,1\n1.10,5\n1.2,9\n" * 2, categorical=["v"]).X.v.tolist() == ["1.1", "1.10", "1.2"] * 2

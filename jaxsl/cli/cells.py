@@ -56,8 +56,9 @@ def read_numbers(texts: Any, sheet: Sheet, options: FormatOptions, learnt: str |
     # 1.000 is a number under both marks, and so is 1,000. The training rows or the other columns may say which.
     proven = sheet.decimal_marks | ({learnt} if learnt else set())
     # Points are decimal in a file with commas between its fields, and beside a long number that has no groups.
-    if "." in texts[doubtful[0]] and not learnt and (sheet.sep == "," or readings["."].abs().max() >= 1000):
-        proven = {"."} if "." in proven else {".", *proven}
+    between_commas = sheet.sep == "," and (len(sheet.header) > 1 or not learnt)
+    if "." in texts[doubtful[0]] and (between_commas or (not learnt and readings["."].abs().max() >= 1000)):
+        proven = {"."} if "." in proven and learnt != "," else {".", *proven}
     if len(proven) == 1:
         best, doubtful = proven.pop(), doubtful[:0]
     return readings[best], best, doubtful
@@ -112,6 +113,9 @@ class Column:
         words, marks = words[present], (options.decimal or ".", options.thousands or "")
         if role in ("label", "text"):
             self.is_text = role == "text" or sheet.typed or not is_number(words, *marks).all()
+            # So do labels that only their spelling tells apart, as with the versions 1.1 and 1.10.
+            fractions = present & (self.numbers % 1 > 0)
+            self.is_text |= not options.merge_labels and cells[fractions].nunique() > self.numbers[fractions].nunique()
         elif present.any() and words.isin(["true", "false"]).all():
             self.is_boolean, self.numbers = True, (cells.str.lower() == "true").astype(float)
         elif present.any() and role == "feature":

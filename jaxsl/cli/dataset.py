@@ -1,5 +1,6 @@
 """Reads users' files into features, a target and weights. Only the columns in use are checked."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from jaxsl.cli.tables import Sheet, fold, read_sheet, refuse_unused_options, som
 
 _INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|index|id|level_\d+|__index_level_\d+__|row[ ._]?(names?|id)?|\.\.\.1")
 _TOTAL = r"(?i)\b(?:(?:sub)?total[es]?|summ?[ae]?|gesamt|overall|all|mean|average)\b"
+_MOST_SUBTOTALS = 200  # to examine
 
 
 class Dataset(NamedTuple):
@@ -92,6 +94,9 @@ def _dataset(
     names = {"target": options.target, "weights": options.weights, **markers}
     places = {option: sheet.find(name, flag(option)) for option, name in names.items() if name is not None}
     positions, categorical = _choose_features(sheet, options, places)
+    numeric = [position for j, position in enumerate(positions) if j not in categorical]
+    numeric += [places[option] for option in places.keys() & ({"weights"} if classify else {"weights", "target"})]
+    sheet = replace(sheet, numeric=tuple(numeric))
 
     def column(position: int, role: Role, levels: Any = ()) -> Column:
         return Column(sheet, position, options, role, levels, train.notation if train else None)
@@ -200,6 +205,8 @@ def _totals(sheet: Sheet, columns: list[Column]) -> list[int]:
     numbers = pd.concat([column.numbers.mask(column.missing) for column in columns], axis=1, ignore_index=True)
     texts = (cells for _, cells in sheet.cells.items() if pd.api.types.is_string_dtype(cells))
     labelled = sorted({row for cells in texts for row in cells.index[cells.str.contains(_TOTAL, na=False)]})
+    if subtotals := _subtotals(numbers, labelled):
+        return subtotals
     for rows in labelled[-1:], labelled, list(numbers.index[-1:]):  # alone, after subtotals, or under another word
         if not rows or len(numbers) - len(rows) < 2:
             continue
@@ -209,9 +216,21 @@ def _totals(sheet: Sheet, columns: list[Column]) -> list[int]:
         if rows[-1] in labelled:  # a total may be rounded, and may give a mean for some columns
             is_sum, is_mean = (np.isclose(last, total, rtol=1e-3, atol=0) for total in (rest.sum(), rest.mean()))
             is_footer = len(last) > 1 and labelled == list(numbers.index[-len(labelled) :])
-            is_total = (is_sum & stands_out).any() or (is_footer and (is_sum | is_mean).all())
+            is_outdated = np.isclose(last, rest.sum(), rtol=0.25, atol=0) & stands_out  # rows were added or changed
+            is_total = (is_sum & stands_out).any() or (is_footer and (is_sum | is_mean | is_outdated).all())
         else:
             is_total = len(last) > 1 and len(rest) > 3 and (np.isclose(last, rest.sum(), 1e-9, 0) & stands_out).all()
         if is_total:
             return rows
     return []
+
+
+def _subtotals(numbers: Any, labelled: list[int]) -> list[int]:
+    """The `labelled` rows, if most of them sum up the rows since the one before."""
+    found = []
+    for before, row in itertools.pairwise([0, *labelled[:_MOST_SUBTOTALS]]):
+        block, last = numbers.loc[before + 1 : row - 1], numbers.loc[row]
+        if (np.isclose(last, block.sum(), rtol=1e-3, atol=0) & (last.abs() > block.abs().max())).any():
+            found.append(row)
+    # The others are then the grand total, and the subtotals of single rows.
+    return labelled if len(found) > 1 and 2 * len(found) >= len(labelled[:_MOST_SUBTOTALS]) else []

@@ -40,9 +40,11 @@ def read_new_rows(
             )
         kept = sheet.find_all(keep, "--keep")
         codes = [_codes(fit.schema.texts(j), options) for j in range(fit.schema.width)]
+        positions = _positions(sheet, names, len(codes), options)
+        sheet = replace(sheet, numeric=tuple(j for j, levels in zip(positions, codes, strict=True) if not levels))
         columns = [
             Column(sheet, position, options, "text" if levels else "number", list(levels), fit.notation)
-            for position, levels in zip(_positions(sheet, names, len(codes), options), codes, strict=True)
+            for position, levels in zip(positions, codes, strict=True)
         ]
 
         lacking = pd.concat([column.missing for column in columns], axis=1).any(axis=1)

@@ -41,10 +41,13 @@ class Sheet:
     typed: bool = False  # whether the columns have types of their own, as in Parquet. If not, every cell is text
     ambiguous: bool = False  # whether another separator fits the file too
     advice: str = ""  # another way to read the file, which follows any error about its contents
+    numeric: tuple[int, ...] | None = None  # the columns that are in use and not as labels, once that is known
 
     @cached_property
     def decimal_marks(self) -> set[str]:
-        return {mark for _, cells in self.cells.items() if self.sep for mark in proven_marks(cells)}
+        """Those that some number proves. In a column of labels or notes, 1,2 may be a list."""
+        columns = self.cells.columns if self.numeric is None else self.numeric
+        return {mark for j in columns if self.sep for mark in proven_marks(self.cells[j])}
 
     def line(self, row: Any) -> str:
         return f"line {row}" if self.sep else f"row {row}"
@@ -289,7 +292,13 @@ def _cells(path: Path, lines: list[str], top: int, sep: str, options: FormatOpti
 
     # Blank lines and comments are no rows. A row of empty cells is one, however many they are.
     texts: Any = pd.Series(lines, range(1, len(lines) + 1), dtype=object)[counts.index]
-    is_comment = texts.map(_COMMENT.match).notna() & (counts != width)
+    marked = texts.map(_COMMENT.match).notna()
+    is_comment = marked & (counts != width)
+    if 0 < (in_doubt := marked.iloc[1:] & ~is_comment.iloc[1:]).sum() < (counts == width).iloc[1:].sum() / 2:
+        raise ValueError(
+            f"{path}, line {in_doubt.idxmax()} starts as a comment does, but has the fields of a row. If it is a "
+            "comment, remove it. If it is a case, put its first cell in quotes."
+        )
     cells = cells[(texts.str.strip(" ") != "") & ~is_comment].copy()
     counts = counts[cells.index[(cells != "").any(axis=1)]].iloc[1:]
 

@@ -44,6 +44,8 @@ class Entry(NamedTuple):
         for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
             if field.name not in found and (field.init or field.default is dataclasses.MISSING):
                 found[field.name] = _default(field)
+            elif type(found.get(field.name)) is int and (convert := field.metadata.get("converter")):
+                found[field.name] = convert(found[field.name])  # JSON does not say whether an integer is traced
         thing = object.__new__(self.resolve())
         vars(thing).update(found)
         return thing

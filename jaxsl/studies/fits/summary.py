@@ -148,5 +148,6 @@ def _why_none(fit: Any, model: Model) -> str | None:
     if "coef_stderr" not in fit.described:
         return f"{model.name} does not give any"
     if fit.described["coef_stderr"] is None and fit.described.get("intercept_stderr") is None:
-        return "these rows do not determine every coefficient, or leave none to estimate the noise from"
+        counted = f"these rows, of total weight {fit.total_weight:g},"
+        return f"{counted} do not determine every coefficient, or leave none to estimate the noise from"
     return None

@@ -242,7 +242,7 @@ class Tuned(Composite):
 
     def _cell(self, block: _Block, place: Array) -> Model:
         arrays, skeletons = zip(*(split(self._models[position]) for position in block.positions), strict=True)
-        leaves = zip(zip(*arrays, strict=True), block.varies, strict=True)
+        leaves = list(zip(zip(*arrays, strict=True), block.varies, strict=True))
         return join((jnp.stack(values)[place] if varies else values[0] for values, varies in leaves), skeletons[0])
 
 
