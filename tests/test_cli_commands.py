@@ -74,7 +74,9 @@ def test_cv_saves_what_show_prints_and_groups_are_no_feature(frame):
     ridge = Ridge(found["best"]["l2"]).fit(X, frame.y, frame.w)
     np.testing.assert_allclose(as_json("show fit.npz --csv fit.csv")["coef"], ridge.coef_, rtol=1e-9)
     assert pd.read_csv("fit.csv", index_col="name").value["coef[1]"] == pytest.approx(ridge.coef_[1], rel=1e-9)
-    assert run("show fit.npz").stdout == f"{expected.fit}\n"
+    shown = [line.split() for line in run("show fit.npz").stdout.splitlines()]
+    shown.remove(["best", "l2", "=", str(found["best"]["l2"])])
+    assert shown == [line.split() for line in str(expected.fit).splitlines()]
     assert "cannot draw a fit" in error_of("show fit.npz --plot fit.png")
 
 

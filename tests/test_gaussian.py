@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,7 +104,7 @@ def test_the_generative_loss_is_stationary_at_the_fit(model):
         def total(params):
             return weights @ model.loss(model.discriminants(params, x), y)
 
-        params = model.with_classes(3).train(jax.random.key(0), x, y, weights)[0]
+        params = dataclasses.replace(model, n_classes=3).train(jax.random.key(0), x, y, weights)[0]
         moved = params._replace(whitener=1.01 * params.whitener)
         return [jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(jax.grad(total)(at)))]) for at in (params, moved)]
 

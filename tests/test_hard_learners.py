@@ -2,7 +2,6 @@
 
 import itertools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -206,7 +205,7 @@ def test_a_subsampled_ensemble_is_saved_and_loaded(ensemble, weight, tmp_path):
 
 
 def test_a_subsample_of_heavy_rows_needs_a_model_that_ignores_rows_of_weight_0():
-    class Mean(eqx.Module):
+    class Mean(sl.Model):
         def train(self, key, x, y, weights):
             return y.mean(), None
 

@@ -64,7 +64,7 @@ def test_tuned_over_a_static_and_a_traced_key_equals_grid_search(tmp_path):
         for powers in (x, np.c_[x, x**2])
     ]
     assert_allclose(fit.cv_errors.T, [-search.cv_results_["mean_test_score"] for search in searches], rtol=1e-9)
-    assert fit.best == {"l2": 0.1, "degree": 2} and "'degree': 2" in str(fit)
+    assert fit.best == {"l2": 0.1, "degree": 2} and "degree = 2" in str(fit)
     assert_allclose(fit.coef, searches[1].best_estimator_.coef_, rtol=1e-9)
     fit.save(tmp_path / "fit.npz")
     assert_allclose(sl.load(tmp_path / "fit.npz").predict(x), searches[1].predict(np.c_[x, x**2]), rtol=1e-9)
