@@ -8,9 +8,9 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxsl.core import devices
 from jaxsl.engine.job import Job
-from jaxsl.studies.shared.run import Run
+from jaxsl.engine.run import Run
+from jaxsl.runtime import devices
 
 MEMORY = 84_942_979_072
 """Bytes, of which JAX takes three quarters."""

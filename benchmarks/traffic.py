@@ -13,10 +13,10 @@ from benchmarks import h100
 from benchmarks.kernels import Launches, launches_per_chunk
 from benchmarks.measure import WORKLOADS
 from benchmarks.workload import Size
-from jaxsl.core.effort import Effort
-from jaxsl.core.trees import signature
 from jaxsl.engine import chunks, program
 from jaxsl.engine.job import Job
+from jaxsl.runtime.effort import Effort
+from jaxsl.runtime.pytrees import signature
 
 REPLICATES = 10**8
 TARGETS = {"readme": 40, "sweep": 30, "lda-boot": 70, "sgd": 250}

@@ -1,29 +1,29 @@
 """Every public name, as `jaxsl.<name>`. `__init__.py` reads these imports to load each name when it is first used."""
 
-from jaxsl import decision
-from jaxsl.core.disk_cache import cache_compilations
+from jaxsl import decision, tuning
+from jaxsl.base.model import Model
+from jaxsl.base.source import Source, TestSet
+from jaxsl.base.status import Info, Status
 from jaxsl.decision import bayes_error, decide, posterior
-from jaxsl.models.bagging import Bagging
-from jaxsl.models.base import Model
-from jaxsl.models.best_subset import BestSubset
-from jaxsl.models.generative.belief_network import BeliefNetwork
-from jaxsl.models.generative.discriminants import LDA, QDA, NearestMean
-from jaxsl.models.generative.naive_bayes import NaiveBayes
-from jaxsl.models.kernel_ridge import KernelRidge
-from jaxsl.models.linear.bases import GaussianBumps, Polynomial
-from jaxsl.models.linear.linear_regression import LinearRegression
-from jaxsl.models.linear.logistic_regression import LogisticRegression
-from jaxsl.models.linear.poisson_regression import PoissonRegression
-from jaxsl.models.linear.random_features import RandomFeatures
-from jaxsl.models.mlp import MLP
-from jaxsl.models.neighbours import NearestNeighbors
-from jaxsl.models.pipeline import Pipeline
-from jaxsl.models.steps import PCA, Columns, Impute, OneHot, Standardize
-from jaxsl.models.tree import Tree
+from jaxsl.learners.compose.bagging import Bagging
+from jaxsl.learners.compose.pipeline import Pipeline
+from jaxsl.learners.compose.steps import PCA, Columns, Impute, OneHot, Standardize
+from jaxsl.learners.compose.tuned import Tuned
+from jaxsl.learners.generative.belief_network import BeliefNetwork
+from jaxsl.learners.generative.discriminants import LDA, QDA, NearestMean
+from jaxsl.learners.generative.naive_bayes import NaiveBayes
+from jaxsl.learners.kernel.model import KernelRidge
+from jaxsl.learners.linear.bases import GaussianBumps, Polynomial, RandomFeatures
+from jaxsl.learners.linear.least_squares import LinearRegression
+from jaxsl.learners.linear.logistic import LogisticRegression
+from jaxsl.learners.linear.poisson import PoissonRegression
+from jaxsl.learners.mlp.model import MLP
+from jaxsl.learners.neighbors.model import NearestNeighbors
+from jaxsl.learners.subset.model import BestSubset
+from jaxsl.learners.tree.model import Tree
+from jaxsl.runtime.disk_cache import cache_compilations
 from jaxsl.solvers.descent import SGD, GradientDescent
-from jaxsl.solvers.status import Info, Status
 from jaxsl.sources import problems
-from jaxsl.sources.base import Source, TestSet
 from jaxsl.sources.resampled import Resampled
 from jaxsl.sources.simulated import Simulated, SimulatedClasses
 from jaxsl.sources.split import train_test_split
@@ -32,9 +32,8 @@ from jaxsl.studies.files import load, merge
 from jaxsl.studies.fits import metrics, outliers
 from jaxsl.studies.fits.fit import FitError, FitWarning, fit
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.selection import features, tuning
+from jaxsl.studies.selection import features
 from jaxsl.studies.selection.cross_validate import cross_validate
-from jaxsl.studies.selection.tuned import Tuned
 from jaxsl.studies.simulate import simulate
 from jaxsl.studies.variance.bias_variance import bias_variance
 from jaxsl.studies.variance.decompose import decompose

@@ -12,20 +12,20 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from jaxsl.core.row_order import check_same_rows
-from jaxsl.models import traits
-from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model
-from jaxsl.models.composite import holds
-from jaxsl.models.estimator import Estimator
-from jaxsl.models.generative.belief_network import BeliefNetwork
-from jaxsl.models.generative.naive_bayes import NaiveBayes
-from jaxsl.models.linear.linear_regression import LinearRegression
-from jaxsl.models.linear.logistic_regression import LogisticRegression
-from jaxsl.models.pipeline import Pipeline
-from jaxsl.models.steps import Columns, Impute, OneHot
+from jaxsl.base import traits
+from jaxsl.base.checked import as_model
+from jaxsl.base.composite import holds
+from jaxsl.base.model import Model
+from jaxsl.data.row_order import check_same_rows
+from jaxsl.learners.compose.pipeline import Pipeline
+from jaxsl.learners.compose.steps import Columns, Impute, OneHot
+from jaxsl.learners.generative.belief_network import BeliefNetwork
+from jaxsl.learners.generative.naive_bayes import NaiveBayes
+from jaxsl.learners.linear.least_squares import LinearRegression
+from jaxsl.learners.linear.logistic import LogisticRegression
+from jaxsl.learners.sklearn.model import Estimator
+from jaxsl.plan.grid import Grid, fields_of
 from jaxsl.studies.fits.fit import fit
-from jaxsl.studies.shared.grid import Grid, fields_of
 
 __all__ = ["Classifier", "Regressor"]
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 import threadpoolctl
 
-from jaxsl.fitters.table import FAST_PATHS
+from jaxsl.base.fitter import FAST_PATHS
 from tests import shape_checks
 
 # The tests spend their time tracing and compiling, not running, and already use every core.

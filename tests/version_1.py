@@ -9,7 +9,7 @@ import pandas as pd
 
 import jaxsl as sl
 
-FOLDER = Path(__file__).parent / "data" / "version_1"
+FOLDER = Path(__file__).parent / "saved_files" / "version_1"
 X = pd.DataFrame({"load": np.sin(np.arange(12.0)), "age": np.cos(0.7 * np.arange(12.0))})
 Y = (2 * X["load"] - X["age"] + np.sin(np.arange(12.0) ** 2)).to_numpy()
 LABELS = np.where(Y > 0, "yes", "no")

@@ -9,7 +9,7 @@ import pandas as pd
 
 import jaxsl as sl
 
-FOLDER = Path(__file__).parent / "data" / "version_2"
+FOLDER = Path(__file__).parent / "saved_files" / "version_2"
 X = np.column_stack([np.sin(np.arange(12.0)), np.cos(0.7 * np.arange(12.0))])
 Y = 2 * X[:, 0] - X[:, 1] + np.sin(np.arange(12.0) ** 2)
 SALARIES = 1000 + 37.25 * np.arange(8)

@@ -12,7 +12,7 @@ import pandas as pd
 from jaxsl.cli.notation import UNITS, is_number, parse, proven_marks
 from jaxsl.cli.options import FormatOptions
 from jaxsl.cli.tables import Sheet, fold
-from jaxsl.models.steps import nearly_all
+from jaxsl.data.reading import nearly_all
 
 Role = Literal["number", "target", "label", "feature", "text"]
 """A label is a number if all in its column are, and a feature is text if none is. A target must be a number."""

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 import jaxsl as sl
-from jaxsl.core.disk_cache import heal
+from jaxsl.runtime.disk_cache import heal
 
 INTERRUPTED = 130
 

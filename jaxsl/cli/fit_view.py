@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.models.pipeline import Pipeline
+from jaxsl.learners.compose.pipeline import Pipeline
 from jaxsl.report.table import Table, strict_json
 from jaxsl.studies.fits.result import Fit
 

@@ -29,8 +29,8 @@ def info() -> None:
     """
     import jax
 
-    from jaxsl.core.cores import cpu_cores
-    from jaxsl.core.devices import memory_of
+    from jaxsl.runtime.cores import cpu_cores
+    from jaxsl.runtime.devices import memory_of
 
     installed = {re.sub(r"[-_.]+", "-", str(d.name)).lower(): d.version for d in metadata.distributions()}
     plugins = {name: version for name, version in installed.items() if re.fullmatch(r"jax-cuda\d+-plugin", name)}

@@ -15,7 +15,7 @@ from jaxsl.cli.estimator_study import estimator_study
 from jaxsl.cli.info import info
 from jaxsl.cli.predict import predict
 from jaxsl.cli.saved import merge, show
-from jaxsl.core.disk_cache import keep_compilations
+from jaxsl.runtime.disk_cache import keep_compilations
 from jaxsl.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)

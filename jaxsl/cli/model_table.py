@@ -108,19 +108,19 @@ _TREE = (
 
 DEFAULT_MODEL = "linear"
 MODELS = {
-    "linear": Entry("jaxsl.models.linear.linear_regression.LinearRegression", "regression", _LINEAR),
-    "logistic": Entry("jaxsl.models.linear.logistic_regression.LogisticRegression", "classification", _LINEAR),
-    "lda": Entry("jaxsl.models.generative.discriminants.LDA", "classification", (_SHRINKAGE, *_GAUSSIAN)),
-    "qda": Entry("jaxsl.models.generative.discriminants.QDA", "classification", (_SHRINKAGE, *_GAUSSIAN)),
+    "linear": Entry("jaxsl.learners.linear.least_squares.LinearRegression", "regression", _LINEAR),
+    "logistic": Entry("jaxsl.learners.linear.logistic.LogisticRegression", "classification", _LINEAR),
+    "lda": Entry("jaxsl.learners.generative.discriminants.LDA", "classification", (_SHRINKAGE, *_GAUSSIAN)),
+    "qda": Entry("jaxsl.learners.generative.discriminants.QDA", "classification", (_SHRINKAGE, *_GAUSSIAN)),
     "naive-bayes": Entry(
-        "jaxsl.models.generative.naive_bayes.NaiveBayes",
+        "jaxsl.learners.generative.naive_bayes.NaiveBayes",
         "classification",
         (*_GAUSSIAN, Option("smoothing", float, "Added to the counts of categories. Default: 1.")),
         takes_categorical=True,
     ),
-    "nearest-mean": Entry("jaxsl.models.generative.discriminants.NearestMean", "classification"),
+    "nearest-mean": Entry("jaxsl.learners.generative.discriminants.NearestMean", "classification"),
     "mlp": Entry(
-        "jaxsl.models.mlp.MLP",
+        "jaxsl.learners.mlp.model.MLP",
         "either",
         (
             Option("hidden", str, "The width of each hidden layer of mlp. Default: 32.", "N,N", convert=_widths),
@@ -130,9 +130,9 @@ MODELS = {
         ),
         default_solver="gd",
     ),
-    "poisson": Entry("jaxsl.models.linear.poisson_regression.PoissonRegression", "regression", _LINEAR),
+    "poisson": Entry("jaxsl.learners.linear.poisson.PoissonRegression", "regression", _LINEAR),
     "subset": Entry(
-        "jaxsl.models.best_subset.BestSubset",
+        "jaxsl.learners.subset.model.BestSubset",
         "either",
         (
             Option("size", int, "The number of columns that subset keeps.", required=True),
@@ -140,10 +140,12 @@ MODELS = {
         ),
     ),
     "knn": Entry(
-        "jaxsl.models.neighbours.NearestNeighbors", "either", (Option("k", int, "The neighbours of knn. Default: 5."),)
+        "jaxsl.learners.neighbors.model.NearestNeighbors",
+        "either",
+        (Option("k", int, "The neighbours of knn. Default: 5."),),
     ),
     "kernel": Entry(
-        "jaxsl.models.kernel_ridge.KernelRidge",
+        "jaxsl.learners.kernel.model.KernelRidge",
         "regression",
         (
             Option("kernel", str, "For kernel: gaussian (default), or laplace."),
@@ -152,9 +154,11 @@ MODELS = {
             _NO_INTERCEPT,
         ),
     ),
-    "tree": Entry("jaxsl.models.tree.Tree", "either", _TREE),
+    "tree": Entry("jaxsl.learners.tree.model.Tree", "either", _TREE),
     "forest": Entry(
-        "jaxsl.models.bagging.forest", "either", (*_TREE, Option("members", int, "The trees of a forest. Default: 50."))
+        "jaxsl.learners.compose.bagging.forest",
+        "either",
+        (*_TREE, Option("members", int, "The trees of a forest. Default: 50.")),
     ),
 }
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxsl.base import traits
 from jaxsl.cli.cells import Column, label_key
 from jaxsl.cli.dataset import open_table
 from jaxsl.cli.options import FormatOptions
 from jaxsl.cli.tables import Sheet, refuse_unused_options, some
-from jaxsl.models import traits
 from jaxsl.studies.fits.result import Fit
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxsl.models.classifier import winner
+from jaxsl.base.classifier import winner
 from jaxsl.studies.fits.result import Fit
 
 _ROWS_AT_ONCE = 2**16  # so that dummy columns and basis functions never exist for a whole file

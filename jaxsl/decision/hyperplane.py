@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_real
-from jaxsl.core.data import Schema, read_features, read_numbers
+from jaxsl.data.checks import check_real
+from jaxsl.data.reading import read_features, read_numbers
+from jaxsl.data.schema import Schema
 
 
 class Hyperplane:

@@ -11,12 +11,12 @@ import numpy as np
 import scipy
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.core.checks import check_seed, check_whole
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.memory import check_room
-from jaxsl.core.precision import full_precision, refuse_tracers
+from jaxsl.base.source import Source, TestSet
+from jaxsl.data.checks import check_seed, check_whole
 from jaxsl.decision.rule import action_costs, conditional_risk
-from jaxsl.sources.base import Source, TestSet
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.memory import check_room
+from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.sources.generative import ClassConditional
 
 DRAWS = 500_000

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_real
-from jaxsl.core.precision import refuse_tracers
-from jaxsl.models.probabilities import check_probabilities
+from jaxsl.base.probabilities import check_probabilities
+from jaxsl.data.checks import check_real
+from jaxsl.runtime.precision import refuse_tracers
 
 
 def read_proba(proba: Any, name: str = "proba") -> np.ndarray:

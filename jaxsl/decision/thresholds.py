@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.core.data import encode, read_numbers, read_target, read_vector, read_weights
-from jaxsl.core.row_order import check_same_rows
+from jaxsl.data.reading import encode, read_numbers, read_target, read_vector, read_weights
+from jaxsl.data.row_order import check_same_rows
 from jaxsl.decision.rule import action_costs, decide, error_probability, read_proba
 
 

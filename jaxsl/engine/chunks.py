@@ -9,14 +9,14 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from jaxsl.compat.lapack import ON_MATRICES
-from jaxsl.core import devices
-from jaxsl.core.cores import cpu_cores
-from jaxsl.core.effort import USUAL_TURNS, computed_arrays
-from jaxsl.core.memory import against
-from jaxsl.core.trees import join
 from jaxsl.engine.job import chunk_keys
 from jaxsl.engine.tallies import GROUPS
+from jaxsl.runtime import devices
+from jaxsl.runtime.cores import cpu_cores
+from jaxsl.runtime.effort import USUAL_TURNS, computed_arrays
+from jaxsl.runtime.memory import against
+from jaxsl.runtime.pytrees import join
+from jaxsl.runtime.workarounds import ON_MATRICES
 
 _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be told from those that do not
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once

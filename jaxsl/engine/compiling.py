@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxsl.core import code_space
-from jaxsl.core.cores import cpu_cores, thread_pool
-from jaxsl.core.effort import Effort
-from jaxsl.core.precision import full_precision
+from jaxsl.runtime import code_space
+from jaxsl.runtime.cores import cpu_cores, thread_pool
+from jaxsl.runtime.effort import Effort
+from jaxsl.runtime.precision import full_precision
 
 unfinished: set[Future] = set()
 

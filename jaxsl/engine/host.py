@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.precision import full_precision
 from jaxsl.engine.job import NO_REPLICATE, Job, chunk_keys, drawn_by
 from jaxsl.engine.record import Share
 from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.precision import full_precision
 
 
 class HostStage:

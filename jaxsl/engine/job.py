@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Key, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.trees import replace
 from jaxsl.engine.tallies import Tallies
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.pytrees import replace
 
 NO_REPLICATE = 2**32 - 1
 """`fold_in` takes 32 bits. The last number pads chunks and seeds what a study draws once; the rest are replicates."""

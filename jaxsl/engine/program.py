@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.compat.lapack import without_deadlock
-from jaxsl.core import code_space
-from jaxsl.core.effort import Effort
-from jaxsl.core.trees import join, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
 from jaxsl.engine.job import NO_REPLICATE, Job, Outcome, chunk_keys
 from jaxsl.engine.numbers import Evenly, Numbers
 from jaxsl.engine.tallies import Tallies, merge
+from jaxsl.runtime import code_space
+from jaxsl.runtime.effort import Effort
+from jaxsl.runtime.pytrees import join, signature, split
+from jaxsl.runtime.workarounds import without_deadlock
 
 _MOST_CHUNKS = 64
 _MOST_REPLICATES = 2**22  # per call and device. If one is declined, the host fetches a byte for each

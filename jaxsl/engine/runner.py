@@ -9,11 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsl.core import devices
-from jaxsl.core.effort import Effort
-from jaxsl.core.lazy import LazyList
-from jaxsl.core.memory import ran_out
-from jaxsl.core.trees import runs_on_host, signature
 from jaxsl.engine import chunks, compiling
 from jaxsl.engine.host import HostStage
 from jaxsl.engine.job import Job
@@ -23,6 +18,11 @@ from jaxsl.engine.record import Share
 from jaxsl.engine.stage import Stage
 from jaxsl.engine.stepwise import SharedDraws, Stepwise, count_uses
 from jaxsl.engine.tallies import GROUPS, Tallies, merge
+from jaxsl.runtime import devices
+from jaxsl.runtime.effort import Effort
+from jaxsl.runtime.lazy import LazyList
+from jaxsl.runtime.memory import ran_out
+from jaxsl.runtime.pytrees import runs_on_host, signature
 
 Jobs = Sequence[Job] | LazyList[Any]
 

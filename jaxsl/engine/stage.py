@@ -8,9 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core import devices
-from jaxsl.core.cores import cpu_cores, side_by_side
-from jaxsl.core.precision import full_precision
 from jaxsl.engine import chunks
 from jaxsl.engine.job import NO_REPLICATE, Job
 from jaxsl.engine.numbers import Evenly, Listed, Numbers
@@ -18,6 +15,9 @@ from jaxsl.engine.program import Fused
 from jaxsl.engine.record import Share
 from jaxsl.engine.stepwise import SharedDraws, Stepwise
 from jaxsl.engine.tallies import GROUPS, Tallies, take
+from jaxsl.runtime import devices
+from jaxsl.runtime.cores import cpu_cores, side_by_side
+from jaxsl.runtime.precision import full_precision
 
 
 class Stage:

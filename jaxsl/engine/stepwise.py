@@ -14,16 +14,16 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.compat.lapack import without_deadlock
-from jaxsl.core import code_space
-from jaxsl.core.effort import Effort, computed_arrays
-from jaxsl.core.memory import host_memory
-from jaxsl.core.trees import join, replace, signature, split
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.compiling import Executable, compile_later
 from jaxsl.engine.job import NO_REPLICATE, Job, Outcome, chunk_keys
 from jaxsl.engine.numbers import Numbers
 from jaxsl.engine.tallies import Tallies, merge
+from jaxsl.runtime import code_space
+from jaxsl.runtime.effort import Effort, computed_arrays
+from jaxsl.runtime.memory import host_memory
+from jaxsl.runtime.pytrees import join, replace, signature, split
+from jaxsl.runtime.workarounds import without_deadlock
 
 _MOST_SHARED_BYTES = 2**27
 

@@ -25,10 +25,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.core.traces import as_numpy
-from jaxsl.core.users_code import LIBRARIES, library_name
 from jaxsl.files.identity import Identity, libraries
 from jaxsl.files.names import NAMES, saved_name
+from jaxsl.runtime.traces import as_numpy
+from jaxsl.runtime.users_code import LIBRARIES, library_name
 
 
 class UnknownName(Exception):

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.fingerprints import Fingerprint
 from jaxsl.files.settings import HOLDS_CODE, OWN_CODE, settings_of
+from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.version import __version__
 
 

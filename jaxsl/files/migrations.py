@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.fingerprints import constant_checksums, output_checksums
-from jaxsl.core.users_code import LIBRARIES
 from jaxsl.files.names import NAMES
 from jaxsl.files.settings import OWN_CODE
+from jaxsl.runtime.fingerprints import constant_checksums, output_checksums
+from jaxsl.runtime.users_code import LIBRARIES
 
 _DIGESTED = re.compile(r"(.*) #[0-9a-f]{16}")
 _DATA = re.compile(r"an array|array of shape.*|list|tuple|set|frozenset|str|bytes|range|DataFrame|Series|Schema|_Held")

@@ -67,55 +67,55 @@ _FIT += " identity notation"
 
 NAMES = {
     # Models, their parts and their parameters
-    "LinearRegression": Entry("models.linear.linear_regression:LinearRegression", f"{_LINEAR} l1", {"l1": 0}),
-    "LogisticRegression": Entry(
-        "models.linear.logistic_regression:LogisticRegression", f"{_LINEAR} n_classes l1", {"l1": 0}
-    ),
-    "PoissonRegression": Entry("models.linear.poisson_regression:PoissonRegression", f"{_LINEAR} l1"),
-    "Polynomial": Entry("models.linear.bases:Polynomial", "degree"),
-    "GaussianBumps": Entry("models.linear.bases:GaussianBumps", "count width low high"),
-    "RandomFeatures": Entry("models.linear.random_features:RandomFeatures", "count activation scale offset"),
-    "LinearParams": Entry("models.linear.base:LinearParams", "slope level frame mask"),
-    "Frame": Entry("models.linear.base:Frame", "state centre spread"),
-    "LDA": Entry("models.generative.discriminants:LDA", _COVARIANCE),
-    "QDA": Entry("models.generative.discriminants:QDA", _COVARIANCE),
-    "NearestMean": Entry("models.generative.discriminants:NearestMean", "n_classes dtype"),
+    "LinearRegression": Entry("learners.linear.least_squares:LinearRegression", f"{_LINEAR} l1", {"l1": 0}),
+    "LogisticRegression": Entry("learners.linear.logistic:LogisticRegression", f"{_LINEAR} n_classes l1", {"l1": 0}),
+    "PoissonRegression": Entry("learners.linear.poisson:PoissonRegression", f"{_LINEAR} l1"),
+    "Polynomial": Entry("learners.linear.bases:Polynomial", "degree"),
+    "GaussianBumps": Entry("learners.linear.bases:GaussianBumps", "count width low high"),
+    "RandomFeatures": Entry("learners.linear.bases:RandomFeatures", "count activation scale offset"),
+    "LinearParams": Entry("learners.linear.model:LinearParams", "slope level frame mask"),
+    "Frame": Entry("learners.linear.model:Frame", "state centre spread"),
+    "LDA": Entry("learners.generative.discriminants:LDA", _COVARIANCE),
+    "QDA": Entry("learners.generative.discriminants:QDA", _COVARIANCE),
+    "NearestMean": Entry("learners.generative.discriminants:NearestMean", "n_classes dtype"),
     "NaiveBayes": Entry(
-        "models.generative.naive_bayes:NaiveBayes", "n_classes dtype priors ddof categorical smoothing levels"
+        "learners.generative.naive_bayes:NaiveBayes", "n_classes dtype priors ddof categorical smoothing levels"
     ),
-    "GaussianParams": Entry("models.generative.gaussian:GaussianParams", "means whitener logits centre tables levels"),
+    "GaussianParams": Entry(
+        "learners.generative.gaussian:GaussianParams", "means whitener logits centre tables levels"
+    ),
     "BeliefNetwork": Entry(
-        "models.generative.belief_network:BeliefNetwork", "_tables _nodes _target smoothing dtype n_classes"
+        "learners.generative.belief_network:BeliefNetwork", "_tables _nodes _target smoothing dtype n_classes"
     ),
-    "_Node": Entry("models.generative.belief_network:_Node", "name family states column levels declared"),
-    "MLP": Entry("models.mlp:MLP", "hidden activation l2 solver task n_classes"),
-    "Layer": Entry("models.mlp:Layer", "weights biases"),
-    "NearestNeighbors": Entry("models.neighbours:NearestNeighbors", "k task n_classes dtype"),
-    "Neighbours": Entry("models.neighbours:Neighbours", "x targets weights"),
-    "BestSubset": Entry("models.best_subset:BestSubset", "size search task n_classes dtype"),
-    "SubsetParams": Entry("models.best_subset:SubsetParams", "centre level slope chosen"),
-    "KernelRidge": Entry("models.kernel_ridge:KernelRidge", "width l2 kernel intercept dtype"),
-    "KernelParams": Entry("models.kernel_ridge:KernelParams", "x dual_coef intercept"),
-    "Tree": Entry("models.tree:Tree", "max_depth min_leaf max_features task n_classes dtype"),
-    "Nodes": Entry("solvers.cart:Nodes", "column threshold left mean"),
-    "Pipeline": Entry("models.pipeline:Pipeline", "steps model inputs=_inputs dtype"),
-    "PipelineParams": Entry("models.pipeline:PipelineParams", "steps model"),
-    "OneHot": Entry("models.steps:OneHot", "columns drop_first dummies=_dummies allowed=_allowed"),
-    "Impute": Entry("models.steps:Impute", "categories=_categories"),
-    "Standardize": Entry("models.steps:Standardize", "skipped=_skipped"),
-    "PCA": Entry("models.steps:PCA", "count"),
-    "Columns": Entry("models.steps:Columns", "count"),
-    "Bagging": Entry("models.bagging:Bagging", "model members scheme dtype"),
+    "_Node": Entry("learners.generative.belief_network:_Node", "name family states column levels declared"),
+    "MLP": Entry("learners.mlp.model:MLP", "hidden activation l2 solver task n_classes"),
+    "Layer": Entry("learners.mlp.model:Layer", "weights biases"),
+    "NearestNeighbors": Entry("learners.neighbors.model:NearestNeighbors", "k task n_classes dtype"),
+    "Neighbours": Entry("learners.neighbors.model:Neighbours", "x targets weights"),
+    "BestSubset": Entry("learners.subset.model:BestSubset", "size search task n_classes dtype"),
+    "SubsetParams": Entry("learners.subset.model:SubsetParams", "centre level slope chosen"),
+    "KernelRidge": Entry("learners.kernel.model:KernelRidge", "width l2 kernel intercept dtype"),
+    "KernelParams": Entry("learners.kernel.model:KernelParams", "x dual_coef intercept"),
+    "Tree": Entry("learners.tree.model:Tree", "max_depth min_leaf max_features task n_classes dtype"),
+    "Nodes": Entry("learners.tree.cart:Nodes", "column threshold left mean"),
+    "Pipeline": Entry("learners.compose.pipeline:Pipeline", "steps model inputs=_inputs dtype"),
+    "PipelineParams": Entry("learners.compose.pipeline:PipelineParams", "steps model"),
+    "OneHot": Entry("learners.compose.steps:OneHot", "columns drop_first dummies=_dummies allowed=_allowed"),
+    "Impute": Entry("learners.compose.steps:Impute", "categories=_categories"),
+    "Standardize": Entry("learners.compose.steps:Standardize", "skipped=_skipped"),
+    "PCA": Entry("learners.compose.steps:PCA", "count"),
+    "Columns": Entry("learners.compose.steps:Columns", "count"),
+    "Bagging": Entry("learners.compose.bagging:Bagging", "model members scheme dtype"),
     "Tuned": Entry(
-        "studies.selection.tuned:Tuned", "_models _axes _model_of _blocks folds scoring=loss keep_copies dtype"
+        "learners.compose.tuned:Tuned", "_models _axes _model_of _blocks folds scoring=loss keep_copies dtype"
     ),
-    "_Block": Entry("studies.selection.tuned:_Block", "positions varies"),
-    "TunedParams": Entry("studies.selection.tuned:TunedParams", "choice errors fits"),
-    "Estimator": Entry("models.estimator:Estimator", "_held parameters _classifies"),
-    "_Held": Entry("models.estimator:_Held", "estimator"),
+    "_Block": Entry("learners.compose.tuned:_Block", "positions varies"),
+    "TunedParams": Entry("learners.compose.tuned:TunedParams", "choice errors fits"),
+    "Estimator": Entry("learners.sklearn.model:Estimator", "_held parameters _classifies"),
+    "_Held": Entry("learners.sklearn.model:_Held", "estimator"),
     "GradientDescent": Entry("solvers.descent:GradientDescent", "learning_rate tol max_steps optimizer history"),
     "SGD": Entry("solvers.descent:SGD", "learning_rate batch_size tol max_epochs optimizer history"),
-    "Info": Entry("solvers.status:Info", "status steps history"),
+    "Info": Entry("base.status:Info", "status steps history"),
     # Sources, and their functions. A file holds only their settings, as text.
     "Simulated": Entry("sources.simulated:Simulated", "truth inputs noise_sd n_train x_test errors n_test"),
     "SimulatedClasses": Entry("sources.simulated:SimulatedClasses", "proba inputs n_train x_test n_test"),
@@ -127,7 +127,7 @@ NAMES = {
     "GaussianClasses": Entry(
         "sources.generative:GaussianClasses", f"{_CLASSES} means covariances priors _labels _names"
     ),
-    "FittedClasses": Entry("studies.fits.generative:FittedClasses", f"{_CLASSES} _model _params _labels _schema"),
+    "FittedClasses": Entry("learners.generative.results:FittedClasses", f"{_CLASSES} _model _params _labels _schema"),
     "_UniformInputs": Entry("sources.problems:_UniformInputs", "n_features"),
     "_GaussianInputs": Entry(
         "sources.problems:_GaussianInputs", "n_features covariance correlation", {"correlation": 0}
@@ -145,9 +145,9 @@ NAMES = {
     "Fit": Entry("studies.fits.result:Fit", _FIT),
     "RegressionFit": Entry("studies.fits.result:RegressionFit", _FIT),
     "ClassifierFit": Entry("studies.fits.result:ClassifierFit", _FIT),
-    "GaussianFit": Entry("studies.fits.generative:GaussianFit", _FIT),
-    "NetworkFit": Entry("studies.fits.generative:NetworkFit", _FIT),
-    "Schema": Entry("core.data:Schema", "names levels declared", {"declared": ()}),
+    "GaussianFit": Entry("learners.generative.results:GaussianFit", _FIT),
+    "NetworkFit": Entry("learners.generative.results:NetworkFit", _FIT),
+    "Schema": Entry("data.schema:Schema", "names levels declared", {"declared": ()}),
     # Studies
     "Record": Entry(
         "engine.record:Record",
@@ -158,7 +158,7 @@ NAMES = {
     "Moments": Entry("engine.tallies:Moments", "n mean squares"),
     "Largest": Entry("engine.tallies:Largest", "found score replicate values"),
     "Identity": Entry("files.identity:Identity", "settings functions function_index"),
-    "Fingerprint": Entry("core.fingerprints:Fingerprint", "name digest constants tracer outputs exact_digest"),
+    "Fingerprint": Entry("runtime.fingerprints:Fingerprint", "name digest constants tracer outputs exact_digest"),
 }
 
 UNWRITTEN_IN_SUBCLASSES = dict(LinearRegression="l1", LogisticRegression="l1", PoissonRegression="l1", Bagging="scheme")

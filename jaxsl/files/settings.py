@@ -12,10 +12,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.core.data import Schema
-from jaxsl.core.traces import as_numpy
-from jaxsl.core.users_code import is_builtin, library_name
+from jaxsl.data.schema import Schema
 from jaxsl.files.names import NAMES, UNWRITTEN_IN_SUBCLASSES, saved_name
+from jaxsl.runtime.traces import as_numpy
+from jaxsl.runtime.users_code import is_builtin, library_name
 
 OWN_CODE = "your own code"
 """Stands for a user's function or object. Its fingerprint is compared, not its name or its attributes."""

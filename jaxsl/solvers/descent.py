@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from jaxsl.core.arrays import check_shape
-from jaxsl.core.checks import check_real, check_whole, real, whole
-from jaxsl.core.devices import cpu_barrier
-from jaxsl.core.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
-from jaxsl.core.effort import at_most
-from jaxsl.core.lazy import optax
-from jaxsl.core.trees import cast, replace
+from jaxsl.base.status import Info, Status, all_finite
+from jaxsl.data.arrays import check_shape
+from jaxsl.data.checks import check_real, check_whole, real, whole
+from jaxsl.runtime.devices import cpu_barrier
+from jaxsl.runtime.draws import MOST_FOR_HALF_WORDS, shuffle_by_sorting, shuffle_by_swaps
+from jaxsl.runtime.effort import at_most
+from jaxsl.runtime.lazy import optax
+from jaxsl.runtime.pytrees import cast, replace
 from jaxsl.solvers.pace import Pace
-from jaxsl.solvers.status import Info, Status, all_finite
 
 _BLOW_UP = 1e6
 _STEPS_PER_TEST = 16  # a GPU waits for the host at each test of a `while_loop`, but not within a `scan`

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.core.devices import cpu_barrier
+from jaxsl.runtime.devices import cpu_barrier
 
 _BLOCK_ENTRIES = 2**20
 _COLUMNS_AT_ONCE = 32

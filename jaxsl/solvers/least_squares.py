@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.solvers.status import Status
+from jaxsl.base.status import Status
 
 _QR_FIRST = 2**24  # past this many operations, a blocked QR first shrinks a tall problem to a square one
 _MOST_STACKED = 256  # columns. With more than that and few rows, a row of penalty for each would cost too much

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.solvers.status import Info, Status
+from jaxsl.base.status import Info, Status
 from jaxsl.solvers.whitening import solve_positive, whitener
 
 _FEW_CLASSES = 4

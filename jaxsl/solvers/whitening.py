@@ -6,7 +6,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
-from jaxsl.core.precision import never_tf32
+from jaxsl.runtime.precision import never_tf32
 
 UNROLLED = 16
 """Up to this size, elimination is written out with the batch on the vector lanes, which beats LAPACK on a CPU."""

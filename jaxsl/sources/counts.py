@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.checks import whole
-from jaxsl.sources.base import TestSet
+from jaxsl.base.source import TestSet
+from jaxsl.data.checks import whole
 from jaxsl.sources.simulated import Design
 
 _MOST_SUMMED = 1000  # above this mean, a series gives the expected deviance to twelve digits

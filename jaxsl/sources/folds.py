@@ -3,45 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
 
-from jaxsl.core.arrays import TrainingSet
-from jaxsl.core.checks import check_choice, check_whole
-from jaxsl.core.data import read_vector
-
-UNUSED = -1
-
-
-class Splits(NamedTuple):
-    """Fold `f` reads the line `owners[layout[f]]`. It holds out the rows marked `f`, and trains on the other used rows.
-
-    So the folds of one partition share a line, and leave-one-out needs nothing of size n x n.
-    """
-
-    owners: Int[Any, "layouts n"]
-    layout: Int[Any, " folds"]
-    held: Int[Any, "folds most"]
-    """The rows that each fold holds out, padded with `UNUSED`."""
-
-    def trains(self, fold: Any) -> Bool[Any, " n"]:
-        owners = self.owners[self.layout[fold]]
-        return (owners != fold) & (owners != UNUSED)
-
-    def training_sizes(self) -> tuple[int, ...]:
-        """The distinct numbers of training rows, ascending."""
-        used = (self.owners != UNUSED).sum(axis=1)[self.layout]
-        return tuple(np.unique(used - (self.held != UNUSED).sum(axis=1)).tolist())
-
-
-def training_rows(trains: Array, size: int) -> tuple[Int[Array, " size"], Array]:
-    """The marked rows, padded by going through them again, and which entries are not padding.
-
-    A weight of 0 would not hide a held-out row from a model that ignores weights, so none is ever handed over.
-    """
-    places, count = jnp.arange(size), trains.sum()
-    return jnp.nonzero(trains, size=size)[0][places % jnp.maximum(count, 1)], places < count
+from jaxsl.base.training_sets import UNUSED, Splits
+from jaxsl.data.arrays import TrainingSet
+from jaxsl.data.checks import check_choice, check_whole
+from jaxsl.data.reading import read_vector
 
 
 class Folding(NamedTuple):

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet, input_matrix
-from jaxsl.core.checks import check_choice, check_covariance, check_real, check_whole, real, whole
-from jaxsl.core.data import Schema
-from jaxsl.core.draws import draw_labels
-from jaxsl.core.memory import check_room
-from jaxsl.core.precision import floating
-from jaxsl.models.generative.gaussian import draw_normal, log_normal
-from jaxsl.models.probabilities import check_priors
+from jaxsl.base.probabilities import check_priors
+from jaxsl.base.source import Source, TestSet
+from jaxsl.data.arrays import TrainingSet, input_matrix
+from jaxsl.data.checks import check_choice, check_covariance, check_real, check_whole, real, whole
+from jaxsl.data.schema import Schema
+from jaxsl.runtime.draws import draw_labels
+from jaxsl.runtime.memory import check_room
+from jaxsl.runtime.precision import floating
+from jaxsl.solvers.normal import draw_normal, log_normal
 from jaxsl.solvers.whitening import whitener
-from jaxsl.sources.base import Source, TestSet
 
 
 class ClassConditional(Source):

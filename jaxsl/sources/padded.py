@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet
-from jaxsl.core.trees import is_traceable, replace, signature
-from jaxsl.sources.base import Source
+from jaxsl.base.source import Source
+from jaxsl.data.arrays import TrainingSet
+from jaxsl.runtime.pytrees import is_traceable, replace, signature
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.problems import has_nested_draws, truth_on_padded_inputs

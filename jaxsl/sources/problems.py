@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.checks import check_covariance, check_real, check_whole, is_traced, real, traced_unless_0, whole
-from jaxsl.core.memory import check_room
+from jaxsl.data.checks import check_covariance, check_real, check_whole, real, traced_unless_0, whole
+from jaxsl.runtime.memory import check_room
+from jaxsl.runtime.pytrees import is_traced
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.generative import GaussianClasses
 from jaxsl.sources.simulated import RelativeNoise, Simulated, SimulatedClasses, no_errors

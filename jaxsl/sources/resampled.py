@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet
-from jaxsl.core.checks import check_choice, check_whole, whole
-from jaxsl.core.columns import as_frame
-from jaxsl.core.data import Schema, encode, read_classes, read_features, read_vector, read_weights
-from jaxsl.core.draws import uniform_below
-from jaxsl.core.memory import check_room
-from jaxsl.core.row_order import check_same_rows, check_split_order
-from jaxsl.core.trees import replace
-from jaxsl.sources.base import Source, TestSet
+from jaxsl.base.source import Source, TestSet
+from jaxsl.data.arrays import TrainingSet
+from jaxsl.data.checks import check_choice, check_whole, whole
+from jaxsl.data.frames import as_frame
+from jaxsl.data.reading import encode, read_classes, read_features, read_vector, read_weights
+from jaxsl.data.row_order import check_same_rows, check_split_order
+from jaxsl.data.schema import Schema
+from jaxsl.runtime.draws import uniform_below
+from jaxsl.runtime.memory import check_room
+from jaxsl.runtime.pytrees import replace
 
 
 class Slots(NamedTuple):

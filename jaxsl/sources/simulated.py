@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet, check_shape, per_row
-from jaxsl.core.checks import check_real, check_whole, is_traced, real, whole
-from jaxsl.core.data import read_features
-from jaxsl.core.draws import labels_at
-from jaxsl.core.precision import floating
-from jaxsl.sources.base import Source, TestSet
+from jaxsl.base.source import Source, TestSet
+from jaxsl.data.arrays import TrainingSet, check_shape, per_row
+from jaxsl.data.checks import check_real, check_whole, real, whole
+from jaxsl.data.reading import read_features
+from jaxsl.runtime.draws import labels_at
+from jaxsl.runtime.precision import floating
+from jaxsl.runtime.pytrees import is_traced
 
 Inputs = Callable[[PRNGKeyArray, int], Any] | Float[Any, "n d"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_real, check_seed, check_whole
-from jaxsl.core.data import encode, read_classes, read_vector
-from jaxsl.core.precision import refuse_tracers
-from jaxsl.core.row_order import check_same_rows
+from jaxsl.data.checks import check_real, check_seed, check_whole
+from jaxsl.data.reading import encode, read_classes, read_vector
+from jaxsl.data.row_order import check_same_rows
+from jaxsl.runtime.precision import refuse_tracers
 
 
 def train_test_split(*arrays: Any, test_size: float = 0.25, stratify: Any = None, seed: int = 0) -> list[Any]:

@@ -9,22 +9,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.copies import Copies
-from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import replace
+from jaxsl.base import checked
+from jaxsl.base.status import Status
+from jaxsl.data.copies import Copies
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine, warn_if_partly_checked
 from jaxsl.files import storage
 from jaxsl.files.identity import Identity
-from jaxsl.models import adopt
-from jaxsl.models.pipeline import Pipeline
-from jaxsl.models.steps import Impute, OneHot
-from jaxsl.solvers.status import Status
+from jaxsl.learners.compose.pipeline import Pipeline
+from jaxsl.learners.compose.steps import Impute, OneHot
+from jaxsl.plan.provenance import in_words
+from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.pytrees import replace
 from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.result import GridResult
 from jaxsl.studies.selection.result import CrossValidation
-from jaxsl.studies.shared.provenance import in_words
-from jaxsl.studies.shared.result import GridResult
 from jaxsl.studies.simulate import Simulation
 from jaxsl.studies.variance.result import Study
 from jaxsl.studies.variance.variance_split import VarianceSplit
@@ -49,7 +49,7 @@ def load(path: storage.FilePath, model: Any = None) -> Any:
     if isinstance(content, Record):
         return _RESULTS[content.kind](content)
     fit = dataclasses.replace(content, status=Status(content.status))
-    return fit if model is None else _with_model(fit, Copies().of(adopt.as_model(model)))
+    return fit if model is None else _with_model(fit, Copies().of(checked.as_model(model)))
 
 
 def merge(parts: Iterable[Any]) -> Any:
@@ -87,7 +87,7 @@ def _with_model(fit: Fit, model: Any) -> Fit:
         model = _in_saved_order(model, fit.model)
         model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
         refuse_differences(dataclasses.replace(Identity.of({"model": model}), functions=None))  # its settings alone
-        shapes = jax.eval_shape(lambda *data: adopt.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])
+        shapes = jax.eval_shape(lambda *data: checked.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])
     structure, leaves = jax.tree.structure(shapes), jax.tree.leaves(fit.params)
     if structure.num_leaves != len(leaves):
         raise ValueError("model is not the one that was fitted: its parameters have another structure.")

@@ -11,30 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.code_space import check_programs
-from jaxsl.core.fingerprints import Fingerprint
-from jaxsl.core.memory import host_memory
-from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.stacks import Stack, alike
-from jaxsl.core.trees import cast, replace, signature
+from jaxsl.base.source import Source
 from jaxsl.engine.chunks import measure
 from jaxsl.engine.job import Job, Keys, replicate_key, streams
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
+from jaxsl.engine.run import Run
 from jaxsl.engine.tallies import Moments, Tallies, Total, aligned, take
 from jaxsl.files.identity import Identity
 from jaxsl.files.storage import FilePath
+from jaxsl.plan import probes
+from jaxsl.plan.grid import Axis, Grid, fields_of, keys_of_grid
+from jaxsl.plan.provenance import provenance_of
+from jaxsl.plan.sampling import check_source, explain_tracing, sample
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, numbers, show, strict_json
-from jaxsl.sources.base import Source
+from jaxsl.runtime.code_space import check_programs
+from jaxsl.runtime.fingerprints import Fingerprint
+from jaxsl.runtime.memory import host_memory
+from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.runtime.pytrees import Stack, alike, cast, replace, signature
 from jaxsl.sources.resampled import Resampled
-from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.grid import Axis, Grid, fields_of, keys_of_grid
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.provenance import provenance_of
-from jaxsl.studies.shared.result import GridResult, Series, beside
-from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import check_source, explain_tracing, sample
-from jaxsl.studies.shared.uncertainty import total
+from jaxsl.studies.result import GridResult, Series, beside
+from jaxsl.studies.uncertainty import total
 
 _LEAST_FOR_A_CONSTANT = 2**16
 

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.precision import full_precision, refuse_tracers
+from jaxsl.base.checked import as_model
+from jaxsl.base.fitter import Fitter
 from jaxsl.engine.job import Job
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
-from jaxsl.fitters.base import Fitter
-from jaxsl.models.adopt import as_model
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.planner import Plan
+from jaxsl.plan.sampling import explain_tracing
+from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.sources.resampled import sets_per_replicate
 from jaxsl.studies.estimation.job import estimates_job
 from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.estimation.targets import Targets
 from jaxsl.studies.fits.summary import check_level
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import tried_run
-from jaxsl.studies.variance.cell import Cell
-from jaxsl.studies.variance.plan import Plan
+from jaxsl.studies.single_precision import tried_run
 
 
 def estimator_study(

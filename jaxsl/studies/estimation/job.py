@@ -7,18 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.core.arrays import check_shape
-from jaxsl.core.trees import replace
+from jaxsl.base import traits
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.status import NO_MAXIMUM, Status
+from jaxsl.data.arrays import check_shape
 from jaxsl.engine.job import Job
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
-from jaxsl.fitters.base import Fitter
-from jaxsl.models import traits
-from jaxsl.models.pipeline import last_model
-from jaxsl.solvers.status import NO_MAXIMUM, Status
+from jaxsl.learners.compose.pipeline import last_model
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.jobs import Drawn, FittingJob, pool_of
+from jaxsl.runtime.pytrees import replace
 from jaxsl.studies.fits.summary import critical_value
-from jaxsl.studies.shared.draws import Drawn, pool_of
-from jaxsl.studies.shared.fitting_job import FittingJob
-from jaxsl.studies.variance.cell import Cell
 
 TALLIED = "error", "squared_error", "squared_stderr", "covered", "selected"
 """The last axis of the tally `coefficients`."""

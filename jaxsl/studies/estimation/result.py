@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsl.base.status import Status
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import Moments, take
+from jaxsl.plan.grid import Axis
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Number, Table, estimates, numbers, strict_json
-from jaxsl.solvers.status import Status
 from jaxsl.studies.estimation.job import TALLIED
-from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.shared.result import GridResult, Series, beside, pad_and_stack
-from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, status_counts, status_notes
-from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, total
+from jaxsl.studies.result import GridResult, Series, beside, pad_and_stack
+from jaxsl.studies.statuses import MOST_LEFT_OUT, status_counts, status_notes
+from jaxsl.studies.uncertainty import all_but_one, jackknife, total
 from jaxsl.studies.variance.terms import heavy_tail_limit
 
 

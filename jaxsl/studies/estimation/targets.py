@@ -4,25 +4,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.core.compiled import shape_of
-from jaxsl.core.data import read_numbers
-from jaxsl.core.stacks import alike
-from jaxsl.core.trees import runs_on_host
-from jaxsl.core.users_code import is_builtin
+from jaxsl.base import checked, traits
+from jaxsl.base.composite import holds
+from jaxsl.base.model import Model
+from jaxsl.data.reading import read_numbers
 from jaxsl.engine.job import root_key
-from jaxsl.models import adopt, traits
-from jaxsl.models.base import Model
-from jaxsl.models.best_subset import BestSubset
-from jaxsl.models.composite import holds
-from jaxsl.models.linear.base import LinearModel
-from jaxsl.models.pipeline import last_model
-from jaxsl.models.steps import Standardize
+from jaxsl.learners.compose.pipeline import last_model
+from jaxsl.learners.compose.steps import Standardize
+from jaxsl.learners.linear.model import LinearModel
+from jaxsl.learners.subset.model import BestSubset
+from jaxsl.plan import probes
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.planner import Plan
+from jaxsl.runtime.compiled import shape_of
+from jaxsl.runtime.pytrees import alike, runs_on_host
+from jaxsl.runtime.users_code import is_builtin
 from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.problems import true_coefficients
 from jaxsl.studies.fits.summary import NAIVE_NOTE
-from jaxsl.studies.shared import probes
-from jaxsl.studies.variance.cell import Cell
-from jaxsl.studies.variance.plan import Plan
 
 
 class Targets(NamedTuple):
@@ -78,7 +77,7 @@ def _widths(cells: list[Cell]) -> list[int]:
 
 
 def _coef(model: Model, *data: Any) -> Any:
-    return traits.estimates(model, adopt.train(model, "float64", root_key(0), *data)[0], *data).get("coef")
+    return traits.estimates(model, checked.train(model, "float64", root_key(0), *data)[0], *data).get("coef")
 
 
 def _names(cell: Cell) -> tuple[str, ...] | None:

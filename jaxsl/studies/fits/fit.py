@@ -9,40 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet, mean_loss
-from jaxsl.core.checks import check_seed
-from jaxsl.core.compiled import call_compiled, call_for
-from jaxsl.core.copies import Copies
-from jaxsl.core.cores import over_rows
-from jaxsl.core.data import (
-    Schema,
-    hide_absent_rows,
-    present_inputs,
-    read_features,
-    read_groups,
-    read_target,
-    read_weights,
-)
-from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.core.row_order import check_same_rows
-from jaxsl.core.trees import runs_on_host
-from jaxsl.core.users_code import is_builtin
+from jaxsl.base import checked, traits
+from jaxsl.base.host import warn_of_copies
+from jaxsl.base.model import Model
+from jaxsl.base.status import NO_MAXIMUM, Status
+from jaxsl.data.arrays import TrainingSet, mean_loss
+from jaxsl.data.checks import check_seed
+from jaxsl.data.copies import Copies
+from jaxsl.data.reading import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
+from jaxsl.data.row_order import check_same_rows
+from jaxsl.data.schema import Schema
+from jaxsl.decision.losses import loss_for
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
-from jaxsl.models import adopt, traits
-from jaxsl.models.base import Model
-from jaxsl.models.estimator import following_predict, with_labels
-from jaxsl.models.generative.belief_network import BeliefNetwork
-from jaxsl.models.generative.gaussian import GaussianClassifier
-from jaxsl.models.pipeline import last_model
-from jaxsl.solvers.status import NO_MAXIMUM, Status
-from jaxsl.studies.fits.generative import GaussianFit, NetworkFit
+from jaxsl.learners.compose.pipeline import last_model
+from jaxsl.learners.generative.belief_network import BeliefNetwork
+from jaxsl.learners.generative.gaussian import GaussianClassifier
+from jaxsl.learners.generative.results import GaussianFit, NetworkFit
+from jaxsl.learners.sklearn.model import following_predict, with_labels
+from jaxsl.plan.row_by_row import check_row_by_row
+from jaxsl.plan.sampling import explain_tracing
+from jaxsl.runtime.compiled import call_compiled, call_for
+from jaxsl.runtime.cores import over_rows
+from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.runtime.pytrees import runs_on_host
+from jaxsl.runtime.users_code import is_builtin
 from jaxsl.studies.fits.result import ClassifierFit, Fit, RegressionFit
-from jaxsl.studies.shared.copied_rows import warn_of_copies
-from jaxsl.studies.shared.losses import loss_for
-from jaxsl.studies.shared.row_by_row import check_row_by_row
-from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
+from jaxsl.studies.single_precision import TRIAL_ROWS, needs_trial, warn_if_apart
 
 
 class FitError(RuntimeError):
@@ -80,7 +73,7 @@ def fit(
     (array([2.]), 1.0, array([21.]))
     """
     refuse_tracers(model, seed)
-    model, dtype, seed = Copies().of(adopt.as_model(model)), check_dtype(dtype), check_seed(seed)
+    model, dtype, seed = Copies().of(checked.as_model(model)), check_dtype(dtype), check_seed(seed)
     check_same_rows(X=X, y=y, weights=weights, groups=groups)
     x, schema = read_features(X, gaps=traits.takes_gaps(model))
     y, labels = read_target(y, len(x), model.is_classifier)
@@ -118,7 +111,7 @@ def _try_both_precisions(train: Callable[[TrainingSet, str], Fit], data: Trainin
     trial = take(data, np.sort(np.random.default_rng(0).permutation(rows)[:TRIAL_ROWS]))
     fits = [train(trial, dtype) for dtype in ("float32", "float64")]
     if fits[1].status is not Status.SEPARATED:
-        single, double = (np.array(call_compiled(adopt.apply, f.model, f.dtype, f.params, trial.x)) for f in fits)
+        single, double = (np.array(call_compiled(checked.apply, f.model, f.dtype, f.params, trial.x)) for f in fits)
         if fits[1].model.is_classifier:
             warn_if_apart(np.exp(single), np.exp(double), 0.01, stacklevel=3)
         else:  # what is lost should be small beside the residuals, or no more than the rounding of y's spread
@@ -214,9 +207,9 @@ def _is_squared_error(model: Model, shape: tuple[int, ...]) -> Array:
 def _train(
     model: Model, describe: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array, groups: Array | None
 ) -> tuple[Any, ...]:
-    params, info = adopt.train(model, dtype, key, x, y, weights, groups)
-    output = adopt.apply(following_predict(model), dtype, params, x)
-    broken = (adopt.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
+    params, info = checked.train(model, dtype, key, x, y, weights, groups)
+    output = checked.apply(following_predict(model), dtype, params, x)
+    broken = (checked.overflowed(output, model.is_classifier).reshape(len(x), -1).any(axis=1) & (weights > 0)).any()
     info = info._replace(status=Status.DIVERGED.where(broken, info.status), steps=jnp.asarray(info.steps))
     error = mean_loss(loss_for(None, [model])(output, y), weights)
     return params, info, error, describe(model, params, x, y, weights)

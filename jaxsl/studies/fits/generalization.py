@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.compiled import call_compiled
+from jaxsl.base.source import Source, TestSet
+from jaxsl.decision.losses import Loss, loss_for
 from jaxsl.decision.optimum import Estimate, expectations
-from jaxsl.models.estimator import check_outputs
-from jaxsl.sources.base import Source, TestSet
-from jaxsl.studies.shared.losses import Loss, loss_for
-from jaxsl.studies.shared.sampling import check_source, explain_tracing
+from jaxsl.learners.sklearn.model import check_outputs
+from jaxsl.plan.sampling import check_source, explain_tracing
+from jaxsl.runtime.compiled import call_compiled
 
 
 class Generalization(NamedTuple):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.data import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
-from jaxsl.core.row_order import check_same_rows
-from jaxsl.models.probabilities import check_probabilities
+from jaxsl.base.probabilities import check_probabilities
+from jaxsl.data.reading import MAX_CLASSES, encode, read_features, read_numbers, read_vector, read_weights
+from jaxsl.data.row_order import check_same_rows
 
 __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", "mean_squared_error", "rmse"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxsl.core.checks import check_choice, check_real
-from jaxsl.core.data import read_features, read_numbers
-from jaxsl.core.row_order import check_same_rows
+from jaxsl.data.checks import check_choice, check_real
+from jaxsl.data.reading import read_features, read_numbers
+from jaxsl.data.row_order import check_same_rows
 from jaxsl.studies.fits.result import Fit
 
 __all__ = ["flag", "flag_residuals", "scores"]

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_real
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.data import encode, read_features, read_vector
-from jaxsl.core.precision import full_precision
-from jaxsl.core.row_order import check_same_rows
+from jaxsl.base import traits
+from jaxsl.data.checks import check_real
+from jaxsl.data.reading import encode, read_features, read_vector
+from jaxsl.data.row_order import check_same_rows
 from jaxsl.decision.rule import conditional_risk
-from jaxsl.models import traits
-from jaxsl.models.estimator import check_outputs
+from jaxsl.learners.sklearn.model import check_outputs
 from jaxsl.report.canvas import Target
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.precision import full_precision
 from jaxsl.studies.fits.generalization import check_matches
 
 _STEPS = 300

@@ -8,34 +8,35 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.columns import as_frame
-from jaxsl.core.compiled import call_for
-from jaxsl.core.data import Schema, read_features
-from jaxsl.core.fingerprints import Fingerprint
-from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import runs_on_host
-from jaxsl.core.users_code import users_code
+from jaxsl.base import checked, traits
+from jaxsl.base.classifier import winner
+from jaxsl.base.composite import holds
+from jaxsl.base.model import Model
+from jaxsl.base.source import Source
+from jaxsl.base.status import Status
+from jaxsl.data.frames import as_frame
+from jaxsl.data.reading import read_features
+from jaxsl.data.schema import Schema
 from jaxsl.decision.hyperplane import Hyperplane
 from jaxsl.decision.optimum import DRAWS
 from jaxsl.files import storage
 from jaxsl.files.encoding import survives_saving, without_users_code
 from jaxsl.files.identity import Identity
-from jaxsl.models import adopt, traits
-from jaxsl.models.base import Model
-from jaxsl.models.classifier import winner
-from jaxsl.models.composite import holds
-from jaxsl.models.estimator import Estimator, following_predict
-from jaxsl.models.estimator_fit import Wanted
-from jaxsl.models.linear.bases import Polynomial
-from jaxsl.models.pipeline import Pipeline, last_model
+from jaxsl.learners.compose.pipeline import Pipeline, last_model
+from jaxsl.learners.linear.bases import Polynomial
+from jaxsl.learners.sklearn.fitting import Wanted
+from jaxsl.learners.sklearn.model import Estimator, following_predict
+from jaxsl.plan.probes import refuse_changes
 from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, describe, show
-from jaxsl.solvers.status import Status
-from jaxsl.sources.base import Source
+from jaxsl.runtime.compiled import call_for
+from jaxsl.runtime.fingerprints import Fingerprint
+from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.pytrees import runs_on_host
+from jaxsl.runtime.users_code import users_code
 from jaxsl.studies.fits import pictures
 from jaxsl.studies.fits.generalization import Generalization, generalization
 from jaxsl.studies.fits.summary import Summary
-from jaxsl.studies.shared.probes import refuse_changes
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -105,7 +106,7 @@ class Fit(Tabular):
 
     def predict(self, X: Any) -> np.ndarray:
         """One prediction per row. A frame's columns are matched by name."""
-        return self._evaluate(adopt.apply, X)
+        return self._evaluate(checked.apply, X)
 
     def save(self, path: storage.FilePath) -> None:
         """Write one `.npz` file, with no pickle, that `jaxsl.load` opens."""
@@ -158,7 +159,7 @@ class Fit(Tabular):
         model, params = self._chosen()
         return Estimator.outputs(model, params, rows, wanted)  # pyright: ignore[reportArgumentType]
 
-    def _on_codes(self, x: np.ndarray, function: Callable[..., Any] = adopt.apply) -> np.ndarray:
+    def _on_codes(self, x: np.ndarray, function: Callable[..., Any] = checked.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
         traits.check_categories(self.chosen_model(), x, "X", self.schema)
         refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")
@@ -209,13 +210,13 @@ class ClassifierFit(Fit):
     def predict(self, X: Any) -> np.ndarray:
         """Each row's most probable label, a tie going to the first class; or a scikit-learn estimator's `predict`."""
         has_own_votes = isinstance(self.chosen_model(), Estimator)
-        votes = self._by_estimator(X, "votes") if has_own_votes else self._deciding()._evaluate(adopt.apply, X)
+        votes = self._by_estimator(X, "votes") if has_own_votes else self._deciding()._evaluate(checked.apply, X)
         return self.classes[winner(votes)]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         if holds(model := last_model(self.chosen_model()), _gives_no_probabilities):
             raise ValueError(f"{model.name} gives no probabilities. Use predict.")
-        return self._evaluate(adopt.apply, X)
+        return self._evaluate(checked.apply, X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """`(n, K)` posterior probabilities."""
@@ -276,8 +277,8 @@ def _gives_no_probabilities(model: Model) -> bool:
 
 
 def _predictions(number: Array, model: Model, dtype: str, params: Any, x: Array) -> tuple[Array, Array]:
-    return adopt.apply(model, dtype, params, x), _discriminants(model, dtype, params, x)
+    return checked.apply(model, dtype, params, x), _discriminants(model, dtype, params, x)
 
 
 def _discriminants(model: Any, dtype: str, params: Any, x: Array) -> Array:
-    return model.discriminants(params, x) if hasattr(model, "discriminants") else adopt.apply(model, dtype, params, x)
+    return model.discriminants(params, x) if hasattr(model, "discriminants") else checked.apply(model, dtype, params, x)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxsl.models import traits
-from jaxsl.models.base import Model
-from jaxsl.models.best_subset import BestSubset
-from jaxsl.models.pipeline import Pipeline, last_model
-from jaxsl.models.steps import Impute, Standardize
+from jaxsl.base import traits
+from jaxsl.base.model import Model
+from jaxsl.base.status import NO_MAXIMUM, Status
+from jaxsl.learners.compose.pipeline import Pipeline, last_model
+from jaxsl.learners.compose.steps import Impute, Standardize
+from jaxsl.learners.subset.model import BestSubset
 from jaxsl.report.table import Number, Table, Tabular, numbers, strict_json
-from jaxsl.solvers.status import NO_MAXIMUM, Status
 
 NAIVE_NOTE = (
     "The intervals are naive: they treat the chosen columns as fixed beforehand. The data chose them, so the intervals "

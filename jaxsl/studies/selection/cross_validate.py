@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.precision import refuse_tracers
-from jaxsl.fitters.base import Fitter
-from jaxsl.models.adopt import as_model
-from jaxsl.models.estimator import adopt_estimators
-from jaxsl.sources.folds import UNUSED
+from jaxsl.base.checked import as_model
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.training_sets import UNUSED
+from jaxsl.learners.sklearn.model import adopt_estimators
+from jaxsl.plan.grid import Grid
+from jaxsl.runtime.precision import refuse_tracers
 from jaxsl.studies.selection.result import CrossValidation, Live
 from jaxsl.studies.selection.validation import Validation
-from jaxsl.studies.shared.grid import Grid
-from jaxsl.studies.shared.single_precision import needs_trial, warn_if_apart
+from jaxsl.studies.single_precision import needs_trial, warn_if_apart
 
 
 def cross_validate(

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_whole
-from jaxsl.core.copies import Copies
-from jaxsl.core.precision import refuse_tracers
-from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model
-from jaxsl.models.columns import OnColumns
+from jaxsl.base.checked import as_model
+from jaxsl.base.columns import OnColumns
+from jaxsl.base.model import Model
+from jaxsl.base.status import Status
+from jaxsl.data.checks import check_whole
+from jaxsl.data.copies import Copies
 from jaxsl.report.table import Table, Tabular, estimates, show
-from jaxsl.solvers.scatter import scatter_of
-from jaxsl.solvers.status import Status
+from jaxsl.runtime.precision import refuse_tracers
+from jaxsl.solvers.gram import scatter_of
 from jaxsl.studies.selection.result import CrossValidation, why_no_best
 from jaxsl.studies.selection.validation import Validation
 

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxsl.core.arrays import TrainingSet, error_of
+from jaxsl.base.checked import with_overflow
+from jaxsl.base.training_sets import Folds, Splits
+from jaxsl.data.arrays import TrainingSet, error_of
+from jaxsl.decision.losses import Score
 from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Tallies
-from jaxsl.fitters.training_sets import Folds
-from jaxsl.models.adopt import with_overflow
-from jaxsl.sources.folds import Splits
-from jaxsl.studies.shared.fitting_job import FittingJob
-from jaxsl.studies.shared.losses import Score
+from jaxsl.plan.jobs import FittingJob
 
 
 class FoldJob(FittingJob):

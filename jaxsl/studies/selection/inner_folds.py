@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from jaxsl.core.arrays import TrainingSet, error_of, mean_loss
-from jaxsl.core.compiled import call_compiled
-from jaxsl.models import adopt
-from jaxsl.models.base import Model
-from jaxsl.models.estimator import following_predict
-from jaxsl.models.traits import class_count
-from jaxsl.solvers.status import Info, Status
-from jaxsl.sources.folds import training_rows
-from jaxsl.studies.selection.scores import has_both_classes
-from jaxsl.studies.shared.losses import Score
+from jaxsl.base import checked
+from jaxsl.base.model import Model
+from jaxsl.base.status import Info, Status
+from jaxsl.base.training_sets import training_rows
+from jaxsl.base.traits import class_count
+from jaxsl.data.arrays import TrainingSet, error_of, mean_loss
+from jaxsl.decision.losses import Score
+from jaxsl.decision.scores import has_both_classes
+from jaxsl.learners.sklearn.model import following_predict
+from jaxsl.runtime.compiled import call_compiled
 
 
 def draw_folds(
@@ -91,10 +91,10 @@ def fit_folds(
     def fit(trains: Array, held: Array) -> tuple[Array, Any, Info]:
         rows, real = training_rows(trains, len(x))
         own_groups = None if groups is None else jnp.asarray(groups)[rows]
-        params, info = adopt.train(model, dtype, key, x[rows], y[rows], weights[rows] * real, own_groups)
+        params, info = checked.train(model, dtype, key, x[rows], y[rows], weights[rows] * real, own_groups)
         scored, real = training_rows(held | ~held.any() & trains, len(x))
-        output = adopt.apply(model, dtype, params, x[scored])
-        broken = adopt.overflowed(output, loss.classifies).any() | ~trains.any()
+        output = checked.apply(model, dtype, params, x[scored])
+        broken = checked.overflowed(output, loss.classifies).any() | ~trains.any()
         info = Info(Status.DIVERGED.where(broken, info.status), jnp.asarray(info.steps, jnp.int32))
         return error_of(loss, output, y[scored], weights[scored] * real), params, info
 
@@ -130,8 +130,8 @@ def fit_folds_on_host(
             errors, statuses = [*errors, np.nan], [*statuses, 0]
             continue
         own_groups = None if groups is None else groups[trains]
-        params, info = adopt.train(model, dtype, key, x[trains], y[trains], weights[trains], own_groups)
-        output = np.asarray(adopt.apply(predictor, dtype, params, x[scored]))
+        params, info = checked.train(model, dtype, key, x[trains], y[trains], weights[trains], own_groups)
+        output = np.asarray(checked.apply(predictor, dtype, params, x[scored]))
         places = np.maximum(np.cumsum(scored) - 1, 0)  # at the length of `y`, so that every fold shares a program
         errors.append(call_compiled(error_of, loss, output[places], y, weights * scored))
         statuses.append(np.asarray(info.status).item())

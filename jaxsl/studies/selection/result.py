@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.core.checks import check_whole
-from jaxsl.core.fingerprints import Fingerprint
+from jaxsl.base.classifier import winner
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.model import Model
+from jaxsl.base.status import Status
+from jaxsl.base.training_sets import UNUSED
+from jaxsl.data.checks import check_whole
+from jaxsl.decision.losses import loss_title
 from jaxsl.engine.record import Record
-from jaxsl.fitters.base import Fitter
-from jaxsl.models.base import Model
-from jaxsl.models.classifier import winner
+from jaxsl.plan.grid import Axis, index_of, least
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, numbers, strict_json
-from jaxsl.solvers.status import Status
-from jaxsl.sources.folds import UNUSED
+from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
+from jaxsl.studies.result import GridResult, Series
 from jaxsl.studies.selection.comparison import FoldComparison
 from jaxsl.studies.selection.validation import Validation, by_fold
-from jaxsl.studies.shared.grid import Axis, index_of, least
-from jaxsl.studies.shared.losses import loss_title
-from jaxsl.studies.shared.result import GridResult, Series
-from jaxsl.studies.shared.statuses import SEPARATED_NOTE, separated, status_notes
+from jaxsl.studies.statuses import SEPARATED_NOTE, separated, status_notes
 
 
 class Live(NamedTuple):

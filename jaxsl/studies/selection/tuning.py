@@ -1,6 +1,5 @@
-"""Tuning by gradient, which reaches more hyperparameters than any grid."""
+"""The cross-validated loss as a function that can be differentiated."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,31 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.core.arrays import TrainingSet, training_arrays
-from jaxsl.core.checks import check_choice, check_whole, is_traced
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.copies import Copies
-from jaxsl.core.precision import full_precision, never_tf32, refuse_tracers
-from jaxsl.core.trees import replace, runs_on_host
-from jaxsl.engine.job import root_key
-from jaxsl.models.adopt import as_model
-from jaxsl.models.base import Model
-from jaxsl.models.linear.base import LinearModel
-from jaxsl.report.table import Table, Tabular, show
-from jaxsl.solvers.status import Status
-from jaxsl.sources.folds import Splits
-from jaxsl.studies.fits.fit import FitError, announce
-from jaxsl.studies.fits.result import Fit
+from jaxsl.base.checked import as_model
+from jaxsl.base.model import Model
+from jaxsl.data.arrays import TrainingSet, training_arrays
+from jaxsl.data.checks import check_choice, check_whole
+from jaxsl.decision.losses import Loss, loss_for
+from jaxsl.runtime.precision import never_tf32
+from jaxsl.runtime.pytrees import is_traced, runs_on_host
 from jaxsl.studies.selection.inner_folds import draw_folds, fit_folds
-from jaxsl.studies.selection.validation import Validation
-from jaxsl.studies.shared.losses import Loss, loss_for
-from jaxsl.studies.shared.sampling import explain_tracing
-
-__all__ = ["Penalties", "cv_loss", "tune_penalties"]
-
-# Penalties as multiples of their column's sum of squares. Far outside the starts, the gradient all but vanishes.
-_STARTS = np.log(np.logspace(-5, 1, 7))
-_BOUNDS = np.log(1e-12), np.log(1e6)
 
 
 @never_tf32
@@ -62,102 +44,10 @@ def cv_loss(
         if np.shape(folds) != data.y.shape or (count := len(distinct)) < 2:
             raise ValueError(f"folds must give each of the {len(data.y)} rows one of two or more fold numbers.")
     held = jnp.asarray(numbers)[None] == jnp.arange(count)[:, None]
-    return fit_folds(model, data.x.dtype.name, _smooth_loss(loss, model), key, data, ~held, held)[0]
+    return fit_folds(model, data.x.dtype.name, smooth_loss(loss, model), key, data, ~held, held)[0]
 
 
-def _smooth_loss(name: str | None, model: Model) -> Loss:
+def smooth_loss(name: str | None, model: Model) -> Loss:
     if model.is_classifier:
         check_choice("For a gradient, loss", name := name or "log", ("log", "brier"))
     return loss_for(name, [model])
-
-
-class Penalties(Tabular):
-    """One tuned penalty per column.
-
-    Attributes:
-        l2: The penalties. A very large one has switched its column off.
-        model: The model with those penalties.
-        error: Its cross-validated loss. It was minimised over many numbers, so it is optimistic.
-        start_error: The same at the start, where one number, times each column's variance, gave every penalty.
-        steps: The number of steps that the search took.
-        converged: Whether it converged.
-    """
-
-    def __init__(self, model: LinearModel, errors: Any, steps: int, converged: bool, validation: Validation) -> None:
-        self.model, self.l2, (self.start_error, self.error) = model, np.array(model.l2), map(float, errors)
-        self.steps, self.converged, self._validation = steps, converged, validation
-        (self._bound,) = validation.bind([model])
-        (self._function,) = validation.functions([self._bound])
-
-    @functools.cached_property
-    def fit(self) -> Fit:
-        """`model` trained on all rows."""
-        self._validation.check_code(self._bound, self._function)
-        return announce(self._validation.refit(self._bound))
-
-    def table(self) -> Table:
-        names = (self.model.basis is None and self._validation.schema.names) or range(len(self.l2))
-        notes = ["The error was minimised over every penalty, so it is optimistic. Check it on other rows."]
-        notes += ["The search had not settled when it stopped. Raise max_steps."] * (not self.converged)
-        title = f"Cross-validated loss {show(self.start_error)} to {show(self.error)} in {self.steps} steps"
-        return Table(title, {"column": list(map(str, names)), "l2": list(map(show, self.l2))}, notes)
-
-
-def tune_penalties(
-    model: Any, X: Any, y: Any, *, loss: str | None = None, max_steps: int = 100, **options: Any
-) -> Penalties:
-    """Give each column of a linear or logistic model its own `l2`, by L-BFGS on the cross-validated loss.
-
-    Args:
-        loss: As in `cv_loss`.
-        max_steps: The most steps of the search.
-        options: `folds`, `weights`, `seed` and the other keywords of `cross_validate` that divide the rows.
-    """
-    import scipy.optimize
-
-    refuse_tracers(model)
-    if not isinstance(model, LinearModel) or model.solver is not None or model.penalize_intercept:
-        raise ValueError(
-            "model must be a LinearRegression, LogisticRegression or PoissonRegression with solver=None and "
-            "penalize_intercept=False."
-        )
-    limit = {"maxiter": check_whole("max_steps", max_steps, low=1), "ftol": 1e-7, "gtol": 1e-6}
-    validation = Validation([model], X, y, loss=_smooth_loss(loss, model).name, **options)
-    bound, data, splits = validation.bind([model])[0], validation.data, validation.splits
-    with full_precision(), explain_tracing():
-        key = root_key(validation.seed)
-        units = np.asarray(call_compiled(_sums_of_squares, bound, key, data))
-        if not len(units):
-            raise ValueError("The model has no columns to penalise. Give it a larger basis.")
-        problem = units, bound, validation.dtype, validation.loss, key, data, splits
-
-        def evaluate(logs: np.ndarray, scale: float = 1.0) -> tuple[float, np.ndarray]:
-            value, gradient = jax.device_get(call_compiled(_value_and_gradient, logs, *problem))
-            usable = np.isfinite(value) and np.isfinite(gradient).all()
-            return (float(value) / scale, gradient / scale) if usable else (np.inf, 0 * logs)
-
-        first, start = min((evaluate(np.full(len(units), start))[0], start) for start in _STARTS)
-        if first == np.inf:
-            lacking = validation.loss.name == "log"  # only a class without training rows has probability 0
-            raise FitError(Status.MISSING_CLASS if lacking else Status.DIVERGED)
-        scale, bounds = first or 1.0, [_BOUNDS] * len(units)
-        found = scipy.optimize.minimize(
-            evaluate, np.full(len(units), start), (scale,), "L-BFGS-B", jac=True, bounds=bounds, options=limit
-        )
-    tuned = replace(Copies().of(model), l2=units * np.exp(found.x))
-    return Penalties(tuned, (first, found.fun * scale), int(found.nit), bool(found.success), validation)
-
-
-def _sums_of_squares(model: LinearModel, key: PRNGKeyArray, data: TrainingSet) -> Array:
-    """Of the columns that `l2` acts on, so that the search does not depend on their units."""
-    spread = replace(model, standardize=True).frame(jax.random.split(key)[0], data.x, data.weights).spread
-    return data.weights.sum() * jnp.asarray(spread) ** (0 if model.standardize else 2)
-
-
-@jax.value_and_grad
-def _value_and_gradient(
-    logs: Array, units: Array, model: Model, dtype: str, loss: Loss, key: Array, data: TrainingSet, splits: Splits
-) -> Array:
-    folds = jnp.arange(len(splits.layout))
-    masks = jax.vmap(splits.trains)(folds), splits.owners[splits.layout] == folds[:, None]
-    return fit_folds(replace(model, l2=units * jnp.exp(logs)), dtype, loss, key, data, *masks)[0]

@@ -9,39 +9,40 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.arrays import TrainingSet
-from jaxsl.core.checks import check_choice, check_seed
-from jaxsl.core.code_space import check_programs
-from jaxsl.core.copies import Copies
-from jaxsl.core.cores import one_blas_thread
-from jaxsl.core.data import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
-from jaxsl.core.fingerprints import Fingerprint
-from jaxsl.core.lazy import LazyList
-from jaxsl.core.precision import check_dtype, full_precision
-from jaxsl.core.row_order import check_same_rows
-from jaxsl.core.stacks import alike
-from jaxsl.core.users_code import users_code
+from jaxsl.base import traits
+from jaxsl.base.checked import classifies
+from jaxsl.base.columns import GroupsInLastColumn
+from jaxsl.base.fitter import Fitter, Survey
+from jaxsl.base.host import warn_of_copies, warn_of_groups
+from jaxsl.base.model import Model
+from jaxsl.base.status import Status
+from jaxsl.base.training_sets import UNUSED
+from jaxsl.data.arrays import TrainingSet
+from jaxsl.data.checks import check_choice, check_seed
+from jaxsl.data.copies import Copies
+from jaxsl.data.reading import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
+from jaxsl.data.row_order import check_same_rows
+from jaxsl.decision.scores import has_both_classes, score_for
 from jaxsl.engine.job import root_key
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
-from jaxsl.fitters.base import Fitter, Survey
-from jaxsl.fitters.groups import count_programs, group_cells
-from jaxsl.models import traits
-from jaxsl.models.adopt import classifies
-from jaxsl.models.base import Model
-from jaxsl.models.columns import GroupsInLastColumn
-from jaxsl.models.estimator import check_outputs, with_labels
-from jaxsl.solvers.status import Status
-from jaxsl.sources.folds import UNUSED, Folding
+from jaxsl.engine.run import Run
+from jaxsl.learners.sklearn.model import check_outputs, with_labels
+from jaxsl.plan import probes
+from jaxsl.plan.groups import count_programs, group_cells
+from jaxsl.plan.provenance import in_words, table_in_words
+from jaxsl.plan.sampling import explain_tracing
+from jaxsl.runtime.code_space import check_programs
+from jaxsl.runtime.cores import one_blas_thread
+from jaxsl.runtime.fingerprints import Fingerprint
+from jaxsl.runtime.lazy import LazyList
+from jaxsl.runtime.precision import check_dtype, full_precision
+from jaxsl.runtime.pytrees import alike
+from jaxsl.runtime.users_code import users_code
+from jaxsl.sources.folds import Folding
 from jaxsl.studies.fits.fit import check_enough_groups, fit_checked
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.selection.fold_jobs import FoldJob
-from jaxsl.studies.selection.scores import has_both_classes, score_for
-from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.copied_rows import warn_of_copies, warn_of_groups
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.provenance import in_words, table_in_words
-from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import explain_tracing
 
 _MOST_PREDICTIONS = 2**21
 _MOST_REFITTED = 2**16

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.checks import check_choice
-from jaxsl.core.precision import full_precision, refuse_tracers
+from jaxsl.base import traits
+from jaxsl.base.model import Model
+from jaxsl.data.checks import check_choice
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
-from jaxsl.models import traits
-from jaxsl.models.bagging import Bagging
-from jaxsl.models.base import Model
-from jaxsl.models.pipeline import last_model
+from jaxsl.learners.compose.bagging import Bagging
+from jaxsl.learners.compose.pipeline import last_model
+from jaxsl.plan.planner import Plan
+from jaxsl.plan.sampling import explain_tracing
+from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import tried_run
+from jaxsl.studies.single_precision import tried_run
 from jaxsl.studies.variance.disjoint import study_job
-from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.result import Study
 
 

@@ -8,19 +8,19 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.precision import full_precision
-from jaxsl.core.trees import replace
+from jaxsl.base.source import TestSet
 from jaxsl.engine.job import Job, Keys, drawn_by
 from jaxsl.engine.record import Record
 from jaxsl.engine.runner import start_chains
 from jaxsl.engine.tallies import Tallies, take
+from jaxsl.plan.planner import Plan, chains_of
 from jaxsl.report.table import Table, Tabular, estimates, numbers, strict_json
-from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.result import HEADINGS
-from jaxsl.studies.shared.uncertainty import all_but_one, jackknife, stderr_over_points, total
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.pytrees import replace
+from jaxsl.studies.result import HEADINGS
+from jaxsl.studies.uncertainty import all_but_one, jackknife, stderr_over_points, total
 from jaxsl.studies.variance.disjoint import study_job
-from jaxsl.studies.variance.plan import Plan, chains_of
 from jaxsl.studies.variance.predictions import Outputs, Predictions
 from jaxsl.studies.variance.terms import Terms, difference, estimate, standard_errors
 

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.core.checks import check_real
-from jaxsl.core.data import encode, read_classes, read_numbers, read_vector, read_weights
-from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.row_order import check_same_rows
+from jaxsl.base.probabilities import check_probabilities
+from jaxsl.base.source import TestSet
+from jaxsl.base.status import excluded_statuses
+from jaxsl.data.checks import check_real
+from jaxsl.data.reading import encode, read_classes, read_numbers, read_vector, read_weights
+from jaxsl.data.row_order import check_same_rows
+from jaxsl.decision.losses import LOSSES, choose_loss
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
+from jaxsl.engine.run import Run
 from jaxsl.files.identity import Identity
-from jaxsl.models.probabilities import check_probabilities
-from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.grid import label
-from jaxsl.studies.shared.losses import LOSSES, choose_loss
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.statuses import excluded_statuses
+from jaxsl.plan.grid import label
+from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.studies.variance.predictions import Outputs, Predictions
 from jaxsl.studies.variance.result import Study
 

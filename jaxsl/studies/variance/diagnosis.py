@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsl.studies.shared.grid import Axis
+from jaxsl.plan.grid import Axis
 from jaxsl.studies.variance.remedies import Evidence, Remedy, allowed, takes_no_penalty
 
 if TYPE_CHECKING:

@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Key, PRNGKeyArray
 
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.status import Status
+from jaxsl.decision.losses import LOSSES, Loss, Squared, ZeroOne
 from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
-from jaxsl.fitters.base import Fitter
-from jaxsl.solvers.status import Status
+from jaxsl.plan import probes
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.jobs import Drawn, pool_of
 from jaxsl.sources.padded import Rows
 from jaxsl.sources.resampled import sets_per_replicate
-from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.draws import Drawn, pool_of
-from jaxsl.studies.shared.losses import LOSSES, Loss, Squared, ZeroOne
-from jaxsl.studies.variance.cell import Cell
 from jaxsl.studies.variance.predictions import Outputs, Predictions, prediction_job
 
 

@@ -9,28 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.compiled import call_compiled
-from jaxsl.core.precision import full_precision, refuse_tracers
-from jaxsl.core.trees import replace
-from jaxsl.core.users_code import users_code
+from jaxsl.base import traits
+from jaxsl.base.basis import as_basis
+from jaxsl.base.model import Model
 from jaxsl.files.identity import libraries
-from jaxsl.models import traits
-from jaxsl.models.base import Model
-from jaxsl.models.kernel_ridge import KernelRidge
-from jaxsl.models.linear.bases import as_basis
-from jaxsl.models.linear.linear_regression import LinearRegression
-from jaxsl.models.neighbours import NearestNeighbors
-from jaxsl.models.pipeline import last_model
+from jaxsl.learners.compose.pipeline import last_model
+from jaxsl.learners.kernel.model import KernelRidge
+from jaxsl.learners.linear.least_squares import LinearRegression
+from jaxsl.learners.neighbors.model import NearestNeighbors
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.grid import least
+from jaxsl.plan.linearity import check_linear
+from jaxsl.plan.planner import Plan
+from jaxsl.plan.provenance import provenance_of
+from jaxsl.plan.sampling import explain_tracing
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, numbers, strict_json
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.precision import full_precision, refuse_tracers
+from jaxsl.runtime.pytrees import replace
+from jaxsl.runtime.users_code import users_code
 from jaxsl.sources.simulated import Simulated
-from jaxsl.studies.shared.grid import least
-from jaxsl.studies.shared.provenance import provenance_of
-from jaxsl.studies.shared.result import HEADINGS, GridResult, Series, pad_and_stack
-from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.variance.cell import Cell
-from jaxsl.studies.variance.linearity import check_linear
-from jaxsl.studies.variance.plan import Plan
+from jaxsl.studies.result import HEADINGS, GridResult, Series, pad_and_stack
 from jaxsl.studies.variance.terms import Terms
 
 

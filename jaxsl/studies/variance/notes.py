@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_notes
+from jaxsl.plan.grid import Axis
+from jaxsl.studies.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_notes
 from jaxsl.studies.variance.diagnosis import advice_on_tails
 from jaxsl.studies.variance.terms import heavy_tail_limit
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxsl.core.arrays import mean_loss
+from jaxsl.base.checked import with_overflow
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.source import TestSet
+from jaxsl.base.status import Status
+from jaxsl.base.training_sets import Resamples, TrainingSets
+from jaxsl.data.arrays import mean_loss
+from jaxsl.decision.losses import Loss
 from jaxsl.engine.tallies import CoMoments, Largest, Moments, Tallies, Total, aligned
-from jaxsl.fitters.base import Fitter
-from jaxsl.fitters.training_sets import Resamples, TrainingSets
-from jaxsl.models.adopt import with_overflow
-from jaxsl.solvers.status import Status
-from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.draws import Drawn
-from jaxsl.studies.shared.fitting_job import FittingJob
-from jaxsl.studies.shared.losses import Loss
+from jaxsl.plan.jobs import Drawn, FittingJob
 
 
 class Outputs(NamedTuple):

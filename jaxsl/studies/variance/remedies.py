@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxsl.studies.shared.grid import Axis
+from jaxsl.plan.grid import Axis
 
 Remedy = Literal["rows", "simplicity", "penalty"]
 

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.core.checks import check_seed, check_whole
-from jaxsl.core.compiled import call_compiled, call_for
-from jaxsl.core.precision import check_dtype, full_precision, refuse_tracers
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.source import Source
+from jaxsl.data.checks import check_seed, check_whole
 from jaxsl.engine.job import NO_REPLICATE, chunk_keys, replicate_key, streams
-from jaxsl.fitters.base import Fitter
-from jaxsl.fitters.groups import group_cells
-from jaxsl.sources.base import Source
+from jaxsl.plan.groups import group_cells
+from jaxsl.plan.jobs import Unpadded, pool_of
+from jaxsl.plan.planner import Plan
+from jaxsl.plan.sampling import check_source, draw, explain_tracing, training_shape
+from jaxsl.runtime.compiled import call_compiled, call_for
+from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.shared.draws import Unpadded, pool_of
-from jaxsl.studies.shared.sampling import check_source, draw, explain_tracing, training_shape
-from jaxsl.studies.variance.plan import Plan
 
 
 def sample_fits(plan: Plan, source: int, model: int, count: int) -> np.ndarray:

@@ -6,23 +6,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.checks import check_whole
+from jaxsl.base.source import TestSet
+from jaxsl.data.checks import check_whole
+from jaxsl.decision.losses import loss_title
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import take
+from jaxsl.plan.grid import Axis, index_of, least
+from jaxsl.plan.planner import Plan
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.fits import plot_fits
 from jaxsl.report.table import Table, estimates, numbers, strict_json
-from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.grid import Axis, index_of, least
-from jaxsl.studies.shared.losses import loss_title
-from jaxsl.studies.shared.result import HEADINGS, GridResult, Series, pad_and_stack
-from jaxsl.studies.shared.statuses import status_counts
+from jaxsl.studies.result import HEADINGS, GridResult, Series, pad_and_stack
+from jaxsl.studies.statuses import status_counts
 from jaxsl.studies.variance.comparison import Comparison, Side
 from jaxsl.studies.variance.diagnosis import diagnose, reading
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
 from jaxsl.studies.variance.notes import Doubts, notes
-from jaxsl.studies.variance.plan import Plan
 from jaxsl.studies.variance.remedies import penalised
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
 from jaxsl.studies.variance.terms import Summary, Terms, summarise

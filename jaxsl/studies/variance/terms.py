@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsl.base.source import TestSet
+from jaxsl.decision.losses import Loss
 from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
-from jaxsl.sources.base import TestSet
-from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.uncertainty import (
+from jaxsl.studies.uncertainty import (
     all_but_one,
     jackknife,
     over_points,

@@ -11,26 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxsl.core.precision import full_precision, refuse_tracers
+from jaxsl.base.checked import as_model
+from jaxsl.base.fitter import Fitter
+from jaxsl.base.status import Status
+from jaxsl.decision.losses import Loss
 from jaxsl.engine.job import Job, Keys
+from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
+from jaxsl.engine.run import Run
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.files.storage import FilePath
-from jaxsl.fitters.base import Fitter
-from jaxsl.models.adopt import as_model
-from jaxsl.solvers.status import Status
+from jaxsl.plan import probes
+from jaxsl.plan.cells import Cell
+from jaxsl.plan.jobs import Drawn, FittingJob, pool_of
+from jaxsl.plan.planner import Plan
+from jaxsl.plan.sampling import explain_tracing
+from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.sources.padded import Rows
 from jaxsl.sources.resampled import Resampled, sets_per_replicate
-from jaxsl.studies.shared import probes
-from jaxsl.studies.shared.draws import Drawn, pool_of
-from jaxsl.studies.shared.fitting_job import FittingJob
-from jaxsl.studies.shared.losses import Loss
-from jaxsl.studies.shared.options import RunOptions
-from jaxsl.studies.shared.run import Run
-from jaxsl.studies.shared.sampling import explain_tracing
-from jaxsl.studies.shared.single_precision import tried_run
-from jaxsl.studies.variance.cell import Cell
-from jaxsl.studies.variance.plan import Plan
+from jaxsl.studies.single_precision import tried_run
 from jaxsl.studies.variance.variance_split import VarianceSplit
 
 

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxsl.engine.record import Record
+from jaxsl.plan.grid import Axis
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, estimates, strict_json
-from jaxsl.studies.shared.grid import Axis
-from jaxsl.studies.shared.result import GridResult, Series
-from jaxsl.studies.shared.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_counts, status_notes
-from jaxsl.studies.shared.uncertainty import total
+from jaxsl.studies.result import GridResult, Series
+from jaxsl.studies.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_counts, status_notes
+from jaxsl.studies.uncertainty import total
 from jaxsl.studies.variance.terms import heavy_tail_limit
 
 

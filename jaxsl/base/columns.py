@@ -1,0 +1,69 @@
+"""Models that see only some of the input columns."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from jaxsl.base import checked, traits
+from jaxsl.base.composite import Composite, holds
+from jaxsl.base.model import Model
+from jaxsl.base.status import Info
+from jaxsl.data.schema import Schema
+from jaxsl.runtime.pytrees import replace
+
+
+class OnColumns(Composite):
+    """The positions are traced, so one `vmap` covers all subsets of a size."""
+
+    model: Model
+    columns: Int[Any, " chosen"]
+    dtype: str = eqx.field(default="float64", static=True)
+
+    @property
+    def parts(self) -> tuple[Model, ...]:
+        return (self.model,)
+
+    def with_parts(self, parts: tuple[Model, ...]) -> Self:
+        return replace(self, model=parts[0])
+
+    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
+        if holds(self.model, traits.names_columns):
+            raise ValueError(
+                f"This {self.model.name} names particular columns, so it cannot be fitted to subsets of them. "
+                "Encode those columns as numbers, or with a OneHot that lists none."
+            )
+        chosen = schema.select(np.asarray(self.columns).tolist())
+        # Without their names, numeric subsets of one size share a program.
+        nameless = chosen if any(chosen.levels) else Schema(None, chosen.levels, chosen.declared)
+        return super().bind(nameless, x[:, self.columns], n_classes, dtype)
+
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None, groups: Array | None = None
+    ) -> tuple[PyTree, Info]:
+        return checked.train(self.model, self.dtype, key, jnp.asarray(x)[:, self.columns], y, weights, groups)
+
+    def apply(self, params: PyTree, x: Array) -> Array:
+        return checked.apply(self.model, self.dtype, params, jnp.asarray(x)[:, self.columns])
+
+
+class GroupsInLastColumn(Composite):
+    """Hands a bound model the last column as its `groups`. So the groups follow their rows into any training set."""
+
+    model: Model
+    dtype: str = eqx.field(static=True)
+
+    @property
+    def parts(self) -> tuple[Model, ...]:
+        return (self.model,)
+
+    def with_parts(self, parts: tuple[Model, ...]) -> Self:
+        return replace(self, model=parts[0])
+
+    def train(self, key: PRNGKeyArray, x: Array, y: Array, weights: Any = None) -> tuple[PyTree, Info]:
+        return checked.train(self.model, self.dtype, key, x[:, :-1], y, weights, x[:, -1].astype(np.int32))
+
+    def apply(self, params: PyTree, x: Array) -> Array:
+        return checked.apply(self.model, self.dtype, params, x[:, :-1])

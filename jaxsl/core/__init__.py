@@ -1,1 +1,0 @@
-"""What every layer shares: argument checks, users' data as arrays, and pytree edits."""

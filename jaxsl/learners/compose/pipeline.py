@@ -1,0 +1,277 @@
+"""Steps that prepare the columns, and then a model."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from jaxsl.base import checked, traits
+from jaxsl.base.composite import Composite, holds
+from jaxsl.base.model import Model
+from jaxsl.base.status import Info
+from jaxsl.data.arrays import check_shape, input_matrix, training_arrays
+from jaxsl.data.schema import Schema
+from jaxsl.learners.compose.steps import Columns, Impute, OneHot, Standardize, Step
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.pytrees import own_method, replace
+from jaxsl.runtime.users_code import users_code
+
+_KEEP_POSITIONS = Impute, Standardize, Columns
+_PASS_MISSING_VALUES = OneHot, Standardize, Columns
+_FIRST_STEP_KEY = 2**32 - 2  # no `split` of the key reaches this, so the model can be given the key itself
+
+
+class PipelineParams(NamedTuple):
+    steps: list[PyTree]
+    model: PyTree
+
+
+class Pipeline(Composite):
+    """`Pipeline(step, ..., model)`. Every step is learnt on the training rows alone, `OneHot`'s list of levels aside.
+
+    A grid reaches the fields of any part. Where a name is ambiguous, put the step's class before it, as in
+    `"pca.count"`. A fit has what the model gives, such as `coef`, for the columns that reach it: `coef_names`.
+
+    >>> import pandas as pd, jaxsl as sl
+    >>> X = pd.DataFrame({"load": [1, 2, None, 4, 5], "region": ["south", "north", "south", "north", "east"]})
+    >>> sl.fit(sl.Pipeline(sl.Impute(), sl.OneHot(), sl.LinearRegression()), X, [3, 5, 4, 9, 2]).coef_names
+    ('load', 'region=north', 'region=south')
+    """
+
+    steps: tuple[Model, ...] = eqx.field(repr=False)
+    model: Model
+    _inputs: Schema | None = eqx.field(static=True, repr=False)
+    """Once bound, the columns that reach the model."""
+    dtype: str | None = eqx.field(static=True, repr=False)
+
+    def __init__(self, *parts: Any) -> None:
+        if not parts or isinstance(parts[0], list | tuple) or isinstance(parts[-1], Step):
+            raise ValueError("Write Pipeline(step, ..., model): the steps one by one, and a model last.")
+        if foreign := [type(step).__name__ for step in parts[:-1] if hasattr(step, "get_params")]:
+            raise ValueError(f"{foreign[0]} is scikit-learn's. Use jaxsl's steps here, or scikit-learn's own Pipeline.")
+        *steps, model = map(checked.as_model, parts)
+        if type(model) is Pipeline:
+            steps, model = [*steps, *model.steps], model.model
+        self.steps, self.model, self._inputs, self.dtype = _imputing_before_coding(steps), model, None, None
+
+    def __repr__(self) -> str:
+        return f"Pipeline({', '.join(map(repr, (*self.steps, self.model)))})"
+
+    @property
+    def name(self) -> str:
+        return f"Pipeline({', '.join(part.name for part in (*self.steps, self.model))})"
+
+    @property
+    def parts(self) -> tuple[Model, ...]:
+        return self.model, *self.steps
+
+    def with_parts(self, parts: tuple[Model, ...]) -> Self:
+        return replace(self, model=parts[0], steps=parts[1:])
+
+    def _named_parts(self) -> dict[str, Model]:
+        """As a grid knows them: `model`, and each step by its class in lower case. A second `PCA` is `pca2`."""
+        names = [step.name.lower() for step in self.steps]
+        numbered = [
+            name + (str(names[: i + 1].count(name)) if name in names[:i] else "") for i, name in enumerate(names)
+        ]
+        return dict(zip(["model", *numbered], self.parts, strict=True))
+
+    def train(
+        self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
+    ) -> tuple[PipelineParams, Info]:
+        x, y, weights = training_arrays(x, y, weights)
+        learnt, status = self._train_steps(key, x, y, weights)
+        columns = self._transform(learnt, x)
+        params, info = checked.train(self.model, self.dtype or x.dtype.name, key, columns, y, weights, groups)
+        return PipelineParams(learnt, params), info._replace(status=jnp.maximum(status, info.status))
+
+    def _train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], Any]:
+        """Their parameters, and their worst status."""
+        learnt, status = [], 0
+        for i, step in enumerate(self.steps):
+            if isinstance(step, Step):
+                learnt.append(step.learn(x, weights))
+            else:
+                own_key = jax.random.fold_in(key, _FIRST_STEP_KEY - i)
+                params, info = checked.train(step, x.dtype.name, own_key, x, y, weights)
+                learnt, status = [*learnt, params], jnp.maximum(status, info.status)
+            x = _columns(step, learnt[-1], x)
+        return learnt, status
+
+    def _transform(self, learnt: list[PyTree], x: Float[Any, "n d"]) -> Float[Any, "n p"]:
+        """The columns that reach the model."""
+        for step, params in zip(self.steps, learnt, strict=True):
+            x = _columns(step, params, x)
+        return x
+
+    def apply(self, params: PipelineParams, x: Array) -> Array:
+        x = input_matrix(x)
+        return checked.apply(self.model, self.dtype or x.dtype.name, params.model, self._transform(params.steps, x))
+
+    def discriminants(self, params: PipelineParams, x: Array) -> Array:
+        if not hasattr(self.model, "discriminants"):
+            return self.apply(params, x)
+        return _OfModel(getattr(type(self.model), "discriminants"))(self, params, input_matrix(x))  # noqa: B009
+
+    def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
+        steps = []
+        for i, step in enumerate(self.steps):
+            later = (*self.steps[i + 1 :], self.model)
+            _refuse_missing_levels(step, schema, x, later)
+            if isinstance(step, Step):
+                kept = _taken_as_categories(later, schema, x) if isinstance(step, Impute | Standardize) else ()
+                step, schema = step.for_inputs(schema, x, kept)
+                looked_at = any(_looks_at_rows(part) for part in later)
+                x = step.transform(step.learn(x, np.ones(len(x))), x) if looked_at else np.zeros((0, schema.width))
+            else:
+                step = step.bind(schema, x, n_classes, "float64")
+                x = np.asarray(call_compiled(_trial, step, x, np.arange(len(x)) % n_classes if n_classes else x[:, 0]))
+                schema = Schema(tuple(f"{step.name} {j}" for j in range(x.shape[1])), (None,) * x.shape[1])
+            steps.append(step)
+        schema = Schema(schema.names, schema.levels, schema.declared)
+        model = self.model.bind(schema, x, n_classes, dtype)
+        return replace(self, steps=tuple(steps), model=model, _inputs=schema, dtype=dtype)
+
+    def takes_gaps(self) -> bool:
+        for step in self.steps:
+            if not isinstance(step, _PASS_MISSING_VALUES):
+                return isinstance(step, Impute) or traits.takes_gaps(step)
+        return traits.takes_gaps(self.model)
+
+    def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
+        return _taken_as_categories((*self.steps, self.model), schema)
+
+    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+        return _levels_by_column((*self.steps, self.model))
+
+    def with_classes(self, n_classes: int | None) -> Self:
+        return replace(self, model=traits.with_classes(self.model, n_classes))
+
+    def check_width(self, n_inputs: int) -> None:
+        traits.check_width((*self.steps, self.model)[0], n_inputs)
+
+    def default_loss(self) -> str | None:
+        return traits.default_loss(self.model)
+
+    def least_rows(self) -> int:
+        return traits.least_rows(self.model)
+
+    def complexity(self) -> float | None:
+        return traits.complexity(self.model)
+
+    def n_coefficients(self, n_inputs: int) -> int | None:
+        return None if self._inputs is None else traits.n_coefficients(self.model, self._inputs.width)
+
+    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
+        return traits.coefficient_names(self.model, self._inputs or inputs)
+
+    def describe(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        return _OfModel(type(self.model).describe)(self, params, x, y, weights)
+
+    def describers(self) -> list[Callable[..., dict[str, Any]]]:
+        return list(map(_OfModel, traits.describers(self.model)))
+
+    def estimates(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+        return _OfModel(traits.estimates)(self, params, x, y, weights)
+
+    def settled(self, params: PipelineParams) -> tuple[Model, PyTree, dict[str, Any]] | None:
+        if (found := traits.settled(self.model, params.model)) is None:
+            return None
+        return replace(self, model=found[0]), params._replace(model=found[1]), found[2]
+
+    def why_not_linear_in_y(self) -> str | None:
+        return next(filter(None, map(traits.why_not_linear_in_y, self.parts)), None)
+
+
+def _imputing_before_coding(steps: list[Model]) -> tuple[Model, ...]:
+    """Move an `Impute` ahead of a `OneHot`. Behind it, it would fill a missing level's dummies with their means."""
+    passing = list(itertools.takewhile(lambda step: isinstance(step, _PASS_MISSING_VALUES), steps))
+    rest, coding = steps[len(passing) :], [i for i, step in enumerate(passing) if isinstance(step, OneHot)]
+    if not (coding and rest and isinstance(rest[0], Impute)):
+        return tuple(steps)
+    return *passing[: coding[0]], rest[0], *passing[coding[0] :], *rest[1:]
+
+
+def _refuse_missing_levels(step: Model, schema: Schema, x: np.ndarray, later: Sequence[Model]) -> None:
+    """For an `Impute` that could not be moved ahead of a `OneHot`, as it is within a later part."""
+    if not isinstance(step, OneHot):
+        return
+    missing = [j for j in step.categorical_columns(schema) if np.isnan(x[:, j]).any()]
+    if missing and any(holds(part, lambda one: isinstance(one, Impute)) for part in later):
+        raise ValueError(
+            f"X ({schema.label(missing[0])}) has missing levels, which Impute cannot fill once OneHot has coded them. "
+            "Put Impute() before OneHot()."
+        )
+
+
+def last_model(model: Any) -> Any:
+    """The model that a pipeline ends in, or else the model itself."""
+    return last_model(model.model) if isinstance(model, Pipeline) else model
+
+
+class _OfModel(eqx.Module):
+    """Turns a function of `(model, params, x, ...)` into the same function of a pipeline that ends in that model."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, pipeline: Pipeline, params: PipelineParams, x: Array, *rest: Array) -> Any:
+        return self.function(pipeline.model, params.model, pipeline._transform(params.steps, x), *rest)
+
+
+def _columns(step: Model, params: PyTree, x: Any) -> Any:
+    if isinstance(step, Step):
+        return step.transform(params, x)
+    columns = jnp.asarray(step.apply(params, x))
+    check_shape(columns, (len(x), None), f"As a step, {step.name}.apply must return ({len(x)}, p) columns")
+    return columns.astype(x.dtype)
+
+
+def _trial(step: Model, x: Array, y: Array) -> Array:
+    return _columns(step, checked.train(step, x.dtype.name, jax.random.key(0), x, y, jnp.ones(len(x)))[0], x)
+
+
+def _from_first_to_move_columns(parts: Sequence[Model]) -> list[Model]:
+    return list(itertools.dropwhile(lambda part: isinstance(part, _KEEP_POSITIONS), parts))
+
+
+def _taken_as_categories(parts: Sequence[Model], schema: Schema, x: np.ndarray | None = None) -> tuple[int, ...]:
+    """The columns of `schema` that reach, unchanged, a part that takes them as categories.
+
+    Where they stand after a `OneHot` depends on its levels, so only with the rows `x` are they followed past one.
+    """
+    first, *later = _from_first_to_move_columns(parts)
+    found = traits.categorical_columns(first, schema)
+    if not isinstance(first, OneHot):
+        return found
+    found = {
+        *found,
+        *(j for j, levels in enumerate(schema.levels) if levels),
+    }  # it passes on text that it does not code
+    if x is not None and any(map(_looks_at_rows, later)):
+        first, coded = first.for_inputs(schema, x, ())
+        further = _taken_as_categories(later, coded, first.transform(None, x))
+        found |= {j for j, place in first._passed_on().items() if place in further}
+    return tuple(sorted(found))
+
+
+def _levels_by_column(parts: Sequence[Model]) -> dict[int, tuple[float, ...]]:
+    first, *later = _from_first_to_move_columns(parts)
+    found = traits.levels_by_column(first)
+    if isinstance(first, OneHot) and (passed_on := first._passed_on()):
+        further = _levels_by_column(later)
+        return found | {j: further[place] for j, place in passed_on.items() if place in further}
+    return found
+
+
+def _looks_at_rows(part: Model) -> bool:
+    """Whether binding it needs the values of its inputs. To compute them can take as long as a fit."""
+
+    def has_levels(one: Model) -> bool:
+        return isinstance(one, Impute) or (not isinstance(one, Composite) and bool(own_method(one, "levels_by_column")))
+
+    return bool(users_code(part)) or holds(part, has_levels)

@@ -1,0 +1,93 @@
+"""Least squares and ridge regression."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Num, PRNGKeyArray
+
+from jaxsl.base.status import Info
+from jaxsl.data.arrays import mean_loss, training_arrays, weighted_mean
+from jaxsl.learners.linear.lasso import fit_lasso
+from jaxsl.learners.linear.model import LinearModel, LinearParams
+from jaxsl.learners.linear.own_objective import check_objective
+from jaxsl.runtime.pytrees import cast
+from jaxsl.solvers.least_squares import least_squares
+
+
+class LinearRegression(LinearModel):
+    """Minimises `sum(w * (y - intercept - basis(x) @ coef)^2) + l2 * ||coef||^2`.
+
+    Where the data leave coefficients undetermined, the fit is the limit as `l2` goes to 0.
+
+    Args:
+        basis: `Polynomial`, `GaussianBumps`, or any JAX function from `(n, d)` inputs to `(n, p)` columns.
+        l2: The penalty, which is scikit-learn's `Ridge.alpha`; or one positive penalty per column.
+        intercept: Fit a constant term.
+        penalize_intercept: Add `l2 * intercept^2` to the objective.
+        standardize: Work on columns standardised within each training set, so that `l2` treats them alike.
+            `coef` is still reported in the user's units. With no free intercept, they are scaled but not centred.
+        solver: `None` for the exact solution, or `GradientDescent` or `SGD`.
+        l1: Adds `l1 * sum(|coef|)`: the lasso, or with `l2` the elastic net. Zeros are exact. On `n` rows,
+            scikit-learn's `Lasso.alpha` is `l1 / (2 n)`. It needs `solver=None`.
+
+    >>> x = jnp.array([[0.0], [1.0], [2.0]])
+    >>> model = LinearRegression()
+    >>> params, info = model.train(jax.random.key(0), x, 1 + 2 * x[:, 0])
+    >>> round(float(model.apply(params, jnp.array([[10.0]]))[0]), 3)
+    21.0
+    """
+
+    def train(
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
+    ) -> tuple[LinearParams, Info]:
+        x, y, weights = training_arrays(x, y, weights)
+        y = y.astype(x.dtype)
+        if self.solver is not None:
+            return self.descend(key, x, y, weights)
+        if self.is_lasso:
+            y, level = jnp.where(weights > 0, y, 0), weighted_mean(y, weights)
+            return fit_lasso(self, jax.random.split(key)[0], x, weights, _squared_error, y, level, is_quadratic=True)
+
+        check_objective(self, x.shape[1])
+        frame = self.frame(jax.random.split(key)[0], x, weights)
+        columns = self.columns(frame, x)
+        p, dtype = columns.shape[1], self.dtype or x.dtype
+        rounding, n_padding = self.centring_error(frame, p, x.dtype), self.n_padding_columns
+        l2 = jnp.asarray(self.l2, x.dtype)
+        if self.intercept and self.penalize_intercept:
+            problem = jnp.pad(columns, ((0, 0), (1, 0)), constant_values=1), y, weights, l2
+            coordinates = self.coordinates_with_level(frame, p, x.dtype)
+            theta, status = least_squares(*cast((*problem, coordinates, jnp.pad(rounding, (1, 0))), dtype), n_padding)
+            return LinearParams(theta[1:], theta[0], frame), Info(status)
+
+        # On centred columns, the best unpenalised level is the mean of y whatever the slope.
+        level = weighted_mean(y, weights) if self.intercept else None
+        problem = columns, y if level is None else y - level, weights, l2
+        slope, status = least_squares(
+            *cast((*problem, self.coordinates(frame, p, x.dtype), rounding), dtype), n_padding
+        )
+        return LinearParams(slope, level, frame), Info(status)
+
+    def apply(self, params: LinearParams, x: Num[Array, "n *d"]) -> Float[Array, " n"]:
+        return self.scores(params, x)
+
+    def loss(self, output: Float[Array, " n"], y: Array) -> Float[Array, " n"]:
+        return (output - y.reshape(output.shape)) ** 2
+
+    def used_degrees_of_freedom(self, n_coefficients: Any) -> Any:
+        return n_coefficients + self.intercept
+
+    def why_not_linear_in_y(self) -> str | None:
+        if self.solver is not None:
+            return "an iterative solver starts at random, and may stop at a point that depends on y"
+        return "l1 chooses columns by y" if self.is_lasso else None
+
+    def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
+        spare = weights.sum() - len(params.slope) - self.intercept
+        variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
+        return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
+
+
+def _squared_error(score: Array, y: Array) -> Array:
+    return ((score - y) ** 2).sum()

@@ -1,0 +1,136 @@
+"""Nearest neighbours."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
+
+from jaxsl.base.classifier import EitherTask
+from jaxsl.base.status import Info, Status
+from jaxsl.data.arrays import input_matrix, training_arrays
+from jaxsl.data.checks import check_count, check_weights_count_rows, count
+from jaxsl.runtime.pytrees import is_traced
+from jaxsl.solvers.distances import in_blocks, squared_distances
+
+SLACK = 1e-9
+"""Weights that add up to within this share of `k` reach it."""
+
+_FEW_MORE = 8
+_SHORTLIST = 64
+
+
+class Neighbours(NamedTuple):
+    x: Float[Array, "n d"]
+    targets: Float[Array, "n K"]
+    weights: Float[Array, " n"]
+
+
+class NearestNeighbors(EitherTask):
+    """Predicts the mean of `y`, or the class shares, over the nearest `k` units of weight, by Euclidean distance.
+
+    Rows that tie at the last distance share the weight that remains. Inputs are not standardised.
+
+    Args:
+        k: The number of neighbours, where a row of weight 2 counts as two. At most the total weight.
+        task: `"regression"` or `"classification"`.
+
+    >>> import jaxsl as sl
+    >>> sl.fit(sl.NearestNeighbors(k=2), [0, 1, 2, 9], [10, 20, 30, 40]).predict([0.2, 1]).tolist()
+    [15.0, 20.0]
+    """
+
+    k: int | Int[Any, ""] = eqx.field(default=5, converter=count)
+    task: str = "regression"
+
+    def __check_init__(self) -> None:
+        check_count("k", self.k, low=1)
+
+    def why_not_linear_in_y(self) -> str | None:
+        return "it is a classifier" if self.is_classifier else None
+
+    def complexity(self) -> float:
+        return -float(self.k)
+
+    def for_weights(self, weights: Any) -> Self:
+        check_weights_count_rows("k", weights)
+        return self
+
+    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
+        if self.k > total_weight * (1 + SLACK):
+            raise ValueError(
+                f"k is {self.k}, but a training set has a total weight of only {total_weight:g}, counting 1 for a row "
+                "that has no weight of its own. Lower k, or give more rows."
+            )
+
+    def train(
+        self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None
+    ) -> tuple[Neighbours, Info]:
+        x, y, weights = training_arrays(x, y, weights)
+        self.for_weights(weights)
+        if not is_traced(too_few := self.k > weights.sum() * (1 + SLACK)):
+            self.check_training_set(len(x), float(weights.sum()), y)
+        targets = self.targets(y, weights)
+        return Neighbours(x, targets, weights), Info(Status.DIVERGED.where(too_few, self.status_of(targets)))
+
+    def apply(self, params: Neighbours, x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
+        rows, targets, weights = params
+
+        def means(points: Array) -> Array:
+            distances = jax.lax.stop_gradient(tied_distances(points, rows, weights))
+            last = _last_distance_of_many(distances, jax.lax.stop_gradient(weights), self.k)[:, None]
+            nearer, tied = (jnp.where(chosen, weights[None], 0) for chosen in (distances < last, distances == last))
+            share = (self.k - nearer.sum(axis=1, keepdims=True)) / tied.sum(axis=1, keepdims=True)
+            return (nearer + share * tied) @ targets / self.k
+
+        return self.output(in_blocks(means, input_matrix(x), len(rows)))
+
+
+def tied_distances(points: Array, rows: Array, weights: Array) -> Float[Array, "points n"]:
+    """Squared distances to about ten digits, so that rounding does not break a tie. Infinite at weight 0."""
+    distances = squared_distances(points, rows)
+    distances = jax.lax.reduce_precision(distances, 11, 32) if distances.dtype == jnp.float64 else distances
+    return jnp.where(weights[None] > 0, distances, jnp.inf)
+
+
+def _last_distance_of_many(distances: Float[Array, "points n"], weights: Array, k: Any) -> Float[Array, " points"]:
+    """Among many rows, the nearest few are searched alone if they hold enough weight."""
+
+    def among_all() -> Array:
+        return _last_distance(distances, weights[None], k)
+
+    if len(weights) <= 16 * _SHORTLIST:
+        return among_all()
+    coarse, nearest = jax.lax.top_k(-distances.astype(jnp.float32), _SHORTLIST)  # only float32 has a fast `top_k`
+    # A row as far as the last may tie with others. Slicing that off, in place of `min`, would make XLA sort every row.
+    listed = jnp.where(coarse > coarse.min(axis=1, keepdims=True), weights[nearest], 0)
+
+    def among_listed() -> Array:
+        return _last_distance(
+            jnp.where(listed > 0, jnp.take_along_axis(distances, nearest, axis=1), jnp.inf), listed, k
+        )
+
+    return jax.lax.cond((listed.sum(axis=1) >= k * (1 - SLACK)).all(), among_listed, among_all)
+
+
+def _last_distance(
+    distances: Float[Array, "points n"], weights: Float[Array, "#points n"], k: Any
+) -> Float[Array, " points"]:
+    """The least distance within which the weight reaches `k`. A few passes find it, where a sort would take long."""
+
+    def narrow(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, passed = bounds  # the answer is in low..high, and `passed` is the weight that is nearer than low
+        middle = low + (high - low) / 2
+        trial = jnp.where((k - passed <= _FEW_MORE * weights.max()) | ~(middle < high), low, middle)
+        within = distances <= trial[:, None]
+        weight = jnp.where(within, weights, 0).sum(axis=1)
+        enough = weight >= k * (1 - SLACK)
+        high = jnp.where(enough, jnp.where(within, distances, 0).max(axis=1), high)
+        low = jnp.where(enough, low, jnp.where(within, jnp.inf, distances).min(axis=1))
+        return low, high, jnp.where(enough, passed, weight)
+
+    farthest = jnp.where(weights > 0, distances, 0).max(axis=1)
+    start = distances.min(axis=1), farthest, jnp.zeros_like(farthest)
+    found = jax.lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), narrow, start)[1]
+    return jnp.where((found < jnp.inf) & (weights.sum(axis=1) >= k * (1 - SLACK)), found, jnp.nan)

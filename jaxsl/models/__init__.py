@@ -1,1 +1,0 @@
-"""The model contract, the bases, and one file per model."""

@@ -1,1 +1,0 @@
-"""Models of the joint distribution: the Gaussian classifiers and belief networks."""

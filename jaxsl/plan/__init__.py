@@ -1,0 +1,1 @@
+"""From a grid to the jobs that fit it, for studies and folds alike."""

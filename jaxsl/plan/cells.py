@@ -1,0 +1,146 @@
+"""A cell of a study, and how a family of sources that differ only in size gets its cells."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsl.base import traits
+from jaxsl.base.composite import Composite
+from jaxsl.base.fitter import Survey
+from jaxsl.base.model import Model
+from jaxsl.base.source import Source, TestSet
+from jaxsl.data.arrays import TrainingSet
+from jaxsl.data.reading import new_level
+from jaxsl.data.schema import Schema
+from jaxsl.decision.losses import Loss
+from jaxsl.learners.sklearn.model import check_outputs, with_labels
+from jaxsl.plan import probes
+from jaxsl.plan.jobs import Unpadded
+from jaxsl.plan.linearity import check_linear
+from jaxsl.plan.sampling import first_draws, training_shape
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.runtime.fingerprints import Fingerprint
+from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.users_code import is_builtin, users_code
+from jaxsl.sources import padded
+from jaxsl.sources.problems import has_nested_draws
+from jaxsl.sources.resampled import Resampled, sets_per_replicate
+from jaxsl.sources.simulated import noise_sd_of
+
+
+class Cell(NamedTuple):
+    """One source and one model of the grid."""
+
+    source: Source
+    model: Model
+    test: TestSet
+    survey: Survey
+    functions: tuple[Fingerprint | None, Fingerprint | None]
+    """Of the user's code in the source, and in the model."""
+    draws: tuple[Any, ...]
+    """For the job that fits it."""
+    seed: int
+
+    def check_unchanged(self) -> None:
+        """Before fitting the cell again, long after the study."""
+        with full_precision():
+            now = (
+                *probes.of_sources([self.source]),
+                *probes.of_models([self.model], self.survey, self.source, self.seed),
+            )
+        probes.refuse_changes(self.functions, now, "the study was run", "run the study again")
+
+
+def cells_of(
+    family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int, extra: Any = None
+) -> list[list[Cell]]:
+    """By source, and then by model. Drawing a survey takes a compilation, so the largest source's serves all."""
+    largest = padded.largest_of(family)
+    if not any(map(_has_users_bind, models)):
+        drawn = first_draws(largest, seed)
+        cells = [
+            _cells(source, models, loss, dtype, seed, extra, *_as_for(source, largest, *drawn)) for source in family
+        ]
+        if len(family) == 1 or not any(traits.levels_by_column(cell.model) for cell in cells[0]):
+            return cells
+    # A model's categories are those that its survey holds, and a user's `bind` may take anything from it.
+    return [_cells(source, models, loss, dtype, seed, extra, *first_draws(source, seed)) for source in family]
+
+
+def _has_users_bind(model: Model) -> bool:
+    if any("bind" in vars(cls) for cls in type(model).__mro__ if not is_builtin(cls)):
+        return True
+    return isinstance(model, Composite) and any(map(_has_users_bind, model.parts))
+
+
+def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: int) -> tuple[TestSet, TrainingSet, int]:
+    """The first draws of the largest source, cut down to those of this one."""
+    if source is largest:
+        return test, rows, n
+    if d := padded.size_of(source).columns:
+        narrower = padded.narrower(source, largest)
+        x, target = jax.device_get(call_compiled(padded.Narrower.inputs_and_truth, narrower, test.x))
+        test, rows = test._replace(x=x[:, :d].copy(), target=target), rows._replace(x=rows.x[:, :d])
+    elif not has_nested_draws(source) and type(source) is not Resampled:
+        _check_widths(test, training_shape(source)[1])
+    return test, rows, padded.size_of(source).rows
+
+
+def _cells(
+    source: Source,
+    models: Sequence[Model],
+    loss: Loss,
+    dtype: str,
+    seed: int,
+    extra: Any,
+    test: TestSet,
+    rows: TrainingSet,
+    n_train: int,
+) -> list[Cell]:
+    _check_widths(test, rows.x.shape[1])
+    schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
+    if isinstance(source, Resampled) and not all(map(traits.takes_gaps, models)):
+        source._refuse_missing()
+    models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
+    models = [with_labels(model, classes or None) for model in models]
+    models = [traits.for_weights(model, rows.weights) for model in models]
+    if not is_builtin(type(source)):  # those weights are only a sample, and a later draw may have any
+        models = [traits.for_weights(model, None) for model in models]
+    loss.check_labels(rows.y)
+    test = loss.test_set(test, source)
+    for model in models:
+        traits.check_training_set(model, n_train, n_train * float(np.max(rows.weights)), rows.y)
+        traits.check_labels(model, classes or None)
+        traits.check_categories(model, test.x, "The test set", schema)
+        _refuse_weightless_levels(model, rows, test, schema)
+        check_outputs(model, loss.name)
+    pooled = type(source) is Resampled and sets_per_replicate(source) == 1
+    survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, classes=classes or None)
+    if extra is not None:
+        survey = survey._replace(extra=extra, noise_sd=noise_sd_of(source) if extra == "noise" else None)
+    if extra == "noise":
+        for model in filter(users_code, models):
+            check_linear(model, survey)
+    (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey, source, seed)
+    draws = (Unpadded(source, probes.keys_of([of_source])),)
+    pairs = zip(models, of_models, strict=True)
+    return [Cell(source, model, test, survey, (of_source, of_model), draws, seed) for model, of_model in pairs]
+
+
+def _refuse_weightless_levels(model: Model, rows: TrainingSet, test: TestSet, schema: Schema) -> None:
+    """A level that only rows of weight 0 hold is as new to every fit as one that no row holds."""
+    x, present = np.asarray(rows.x), np.asarray(rows.weights) > 0
+    for j in () if present.all() else traits.levels_by_column(model):
+        lost = np.isin(test.x[:, j], np.setdiff1d(x[~present, j], x[present, j])) & (test.weights > 0)
+        if lost.any():
+            row, seen = int(np.argmax(lost)), np.unique(x[present & ~np.isnan(x[:, j]), j])
+            text, codes = schema.texts(j), [test.x[row, j].item(), *seen.tolist()]
+            value, *levels = [text[int(code)] for code in codes] if text else codes
+            raise new_level(f"The test set ({schema.label(j)})", value, row, levels)
+
+
+def _check_widths(test: TestSet, n_inputs: int) -> None:
+    if test.x.shape[1] != n_inputs:
+        raise ValueError(f"x_test has {test.x.shape[1]} column(s), but the training inputs have {n_inputs}.")

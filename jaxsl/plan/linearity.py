@@ -1,0 +1,62 @@
+"""Checks that a study's label noise can be integrated: the source must say what it is, and the model be linear in y."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.base import checked, traits
+from jaxsl.base.fitter import Survey
+from jaxsl.base.model import Model
+from jaxsl.base.source import Source
+from jaxsl.decision.losses import Loss
+from jaxsl.engine.job import root_key
+from jaxsl.runtime.compiled import call_compiled
+from jaxsl.sources.simulated import Simulated
+
+
+def check_integrable(models: Sequence[Model], sources: Sequence[Source], loss: Loss) -> None:
+    """Raise for what is known not to be, before anything is drawn."""
+    for model in models:
+        if reason := "it is a classifier" if model.is_classifier else traits.why_not_linear_in_y(model):
+            raise ValueError(
+                f"integrate_noise=True needs predictions that are linear in y, and {model.name}'s are not known to be: "
+                f"{reason}. Leave integrate_noise out."
+            )
+    for source in sources:
+        if not isinstance(source, Simulated) or _draws_its_own_labels(source):
+            raise ValueError(
+                "integrate_noise=True needs the true mean and noise of every training row, which only a Simulated "
+                f"source that draws its labels in the usual way gives; got {type(source).__name__}. Leave "
+                "integrate_noise out."
+            )
+    if loss.name != "squared":
+        raise ValueError(f"integrate_noise=True needs loss='squared', got {loss.name!r}.")
+
+
+def _draws_its_own_labels(source: Simulated) -> bool:
+    """Its noise could then not be switched off, and would be counted twice."""
+    methods = "sample", "sample_with_noise", "draw_label_noise"
+    return any(getattr(type(source), name) is not getattr(Simulated, name) for name in methods)
+
+
+def check_linear(model: Model, survey: Survey) -> None:
+    """Raise unless the fit to a combination of two `y` is that combination of their fits, at several scales."""
+    x, weights = survey.x[: survey.n_train], survey.weights[: survey.n_train]
+    u, v = np.random.default_rng(0).normal(size=(2, len(x)))
+    factors = np.array([[1.0, 0.0], [0.0, 1.0], [0.7, -1.9], [1e4, 3e3], [-1e-4, 2e-4]])
+    fits = np.asarray(call_compiled(_predictions, model, x, factors @ np.stack([u, v]), weights, survey.x_test))
+    expected = factors @ fits[:2]
+    if not (np.abs(fits - expected) <= 1e-5 * np.abs(expected).max(axis=1, keepdims=True)).all():
+        raise ValueError(
+            f"{model.name} counts as linear in y, but its fit to a sum of two y is not the sum of its fits to each. "
+            "Use bias_variance without integrate_noise."
+        )
+
+
+def _predictions(model: Model, x: Array, ys: Array, weights: Array, x_test: Array) -> Array:
+    def predict(y: Array) -> Array:
+        return checked.apply(model, "float64", checked.train(model, "float64", root_key(0), x, y, weights)[0], x_test)
+
+    return jax.vmap(predict)(ys)

@@ -1,0 +1,1 @@
+"""How jaxsl uses JAX and the machine: precision, devices, memory, compiling, and pytrees."""

@@ -1,1 +1,0 @@
-"""What every kind of study uses: grids, losses, sampling, and running the engine."""
