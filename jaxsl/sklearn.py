@@ -12,18 +12,14 @@ from sklearn.utils import check_random_state, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from jaxsl.base import traits
+import jaxsl as sl
+from jaxsl.base.categories import TakesCategories
 from jaxsl.base.checked import as_model
-from jaxsl.base.composite import holds
-from jaxsl.base.model import Model
+from jaxsl.base.composite import BehindSteps, Composite, holds, with_classes
+from jaxsl.base.host import HostModel
+from jaxsl.base.model import Model, TrainingFacts, tags_of
 from jaxsl.data.row_order import check_same_rows
-from jaxsl.learners.compose.pipeline import Pipeline
-from jaxsl.learners.compose.steps import Columns, Impute, OneHot
-from jaxsl.learners.generative.belief_network import BeliefNetwork
-from jaxsl.learners.generative.naive_bayes import NaiveBayes
-from jaxsl.learners.linear.least_squares import LinearRegression
-from jaxsl.learners.linear.logistic import LogisticRegression
-from jaxsl.learners.sklearn.model import Estimator
+from jaxsl.data.schema import Target
 from jaxsl.plan.grid import Grid, fields_of
 from jaxsl.studies.fits.fit import fit
 
@@ -88,8 +84,8 @@ class _Wrapper(BaseEstimator):
         if hasattr(X, "columns") and holds(model, _reads_column_types):  # an array would lose them
             validate_data(self, X, *y, reset=options.get("reset", True), skip_check_array=True)
             return (X, column_or_1d(y[0], warn=True)) if y else X
-        options["ensure_all_finite"] = "allow-nan" if traits.takes_gaps(model) else True
-        if holds(model, lambda part: _codes_categories(part) or isinstance(part, Columns)):
+        options["ensure_all_finite"] = "allow-nan" if tags_of(model).allows_missing else True
+        if holds(model, lambda part: _codes_categories(part) or isinstance(part, sl.Columns)):
             # The checked array is not passed on, because NumPy makes text of the numbers in a list that has both.
             found: Any = validate_data(self, X, *y, dtype=None, **options)
             return (X, found[1]) if y else X
@@ -98,30 +94,33 @@ class _Wrapper(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags, model = super().__sklearn_tags__(), as_model(self._model())
-        fills = holds(model, lambda part: isinstance(part, Impute))
-        tags.input_tags.allow_nan = traits.takes_gaps(model) and (fills or not holds(model, _estimator_refuses_nan))
+        fills = holds(model, lambda part: isinstance(part, sl.Impute))
+        tags.input_tags.allow_nan = tags_of(model).allows_missing and (
+            fills or not holds(model, _estimator_refuses_nan)
+        )
         tags.input_tags.categorical = tags.input_tags.string = holds(model, _codes_categories)
         return tags
 
 
 def _codes_categories(part: Model) -> bool:
-    return isinstance(part, OneHot | BeliefNetwork | NaiveBayes)
+    return isinstance(part, TakesCategories) and not isinstance(part, Composite)
 
 
 def _reads_column_types(part: Model) -> bool:
-    return isinstance(part, Pipeline | Estimator) or _codes_categories(part)
+    return isinstance(part, BehindSteps | HostModel) or _codes_categories(part)
 
 
 def _estimator_refuses_nan(part: Model) -> bool:
-    return isinstance(part, Estimator) and not get_tags(part.estimator).input_tags.allow_nan
+    return isinstance(part, HostModel) and not get_tags(part.estimator).input_tags.allow_nan
 
 
 def _takes_labels(model: Any, y: list[int]) -> bool:
     """Whether the model's own checks pass for an ample training set with these values of `y`."""
     model = as_model(model)
     try:
-        model = traits.with_classes(model, len(y)) if model.is_classifier else model
-        traits.check_training_set(model, _AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y))
+        model = with_classes(model, len(y)) if model.is_classifier else model
+        target = Target(tuple(y) if model.is_classifier else None)
+        model.check_training_set(TrainingFacts(_AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y), target))
     except ValueError:
         return False
     return True
@@ -137,7 +136,7 @@ class Regressor(RegressorMixin, _Wrapper):
     `random_state` and `dtype` are the `seed` and `dtype` of `jaxsl.fit`.
     """
 
-    _default = LinearRegression()
+    _default = sl.LinearRegression()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         check_same_rows(X=X, y=y, sample_weight=sample_weight)
@@ -157,7 +156,7 @@ class Regressor(RegressorMixin, _Wrapper):
 class Classifier(ClassifierMixin, _Wrapper):
     """`model`, by default `LogisticRegression(l2=0.5)`, as a classifier. The other arguments are `Regressor`'s."""
 
-    _default = LogisticRegression(l2=0.5)
+    _default = sl.LogisticRegression(l2=0.5)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         check_same_rows(X=X, y=y, sample_weight=sample_weight)

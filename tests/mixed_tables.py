@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 REGIONS = ["east", "north", "south"]
 
 
-def mixed_table(n=90, gaps=True, seed=0):
+def mixed_table(n=90, missing=True, seed=0):
     rng = np.random.default_rng(seed)
     X = pd.DataFrame(
         {
@@ -22,7 +22,7 @@ def mixed_table(n=90, gaps=True, seed=0):
         }
     )
     y = (0.2 * X.load + 3 * (X.region == "north") - 2 * X.member + 0.1 * X.age + rng.normal(size=n)).to_numpy()
-    if gaps:
+    if missing:
         X.loc[rng.choice(n, 9), "load"] = np.nan
         X.loc[rng.choice(n, 5), "region"] = np.nan
     return X, y

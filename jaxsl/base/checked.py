@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxsl.base import traits
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, tags_of
 from jaxsl.base.status import Info, Status
 from jaxsl.data.arrays import check_shape, error_of
-from jaxsl.learners.sklearn.model import adopt_estimators
 from jaxsl.runtime.pytrees import cast
 
 
@@ -21,11 +20,23 @@ def as_model(model: Any) -> Model:
     if isinstance(model, type):
         raise ValueError(f"model must be an instance: write {model.__name__}(), with the brackets.")
     if hasattr(model, "get_params"):
-        return adopt_estimators(model)
+        return with_estimators_wrapped(model)
     raise ValueError(
         f"model must be a jaxsl model or a scikit-learn estimator, got {type(model).__name__}. For a model of your "
         "own, subclass jaxsl.Model."
     )
+
+
+def with_estimators_wrapped(model: Any) -> Any:
+    """A model or a dict of them, with each scikit-learn estimator made a model."""
+    if isinstance(model, Mapping):
+        return {name: with_estimators_wrapped(one) for name, one in model.items()}
+    if isinstance(model, type | eqx.Module) or not hasattr(model, "get_params"):
+        return model
+
+    from jaxsl.learners.sklearn.model import wrap
+
+    return wrap(model)
 
 
 def classifies(models: Sequence[Model]) -> bool:
@@ -35,10 +46,10 @@ def classifies(models: Sequence[Model]) -> bool:
 
 
 def train(
-    model: Any, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array, groups: Array | None = None
+    model: Model, dtype: str, key: PRNGKeyArray, x: Array, y: Array, weights: Array, groups: Array | None = None
 ) -> tuple[PyTree, Info]:
     """`model.train` in `dtype`, with whatever it reports turned into an `Info`. Few models have a use for `groups`."""
-    further = {"groups": groups} if groups is not None and traits.takes_groups(model) else {}
+    further: dict[str, Any] = {"groups": groups} if groups is not None and tags_of(model).takes_groups else {}
     if further and "groups" not in inspect.signature(type(model).train).parameters:
         raise ValueError(f"{type(model).__name__}.train must take groups=None and pass it on, for the folds of Tuned.")
     model, x, y, weights = _narrow(model, dtype, x, y, weights)

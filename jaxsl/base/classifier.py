@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxsl.base import traits
 from jaxsl.base.model import Model
 from jaxsl.base.status import Status
-from jaxsl.base.traits import class_count
+from jaxsl.base.tags import Tags
 from jaxsl.data.checks import check_choice, check_whole
 from jaxsl.data.schema import Schema
 from jaxsl.runtime.pytrees import is_traced, replace
@@ -103,11 +102,12 @@ class EitherTask(Model):
     def is_classifier(self) -> bool:
         return self.task == "classification"
 
-    def ignores_dtype(self) -> bool:
-        return True
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(ignores_dtype=True)
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        traits.check_width(self, schema.width)
+        self.check_width(schema.width)
         return super().bind(schema, x, n_classes, dtype)
 
     def targets(self, y: Array, weights: Float[Array, " n"]) -> Float[Array, "n K"]:
@@ -121,3 +121,10 @@ class EitherTask(Model):
 
     def status_of(self, targets: Float[Array, "n K"]) -> Int[Array, ""]:
         return Status.MISSING_CLASS.where(self.is_classifier and ~targets.any(axis=0).all())
+
+
+def class_count(model: Any) -> int:
+    """A classifier's `n_classes`, which drivers fill in."""
+    if (count := getattr(model, "n_classes", None)) is None:
+        raise ValueError(f"In the pure layer, give the number of classes: {model.name}(n_classes=...).")
+    return count

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
+from jaxsl.base.categories import TakesCategories
 from jaxsl.base.composite import Composite, holds
 from jaxsl.base.model import Model
 from jaxsl.base.status import Info
@@ -30,7 +31,7 @@ class OnColumns(Composite):
         return replace(self, model=parts[0])
 
     def bind(self, schema: Schema, x: np.ndarray, n_classes: int | None, dtype: str) -> Self:
-        if holds(self.model, traits.names_columns):
+        if holds(self.model, lambda part: isinstance(part, TakesCategories) and part.names_columns()):
             raise ValueError(
                 f"This {self.model.name} names particular columns, so it cannot be fitted to subsets of them. "
                 "Encode those columns as numbers, or with a OneHot that lists none."

@@ -16,8 +16,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.base.composite import within
+from jaxsl.base.host import HostModel
 from jaxsl.base.model import Model
 from jaxsl.base.training_sets import Splits, TrainingSets
+from jaxsl.data.schema import Target
+
+Extra = Literal["coefficients", "noise"]
 
 
 class Survey(NamedTuple):
@@ -36,8 +40,7 @@ class Survey(NamedTuple):
     """The study's loss for each row, from the output of `apply` and the labels."""
     dtype: str
     """The precision of the fits."""
-    classes: tuple[Any, ...] | None = None
-    """The labels that `y = 0..K-1` stand for."""
+    target: Target = Target()
     splits: Splits | None = None
     """The folds, in a cross-validation."""
     needs_predictions: bool = True
@@ -48,7 +51,7 @@ class Survey(NamedTuple):
     """The length that the training sets are padded to, with rows of weight 0 past `n_train`."""
     unpadded_inputs: int | None = None
     """The true number of inputs, if `x`, `x_test` and the training sets are padded with columns of zeros."""
-    extra: Literal["coefficients", "noise"] | None = None
+    extra: Extra | None = None
     """What the study asks for besides predictions: see `Fits.extras`. Only fast paths that give it are used."""
     noise_sd: Any = None
     """With the extra `noise`: a number, or a function of the inputs. `y` is then the true mean."""
@@ -135,7 +138,7 @@ class FastPath(NamedTuple):
     for_any_source: bool = False
     """Whether it also serves a user's subclass of `Resampled`, whose survey may not be like its training sets."""
     extras: tuple[str, ...] = ()
-    """The values of `Survey.extra` that it can serve."""
+    """The values of `Survey.extra` that it can serve, and `diversity` if it gives that unasked."""
 
 
 FAST_PATHS: dict[type, FastPath] = {}
@@ -151,6 +154,13 @@ def fast_path(
         return fitters
 
     return enter
+
+
+def host_fitters(models: Sequence[Model], survey: Survey) -> Iterable[Fitter]:
+    """For models that are, or hold, a `HostModel`. Nothing can trace them, so that model's fast path fits them all."""
+    entry = fast_path_of(next(part for part in within(models[0]) if isinstance(part, HostModel)))
+    assert entry is not None
+    return entry.fitters(models, survey)
 
 
 def fast_path_of(model: Model) -> FastPath | None:

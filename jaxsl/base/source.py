@@ -1,9 +1,12 @@
 """The source contract. A source turns keys into one training set and supplies test points; it knows no model."""
 
 import abc
-from typing import Any, NamedTuple, Self
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.data.schema import Schema
@@ -11,7 +14,13 @@ from jaxsl.runtime.precision import FullPrecisionMethods
 
 
 class TestSet(NamedTuple):
-    """The points at which a source scores every fit."""
+    """The points at which a source scores every fit.
+
+    >>> import numpy as np
+    >>> x = np.linspace(0, 1, 5)
+    >>> TestSet(x[:, None], target=2 * x, noise=0.25).observed
+    False
+    """
 
     __test__ = False  # pyright: ignore[reportGeneralTypeIssues]  (tells pytest that this is no test)
 
@@ -34,8 +43,80 @@ class TestSet(NamedTuple):
     """
 
 
+class Resampling(Protocol):
+    """How a source draws its training sets from a fixed pool of rows."""
+
+    @property
+    def pool(self) -> TrainingSet:
+        """Every row."""
+        ...
+
+    @property
+    def size(self) -> int:
+        """Rows per training set."""
+        ...
+
+    @property
+    def sets(self) -> int:
+        """Training sets per replicate. If there are several, they share no row."""
+        ...
+
+    @property
+    def distinct_rows(self) -> float | None:
+        """How many different rows a training set is expected to hold, or `None` if no row can repeat."""
+        ...
+
+    def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
+        """The row numbers of one training set."""
+        ...
+
+    def partition(self, key: PRNGKeyArray) -> Int[Array, "sets n"]:
+        """Those of all the training sets of a replicate."""
+        ...
+
+    def refuse_missing(self) -> None:
+        """Raise if the inputs have a missing value."""
+        ...
+
+
+@dataclass(frozen=True)
+class Offers:
+    """What a source can tell besides its draws. The planner and the studies read this, and never a source's type."""
+
+    resampling: Resampling | None = None
+    samples_its_rows: bool = False
+    """With `resampling`: a training set is the pool at `rows`, with nothing done to it."""
+    is_only_its_pool: bool = False
+    """No code of a user's has a say in that, or in the test set. Fast paths may then read the pool itself."""
+    noise_sd: Callable[[], float | Callable[[Array], Array]] | None = None
+    """If the labels are a truth plus independent noise: gives its level, as a number or a function of the inputs."""
+    without_noise: "Callable[[], Source] | None" = None
+    """With `noise_sd`: gives the source whose labels are the truth itself."""
+    fixed_design: Callable[[], TestSet] | None = None
+    """If all training sets of a regression have the same inputs: gives them, with their truth and noise."""
+    poisson_counts: bool = False
+    """Each label is a Poisson count whose mean is the truth."""
+    gaussian_classes: Callable[[], tuple[Array, Array, Array] | None] | None = None
+    """Gives the classes' means, covariances and priors, if each class is a Gaussian."""
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
 class Source(FullPrecisionMethods):
-    """Write `sample` and `test_set`. A source of class labels also has `classes`. Its fields can be swept by a grid."""
+    """Where training sets and test points come from. Its fields can be swept by a grid.
+
+    Write `sample` and `test_set`. A source of class labels also has `classes`.
+
+    >>> import jax, jax.numpy as jnp, jaxsl as sl
+    >>> class Noise(sl.Source):
+    ...     def sample(self, input_key, label_key):
+    ...         return jnp.zeros((10, 1)), jax.random.normal(label_key, (10,)), None
+    ...     def test_set(self, key):
+    ...         return sl.TestSet(jnp.zeros((1, 1)), target=jnp.zeros(1), noise=1.0)
+    >>> sl.replay(Noise(), 0).x.shape
+    (10, 1)
+    """
 
     @abc.abstractmethod
     def sample(self, input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> TrainingSet:
@@ -49,6 +130,10 @@ class Source(FullPrecisionMethods):
     def classes(self) -> tuple[Any, ...] | None:
         """The labels that `y = 0..K-1` stand for, or `None` for regression."""
         return None
+
+    def __jaxsl_offers__(self) -> Offers:
+        """Read them through `offers_of`. The underscores leave the name `offers` free for a user's field."""
+        return Offers()
 
     def _for_task(self, classify: bool) -> Self:
         """This source as a classifier or a regressor needs it, or an error that says why it cannot be."""
@@ -67,3 +152,17 @@ class Source(FullPrecisionMethods):
     def notes(self) -> list[str]:
         """What a reader of the results should know about this source."""
         return []
+
+
+def offers_of(source: Source) -> Offers:
+    return source.__jaxsl_offers__()
+
+
+def pool_of(source: Source) -> TrainingSet | None:
+    resampling = offers_of(source).resampling
+    return None if resampling is None else resampling.pool
+
+
+def sets_per_replicate(source: Source) -> int:
+    resampling = offers_of(source).resampling
+    return 1 if resampling is None else resampling.sets

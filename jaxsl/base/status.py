@@ -10,7 +10,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 
 class Status(StrEnum):
-    """The outcome of one fit. Where several apply, the one with the highest code is reported."""
+    """The outcome of one fit. Where several apply, the one with the highest code is reported.
+
+    >>> Status.from_code(Status.SEPARATED.code) == "separated"
+    True
+    """
 
     CONVERGED = "converged"
     MAX_STEPS = "max_steps"
@@ -74,7 +78,11 @@ _ADVICE = {
 
 
 class Info(NamedTuple):
-    """What `train` reports beside the parameters."""
+    """What `train` reports beside the parameters.
+
+    >>> Status.from_code(Info(status=Status.MAX_STEPS.code, steps=100).status).value
+    'max_steps'
+    """
 
     status: Int[ArrayLike, ""] = 0
     """A `Status.code`."""

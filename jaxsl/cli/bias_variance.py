@@ -54,7 +54,7 @@ def bias_variance(
       jaxsl bias-variance --problem fish --model lda,qda,logistic --loss brier
 
     \b
-    A spreadsheet's export, with a title, semicolons, decimal commas and gaps:
+    A spreadsheet's export, with a title, semicolons, decimal commas and missing values:
       jaxsl bias-variance export.csv --target mpg --skip-rows 2 --decimal , --drop-missing
 
     \b

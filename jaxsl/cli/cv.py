@@ -55,7 +55,7 @@ def cv(
       jaxsl cv visits.csv --target outcome --groups patient --model lda,qda,logistic --repeats 5 --json
 
     \b
-    What error can be expected once k has been tuned, on a table with text columns and gaps?
+    What error can be expected once k has been tuned, on a table with text columns and missing values?
       jaxsl cv cars.csv --target mpg --impute --model knn --standardize --grid k=1..20 --nested
 
     \b

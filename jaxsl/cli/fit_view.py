@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.learners.compose.pipeline import Pipeline
+from jaxsl.base.composite import BehindSteps
 from jaxsl.report.table import Table, strict_json
 from jaxsl.studies.fits.result import Fit
 
@@ -39,6 +39,6 @@ class FitView(NamedTuple):
 
     def _values(self) -> dict[str, Any]:
         values = {"train_error": self.fit.train_error} | self.fit.described
-        if "coef" in values and isinstance(self.fit.chosen_model(), Pipeline):  # they are not the file's columns
+        if "coef" in values and isinstance(self.fit.chosen_model(), BehindSteps):  # they are not the file's columns
             values["coef_names"] = self.fit.coef_names
         return {name: value for name, value in values.items() if value is not None}

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import jaxsl as sl
 from jaxsl.cli.grid import refuse_overridden, swept
-from jaxsl.cli.model_table import BASIS, DEFAULT_MODEL, MODELS, SOLVER, SOLVERS, Entry, Option
+from jaxsl.cli.model_table import DEFAULT_MODEL, MODELS, SOLVERS
 from jaxsl.cli.options import DataOptions, ModelOptions, flag, given, listed, refuse
 from jaxsl.cli.steps import with_steps
+from jaxsl.registry import BASIS, SOLVER, Command, Option
 
 if TYPE_CHECKING:
     from jaxsl.cli.dataset import Dataset
@@ -105,8 +106,8 @@ class Models:
     def _pick(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._given[name] for name in names if name in self._given}
 
-    def _model(self, entry: Entry, data: "Dataset | None") -> Any:
-        constructor = pkgutil.resolve_name(entry.constructor)
+    def _model(self, entry: Command, data: "Dataset | None") -> Any:
+        constructor = pkgutil.resolve_name(entry.place)
         arguments = {
             option.keyword or option.name: option.convert(self._given[option.name])
             for option in _own_options(entry)
@@ -142,7 +143,7 @@ class Models:
         return sl.GaussianBumps(count, values["width"], values.get("low", low), values.get("high", high))
 
 
-def _look_up(typed: Iterable[str]) -> dict[str, Entry]:
+def _look_up(typed: Iterable[str]) -> dict[str, Command]:
     names = [name.lower().replace("_", "-") for name in typed]
     for name in names:
         if name not in MODELS:
@@ -152,7 +153,7 @@ def _look_up(typed: Iterable[str]) -> dict[str, Entry]:
     return {name: MODELS[name] for name in names}
 
 
-def _common_task(entries: Mapping[str, Entry], task: str | None, has_classes: bool) -> str:
+def _common_task(entries: Mapping[str, Command], task: str | None, has_classes: bool) -> str:
     """The task that all these models do, given the value of `--task`."""
     if task is None:
         fixed = {entry.task for entry in entries.values()} - {"either"}
@@ -169,17 +170,17 @@ def _common_task(entries: Mapping[str, Entry], task: str | None, has_classes: bo
     return "regression" if regressors else "classification"
 
 
-def _takes(entry: Entry, group: Iterable[Option]) -> bool:
+def _takes(entry: Command, group: Iterable[Option]) -> bool:
     return all(option in entry.options for option in group)
 
 
-def _own_options(entry: Entry) -> list[Option]:
+def _own_options(entry: Command) -> list[Option]:
     """The options that go to the model's constructor, and not into its basis or solver."""
     of_parts = [option for group in (BASIS, SOLVER) if _takes(entry, group) for option in group]
     return [option for option in entry.options if option not in of_parts]
 
 
-def _names_taken(entry: Entry) -> list[str]:
+def _names_taken(entry: Command) -> list[str]:
     names = ["standardize", *(option.name for option in entry.options)]
     if entry.task == "either":
         names.append("task")

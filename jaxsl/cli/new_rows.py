@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxsl.base import traits
+from jaxsl.base.categories import levels_by_column
+from jaxsl.base.model import tags_of
 from jaxsl.cli.cells import Column, label_key
 from jaxsl.cli.dataset import open_table
 from jaxsl.cli.options import FormatOptions
@@ -28,7 +29,7 @@ def read_new_rows(
         merge_labels=options.merge_labels or fit.notation.get("merge_labels"),
     )
     model, names = fit.chosen_model(), [str(name).strip() for name in fit.schema.names or ()]
-    takes_missing, allowed = traits.takes_gaps(model), traits.levels_by_column(model)
+    takes_missing, allowed = tags_of(model).allows_missing, levels_by_column(model)
     with open_table(path, options, names) as sheet:
         filled = sheet.without_empty_rows()
         if not (takes_missing or options.drop_missing) and 0 < len(filled.cells) < len(sheet.cells):

@@ -119,7 +119,7 @@ class FoldOptions:
     groups: Annotated[str | None, _folds("COLUMN", "Hold out together the rows that agree in this column.")] = None
     fold_column: Annotated[str | None, _folds("COLUMN", "Take each row's fold from this column.")] = None
     no_shuffle: Annotated[bool | None, _folds(None, "Make folds of consecutive rows.", "--no-shuffle")] = None
-    systematic: Annotated[bool | None, _folds(None, "Deal the rows out to the folds in turn.", "--systematic")] = None
+    systematic: Annotated[bool | None, _folds(None, "Assign the rows to the folds in turn.", "--systematic")] = None
     stratify: Annotated[
         bool | None,
         _folds(None, "Keep the class proportions in every fold. Default: for classifiers.", "--stratify/--no-stratify"),
@@ -151,7 +151,7 @@ _FOLLOW_TASK = _one_of([name for name, entry in MODELS.items() if entry.task == 
 @_with_table_options
 @dataclass(frozen=True)
 class ModelOptions:
-    """The options that choose models. Each model's own options are declared in `model_table.py`."""
+    """The options that choose models. Each model's own options are declared in its learner's folder."""
 
     model: Annotated[list[str] | None, _model("NAMES", f"{_MODEL_NAMES}. Several are compared.")] = None
     grid: Annotated[

@@ -16,13 +16,13 @@ MAX_CLASSES = 1000
 
 
 def read_features(
-    data: Any, name: str = "X", like: Schema | None = None, gaps: bool = False, new_levels: bool = False
+    data: Any, name: str = "X", like: Schema | None = None, allow_missing: bool = False, new_levels: bool = False
 ) -> tuple[np.ndarray, Schema]:
     """An `(n, d)` float64 array and its schema.
 
     Args:
         like: Match the columns to this schema, by name if both have names.
-        gaps: Let a missing value pass, as NaN.
+        allow_missing: Let a missing value pass, as NaN.
         new_levels: Add text that `like` lacks to the schema that is returned.
     """
     refuse_tracers(data)
@@ -40,8 +40,8 @@ def read_features(
         if np.isinf(x).any():
             row, column = np.argwhere(np.isinf(x))[0]
             raise _not_finite(name, x[row, column], f"row {row}, {schema.label(column)}")
-        if not gaps:
-            schema.refuse_gaps(x, name)
+        if not allow_missing:
+            schema.refuse_missing(x, name)
     return x, schema
 
 

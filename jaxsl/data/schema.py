@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsl.data.frames import frame_like
 from jaxsl.runtime.cores import over_rows
+from jaxsl.runtime.users_code import PlainData
 
 
 @dataclass(frozen=True)
-class Schema:
+class Schema(PlainData):
     """What the input columns are. A text column is held as codes into its sorted `levels`."""
 
     names: tuple[Any, ...] | None
@@ -81,10 +82,28 @@ class Schema:
                 found = found if isinstance(levels[0], str) else f"times such as {levels[-1]}. Convert them to numbers"
                 raise ValueError(f"X must hold numbers, but {self.label(column)} holds {found}.")
 
-    def refuse_gaps(self, x: np.ndarray, name: str = "X") -> None:
+    def refuse_missing(self, x: np.ndarray, name: str = "X") -> None:
         if over_rows(lambda rows: np.isnan(rows).any(), x).any():
             row, column = np.argwhere(np.isnan(x))[0]
             raise ValueError(
                 f"{name} holds nan in row {row}, {self.label(column)}. Every value must be present: drop the row, or "
                 "fit Pipeline(Impute(), model), which fills it in."
             )
+
+
+class Target(NamedTuple):
+    """What `y` is."""
+
+    classes: tuple[Any, ...] | None = None
+    """The labels that `y = 0..K-1` stand for, or `None` for regression."""
+    shape: tuple[int, ...] = ()
+    """Of one row's `y`."""
+
+    @property
+    def n_classes(self) -> int | None:
+        return None if self.classes is None else len(self.classes)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Of a model's output for one row: that of `y`, and for a classifier an axis over the classes."""
+        return self.shape if self.classes is None else (*self.shape, len(self.classes))

@@ -15,11 +15,12 @@ from jaxtyping import Array
 
 from jaxsl.base.checked import classifies
 from jaxsl.base.classifier import membership, of_class, winner
-from jaxsl.base.source import TestSet
-from jaxsl.base.traits import common_default_loss
+from jaxsl.base.composite import common_default_loss
+from jaxsl.base.model import tags_of
+from jaxsl.base.source import Source, TestSet, offers_of
 from jaxsl.data.checks import check_choice, check_nonnegative_y
 from jaxsl.engine.tallies import Moments
-from jaxsl.sources.counts import SimulatedCounts, expected_deviance
+from jaxsl.sources.counts import expected_deviance
 
 
 class Score(eqx.Module):
@@ -63,7 +64,7 @@ class Loss(Score):
         """The prediction that bias is measured from."""
         return moments.mean
 
-    def test_set(self, test: TestSet, source: Any) -> TestSet:
+    def test_set(self, test: TestSet, source: Source | None) -> TestSet:
         """The test set with the `noise` that `expected` and `split` take, or an error if that is not known."""
         return test
 
@@ -225,11 +226,11 @@ class Poisson(Loss):
     def check_labels(self, y: Any) -> None:
         check_nonnegative_y(y, "The Poisson loss")
 
-    def test_set(self, test: TestSet, source: Any) -> TestSet:
+    def test_set(self, test: TestSet, source: Source | None) -> TestSet:
         if test.observed:
             self.check_labels(test.target)
             return test
-        if type(source) is not SimulatedCounts:
+        if source is None or not offers_of(source).poisson_counts:
             raise ValueError(
                 "The Poisson loss needs real data, or problems.poisson: for any other truth, the noise's share of the "
                 "deviance is not known. Use loss='squared'."
@@ -242,7 +243,7 @@ LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Poisson(), Ze
 
 def loss_for(name: Any, models: Sequence[Any]) -> Loss:
     """The loss of this name, or else the one that these models are usually scored by."""
-    return choose_loss(common_default_loss(models) if name is None else name, classifies(models))
+    return choose_loss(common_default_loss(map(tags_of, models)) if name is None else name, classifies(models))
 
 
 def choose_loss(name: Any, classify: bool) -> Loss:

@@ -11,13 +11,12 @@ import numpy as np
 import scipy
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.source import Source, TestSet, offers_of
 from jaxsl.data.checks import check_seed, check_whole
 from jaxsl.decision.rule import action_costs, conditional_risk
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.memory import check_room
 from jaxsl.runtime.precision import full_precision, refuse_tracers
-from jaxsl.sources.generative import ClassConditional
 
 DRAWS = 500_000
 _BATCH_ENTRIES = 2**18
@@ -53,11 +52,11 @@ def bayes_risk(
     if (classes := _checked(problem).classes) is None:
         raise ValueError("Costs need a problem with classes, but this one's y is continuous. Use bayes_error.")
     table = action_costs(len(classes), costs, reject_cost)
-    if isinstance(problem, ClassConditional) and len(classes) == 2:
+    if len(classes) == 2 and (gaussian_classes := offers_of(problem).gaussian_classes):
         with full_precision():
-            gaussians, priors = jax.device_get((problem.gaussians(), problem.class_priors()))
-        if gaussians is not None and (line := _on_a_line(*gaussians)) is not None:
-            return Estimate(_risk_on_a_line(*line, priors[:, None] * table), 0.0, "closed form")
+            found = jax.device_get(gaussian_classes())
+        if found is not None and (line := _on_a_line(*found[:2])) is not None:
+            return Estimate(_risk_on_a_line(*line, found[2][:, None] * table), 0.0, "closed form")
     return expectations(problem, lambda test: [conditional_risk(test.target, costs, reject_cost).min(-1)], draws, seed)[
         0
     ]

@@ -26,7 +26,7 @@ import jax
 import numpy as np
 
 from jaxsl.files.identity import Identity, libraries
-from jaxsl.files.names import NAMES, saved_name
+from jaxsl.files.names import NAMES, build, saved_fields, saved_name
 from jaxsl.runtime.traces import as_numpy
 from jaxsl.runtime.users_code import LIBRARIES, library_name
 
@@ -85,7 +85,10 @@ class Codec:
         if isinstance(node, Identity):
             self.versions = node.versions
         if name := saved_name(type(node)):
-            return {"class": name, "fields": {key: self.encode(v) for key, v in NAMES[name].values(node).items()}}
+            return {
+                "class": name,
+                "fields": {key: self.encode(v) for key, v in saved_fields(NAMES[name], node).items()},
+            }
         if name := library_name(node):
             return {"function": name}
         leaves = [self.encode(leaf) for leaf in jax.tree.leaves(node) if eqx.is_array(leaf)]
@@ -130,7 +133,7 @@ class Codec:
             raise UnknownName(name)
         if unknown := set(fields) - set(NAMES[name].attributes()):
             raise UnknownName(f"{name}.{min(unknown)}")
-        thing = NAMES[name].build({key: self.decode(value) for key, value in fields.items()})
+        thing = build(NAMES[name], {key: self.decode(value) for key, value in fields.items()})
         return dataclasses.replace(thing, versions=self.versions) if isinstance(thing, Identity) else thing
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxsl.data.schema import Schema
-from jaxsl.files.names import NAMES, UNWRITTEN_IN_SUBCLASSES, saved_name
+from jaxsl.files.names import NAMES, saved_fields, saved_name
 from jaxsl.runtime.traces import as_numpy
 from jaxsl.runtime.users_code import is_builtin, library_name
 
@@ -50,7 +50,7 @@ def _fields(thing: Any) -> dict[str, Any]:
     if isinstance(thing, Schema):  # older files lack the columns' types. A study records what a pipeline made of them
         thing = Schema(thing.names, thing.levels)
     if name := saved_name(type(thing)):
-        return NAMES[name].values(thing)
+        return saved_fields(NAMES[name], thing)
     values = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
     parent = next(filter(None, map(saved_name, type(thing).__mro__)), None)
     return values if parent is None else _as_inherited(values, parent)
@@ -60,7 +60,7 @@ def _as_inherited(values: dict[str, Any], parent: str) -> dict[str, Any]:
     """The fields of a user's subclass. Those of its `parent` go by their saved names, so that the code may change."""
     saved = {attribute: name for name, attribute in NAMES[parent].attributes().items()}
     for field in dataclasses.fields(NAMES[parent].resolve()):
-        is_unwritten = field.name == UNWRITTEN_IN_SUBCLASSES.get(parent) and values[field.name] == field.default
+        is_unwritten = field.name == NAMES[parent].unwritten_in_subclasses and values[field.name] == field.default
         if is_unwritten or field.name not in saved:
             del values[field.name]
     return {saved.get(attribute, attribute): value for attribute, value in values.items()}

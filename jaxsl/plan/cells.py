@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsl.base import traits
-from jaxsl.base.composite import Composite
-from jaxsl.base.fitter import Survey
-from jaxsl.base.model import Model
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.categories import check_categories, levels_by_column
+from jaxsl.base.composite import within
+from jaxsl.base.fitter import Extra, Survey
+from jaxsl.base.host import check_outputs
+from jaxsl.base.model import Model, TrainingFacts, tags_of
+from jaxsl.base.source import Source, TestSet, offers_of, sets_per_replicate
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.data.reading import new_level
-from jaxsl.data.schema import Schema
+from jaxsl.data.schema import Schema, Target
 from jaxsl.decision.losses import Loss
-from jaxsl.learners.sklearn.model import check_outputs, with_labels
 from jaxsl.plan import probes
+from jaxsl.plan.binding import bind_models
 from jaxsl.plan.jobs import Unpadded
 from jaxsl.plan.linearity import check_linear
 from jaxsl.plan.sampling import first_draws, training_shape
@@ -26,8 +27,6 @@ from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.users_code import is_builtin, users_code
 from jaxsl.sources import padded
 from jaxsl.sources.problems import has_nested_draws
-from jaxsl.sources.resampled import Resampled, sets_per_replicate
-from jaxsl.sources.simulated import noise_sd_of
 
 
 class Cell(NamedTuple):
@@ -54,7 +53,7 @@ class Cell(NamedTuple):
 
 
 def cells_of(
-    family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int, extra: Any = None
+    family: Sequence[Source], models: Sequence[Model], loss: Loss, dtype: str, seed: int, extra: Extra | None = None
 ) -> list[list[Cell]]:
     """By source, and then by model. Drawing a survey takes a compilation, so the largest source's serves all."""
     largest = padded.largest_of(family)
@@ -63,16 +62,14 @@ def cells_of(
         cells = [
             _cells(source, models, loss, dtype, seed, extra, *_as_for(source, largest, *drawn)) for source in family
         ]
-        if len(family) == 1 or not any(traits.levels_by_column(cell.model) for cell in cells[0]):
+        if len(family) == 1 or not any(levels_by_column(cell.model) for cell in cells[0]):
             return cells
     # A model's categories are those that its survey holds, and a user's `bind` may take anything from it.
     return [_cells(source, models, loss, dtype, seed, extra, *first_draws(source, seed)) for source in family]
 
 
 def _has_users_bind(model: Model) -> bool:
-    if any("bind" in vars(cls) for cls in type(model).__mro__ if not is_builtin(cls)):
-        return True
-    return isinstance(model, Composite) and any(map(_has_users_bind, model.parts))
+    return any("bind" in vars(cls) for part in within(model) for cls in type(part).__mro__ if not is_builtin(cls))
 
 
 def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: int) -> tuple[TestSet, TrainingSet, int]:
@@ -83,7 +80,7 @@ def _as_for(source: Any, largest: Source, test: TestSet, rows: TrainingSet, n: i
         narrower = padded.narrower(source, largest)
         x, target = jax.device_get(call_compiled(padded.Narrower.inputs_and_truth, narrower, test.x))
         test, rows = test._replace(x=x[:, :d].copy(), target=target), rows._replace(x=rows.x[:, :d])
-    elif not has_nested_draws(source) and type(source) is not Resampled:
+    elif not has_nested_draws(source) and not offers_of(source).is_only_its_pool:
         _check_widths(test, training_shape(source)[1])
     return test, rows, padded.size_of(source).rows
 
@@ -94,33 +91,30 @@ def _cells(
     loss: Loss,
     dtype: str,
     seed: int,
-    extra: Any,
+    extra: Extra | None,
     test: TestSet,
     rows: TrainingSet,
     n_train: int,
 ) -> list[Cell]:
     _check_widths(test, rows.x.shape[1])
-    schema, n_classes = source.schema(rows.x.shape[1]), len(classes := source.classes or ())
-    if isinstance(source, Resampled) and not all(map(traits.takes_gaps, models)):
-        source._refuse_missing()
-    models = [model.bind(schema, np.asarray(rows.x), n_classes or None, dtype) for model in models]
-    models = [with_labels(model, classes or None) for model in models]
-    models = [traits.for_weights(model, rows.weights) for model in models]
+    schema, target, offers = source.schema(rows.x.shape[1]), Target(source.classes), offers_of(source)
+    if offers.resampling is not None and not all(tags_of(model).allows_missing for model in models):
+        offers.resampling.refuse_missing()
+    x, y, weights = map(np.asarray, rows)
+    facts = TrainingFacts(n_train, n_train * float(weights.max()), y, target)
+    models = bind_models(models, schema, x, weights, facts, dtype)
     if not is_builtin(type(source)):  # those weights are only a sample, and a later draw may have any
-        models = [traits.for_weights(model, None) for model in models]
+        models = [model.for_weights(None) for model in models]
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
     for model in models:
-        traits.check_training_set(model, n_train, n_train * float(np.max(rows.weights)), rows.y)
-        traits.check_labels(model, classes or None)
-        traits.check_categories(model, test.x, "The test set", schema)
+        check_categories(model, test.x, "The test set", schema)
         _refuse_weightless_levels(model, rows, test, schema)
         check_outputs(model, loss.name)
-    pooled = type(source) is Resampled and sets_per_replicate(source) == 1
-    survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, classes=classes or None)
-    if extra is not None:
-        survey = survey._replace(extra=extra, noise_sd=noise_sd_of(source) if extra == "noise" else None)
-    if extra == "noise":
+    pooled = offers.is_only_its_pool and sets_per_replicate(source) == 1
+    survey = Survey(*rows, pooled, n_train, x_test=test.x, loss=loss, dtype=dtype, target=target, extra=extra)
+    if extra == "noise" and offers.noise_sd is not None:
+        survey = survey._replace(noise_sd=offers.noise_sd())
         for model in filter(users_code, models):
             check_linear(model, survey)
     (of_source,), of_models = probes.of_sources([source]), probes.of_models(models, survey, source, seed)
@@ -132,7 +126,7 @@ def _cells(
 def _refuse_weightless_levels(model: Model, rows: TrainingSet, test: TestSet, schema: Schema) -> None:
     """A level that only rows of weight 0 hold is as new to every fit as one that no row holds."""
     x, present = np.asarray(rows.x), np.asarray(rows.weights) > 0
-    for j in () if present.all() else traits.levels_by_column(model):
+    for j in () if present.all() else levels_by_column(model):
         lost = np.isin(test.x[:, j], np.setdiff1d(x[~present, j], x[present, j])) & (test.weights > 0)
         if lost.any():
             row, seen = int(np.argmax(lost)), np.unique(x[present & ~np.isnan(x[:, j]), j])

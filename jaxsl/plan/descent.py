@@ -17,17 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.base import traits
-from jaxsl.base.basis import as_basis
 from jaxsl.base.checked import train_and_predict
 from jaxsl.base.fitter import Fits, Fitter, Survey
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, tags_of
 from jaxsl.base.status import Info
 from jaxsl.base.training_sets import Resamples, TrainingSets
 from jaxsl.data.arrays import TrainingSet
-from jaxsl.learners.linear.model import LinearModel
-from jaxsl.learners.mlp.model import MLP
-from jaxsl.runtime.pytrees import join, split
+from jaxsl.runtime.pytrees import join, replace, split
 from jaxsl.runtime.users_code import is_builtin
 from jaxsl.solvers.descent import SGD, Descent, Draws, Objective, with_limit
 
@@ -82,7 +78,7 @@ class Snapshots(Fitter):
     def _fit_one(self, key: PRNGKeyArray, data: TrainingSet, x_test: Array, draws: Draws | None = None) -> Any:
         def at_limit(leaves: list[Array], which: Array) -> tuple[Array, Array, Any]:
             model = join(leaves, self.skeleton)
-            stopped = traits.with_solver(model, _OneSnapshot(model.solver, self.limits, which, draws))
+            stopped = replace(model, solver=_OneSnapshot(model.solver, self.limits, which, draws))
             return train_and_predict(stopped, self.dtype, self.loss, key, data, x_test)
 
         every_run_and_limit = jax.vmap(jax.vmap(at_limit, (None, 0)), (0, None), axis_size=self.n_runs)
@@ -91,12 +87,12 @@ class Snapshots(Fitter):
 
 
 def runs_by_descent(model: Model) -> bool:
-    return model.trains_by_solver and isinstance(getattr(model, "solver", None), Descent)
+    return tags_of(model).trains_by_solver and isinstance(getattr(model, "solver", None), Descent)
 
 
 def without_limit(model: Any, limit: int = 0) -> Model:
     """The model with its own limit replaced, so that models that differ only in theirs become equal."""
-    return traits.with_solver(model, with_limit(model.solver, limit))
+    return replace(model, solver=with_limit(model.solver, limit))
 
 
 def descent_fitters(models: Sequence[Any], survey: Survey) -> Iterator[Fitter]:
@@ -123,7 +119,7 @@ def descent_fitters(models: Sequence[Any], survey: Survey) -> Iterator[Fitter]:
 
 
 def _can_read_pool(model: Any, survey: Survey) -> bool:
-    """`train` is then given the pool, so it must treat a weight of 2 as the row twice. A user's code may not."""
-    known = isinstance(model, MLP) or (isinstance(model, LinearModel) and is_builtin(type(as_basis(model.basis))))
+    """`train` is then given the pool, so it must treat a weight of 2 as the row twice. A user's subclass may not."""
     few_spare_rows = survey.pooled and survey.splits is None and len(survey.x) <= 4 * survey.n_train
-    return known and is_builtin(type(model)) and type(model.solver) is SGD and few_spare_rows
+    counts_copies = is_builtin(type(model)) and tags_of(model).weights_count_copies
+    return counts_copies and type(model.solver) is SGD and few_spare_rows

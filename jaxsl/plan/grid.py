@@ -12,10 +12,9 @@ import jax
 import numpy as np
 
 from jaxsl.base.checked import as_model
+from jaxsl.base.composite import BehindSteps, Composite
 from jaxsl.data.copies import Copies
-from jaxsl.learners.compose.pipeline import Pipeline
 from jaxsl.plan.constructors import with_field
-from jaxsl.runtime.pytrees import own_method
 
 MAX_CELLS = 100_000
 
@@ -180,10 +179,14 @@ def _fields(thing: Any) -> Iterator[_Field]:
     for name, value in _own_fields(thing).items():
         yield _Field((name,))
         yield from (field._replace(path=(name, *field.path)) for field in _fields(value))
-    if tuned_keys := own_method(thing, "_tuned_keys"):
+    if tuned_keys := _tuned_keys(thing):
         inner = {("model", *field.path): field.is_tuned for part in thing.parts for field in _fields(part)}
         for path, is_tuned in inner.items():
-            yield _Field(path, is_tuned or any(_names(key, path) for key in tuned_keys()))
+            yield _Field(path, is_tuned or any(_names(key, path) for key in tuned_keys))
+
+
+def _tuned_keys(thing: object) -> list[str] | None:
+    return thing.tuned_keys() if isinstance(thing, Composite) else None
 
 
 def _names(key: str, path: Path) -> bool:
@@ -193,8 +196,8 @@ def _names(key: str, path: Path) -> bool:
 def _own_fields(thing: Any) -> dict[str, Any]:
     if not isinstance(thing, eqx.Module):
         return thing if isinstance(thing, dict) else {}
-    if isinstance(thing, Pipeline):
-        return thing._named_parts()
+    if isinstance(thing, BehindSteps):
+        return thing.named_parts()
     names = [field.name for field in dataclasses.fields(thing) if field.repr and field.name[0] != "_"]
     return {name: getattr(thing, name) for name in names}
 
@@ -222,7 +225,7 @@ def _resolve(key: str, named: dict[str, dict[Any, Any]]) -> dict[tuple[str, Any]
 def _set(thing: Any, path: Sequence[str], value: Any, all_paths: Sequence[Path]) -> Any:
     """`all_paths` are those within `thing` that the grid sets."""
     name, *rest = path
-    if name == "model" and own_method(thing, "_tuned_keys"):
+    if name == "model" and _tuned_keys(thing):
         within = [other[1:] for other in all_paths if other[:1] == (name,)]
         has_it = (any(field.path == tuple(rest) for field in _fields(part)) for part in thing.parts)
         parts = (
@@ -238,8 +241,8 @@ def _set(thing: Any, path: Sequence[str], value: Any, all_paths: Sequence[Path])
         value = float(value) if np.asarray(current).dtype.kind == "f" else value
     if isinstance(thing, dict):
         return {**thing, name: value}
-    if isinstance(thing, Pipeline):
-        return thing.with_parts(tuple(map(as_model, (thing._named_parts() | {name: value}).values())))
+    if isinstance(thing, BehindSteps):
+        return thing.with_parts(tuple(map(as_model, (thing.named_parts() | {name: value}).values())))
     return with_field(thing, name, value, swept=[other[0] for other in all_paths if len(other) == 1])
 
 

@@ -2,23 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from jaxsl.base.fitter import FastPath, Fitter, Survey, fast_path_of
+from jaxsl.base.composite import last_model
+from jaxsl.base.fitter import FastPath, Fitter, Survey, fast_path_of, host_fitters
 from jaxsl.base.model import Model
-from jaxsl.learners.compose.fitters import BehindFixedSteps, behind_learnt_steps, shared_steps, taken_apart
-from jaxsl.learners.compose.pipeline import Pipeline
-from jaxsl.learners.sklearn.fitters import estimator_fitters
+from jaxsl.engine.job import Job
+from jaxsl.plan import probes
 from jaxsl.plan.descent import descent_fitters, runs_by_descent, without_limit
-from jaxsl.plan.padding import basis_size, padded, padded_by_bucket, without_basis_size
+from jaxsl.plan.padding import padded, padded_by_bucket, signature_once_padded, size_to_pad
 from jaxsl.plan.plain import Plain
+from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.runtime.lazy import LazyList
 from jaxsl.runtime.pytrees import alike, grouped, is_traceable, replace, runs_on_host, signature
 from jaxsl.runtime.users_code import is_builtin
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class CellGroup(NamedTuple):
@@ -29,61 +32,84 @@ class CellGroup(NamedTuple):
     """Fastest first. The last is plain `train` and `apply`."""
 
 
+class Unwrapping(NamedTuple):
+    """How a model that only prepares the data for another reaches the fast paths of that other."""
+
+    shared_part: Callable[[Any, bool], Hashable]
+    """From a model, and whether sizes may be padded, to what is equal for those whose preparation can be shared."""
+    groups: Callable[[list[Any], Survey, bool], list[CellGroup]]
+    """`group_cells` for such models."""
+
+
+UNWRAPPINGS: dict[type, Unwrapping] = {}
+"""By exact type. A learner enters them from its `fitters`, like its fast paths."""
+
+
+def _unwrapping(model: Model) -> Unwrapping | None:
+    fast_path_of(model)  # imports the learner's fitters
+    return None if runs_on_host(model) else UNWRAPPINGS.get(type(model))
+
+
 def group_cells(models: Sequence[Model], survey: Survey, fast_paths: bool = True) -> list[CellGroup]:
     """Groups as large as the fast paths can sweep. The cells that none serves are grouped as `vmap` allows."""
-    is_pipeline = [type(model) is Pipeline and not runs_on_host(model) for model in models]
-    if not any(is_pipeline):
-        return _groups(models, survey, fast_paths)
-    others = [i for i, flag in enumerate(is_pipeline) if not flag]
-    found = [(others, group) for group in _groups([models[i] for i in others], survey, fast_paths)]
-    pipelines = [i for i, flag in enumerate(is_pipeline) if flag]
-    keys = (shared_steps(models[i], pads=survey.extra != "coefficients") for i in pipelines)
-    for indices in grouped(keys, pipelines, most=len(models)):
-        found += [(indices, group) for group in _pipeline_groups([models[i] for i in indices], survey, fast_paths)]
-    return [CellGroup([indices[i] for i in places], fitters) for indices, (places, fitters) in found]
+    unwrappings, may_pad = list(map(_unwrapping, models)), survey.extra != "coefficients"
+    keys = (way and (way, way.shared_part(model, may_pad)) for way, model in zip(unwrappings, models, strict=True))
+    groups = []
+    for family in grouped(keys, most=len(models)):
+        way = unwrappings[family[0]]
+        found = (way.groups if way else whole_model_groups)([models[i] for i in family], survey, fast_paths)
+        groups += [CellGroup([family[place] for place in places], fitters) for places, fitters in found]
+    return groups
 
 
-def _pipeline_groups(family: list[Any], survey: Survey, fast_paths: bool) -> list[CellGroup]:
-    """The fitters of the models that they end in, behind the steps that the pipelines share."""
-    fixed, learnt, models, inner = taken_apart(family, survey)
-    if not learnt.steps:
-        groups = _groups(models, inner, fast_paths)
-    else:
-        groups, whole = [], [replace(learnt, model=model) for model in models]
-        # What can be traced through learnt steps is grouped by the last model, and the rest as whole pipelines.
-        for indices in grouped(map(_sweep_key, models)):
-            members = [whole[i] for i in indices]
-            fast = LazyList(
-                behind_learnt_steps(members, inner, functools.partial(_fast_fitters, fast_paths=fast_paths))
-            )
-            if fast:
-                plain = _plain_fitter([padded(model, inner) for model in members], inner)
-                groups.append(CellGroup(indices, LazyList(itertools.chain(fast, plain))))
-        rest = sorted(set(range(len(models))) - {i for group in groups for i in group.cell_indices})
-        for places, fitters in _groups([whole[i] for i in rest], inner, fast_paths):
-            groups.append(CellGroup([rest[i] for i in places], fitters))
-    if not fixed.steps:
-        return groups
-    wrap = functools.partial(BehindFixedSteps, fixed, inner.x if survey.pooled else None)
-    return [CellGroup(indices, LazyList(map(wrap, fitters))) for indices, fitters in groups]
+class Chain(NamedTuple, Generic[AnyJob]):
+    """A group of cells, with a job for each of its fitters."""
+
+    cell_indices: list[int]
+    fitters: LazyList[Fitter]
+    jobs: LazyList[AnyJob]
 
 
-def _groups(models: Sequence[Model], survey: Survey, fast_paths: bool) -> list[CellGroup]:
+def plan_chains(
+    models: Sequence[Model],
+    functions: Sequence[Fingerprint | None],
+    survey: Survey,
+    job: Callable[[Fitter, int], AnyJob],
+    fast_paths: bool = True,
+) -> list[Chain[AnyJob]]:
+    """The chains that fit bound models to the survey's training sets, be those drawn, resampled or folds.
+
+    Args:
+        functions: The fingerprint of the user's code in each model, by which a job knows when to compile again.
+        job: Makes the job from a fitter, and the index of the first model of its group.
+    """
+
+    def job_for(indices: list[int], fitter: Fitter) -> AnyJob:
+        made = job(fitter, indices[0])
+        return replace(made, users_code=(made.users_code, probes.keys_of([functions[i] for i in indices])))
+
+    return [
+        Chain(indices, fitters, LazyList(map(functools.partial(job_for, indices), fitters)))
+        for indices, fitters in group_cells(models, survey, fast_paths)
+    ]
+
+
+def whole_model_groups(models: Sequence[Model], survey: Survey, fast_paths: bool) -> list[CellGroup]:
     groups, unserved, bucketed = [], [], padded_by_bucket(models, survey)
-    waiting = grouped(map(_sweep_key, bucketed if survey.unpadded_inputs else models))
+    waiting = grouped(map(sweep_key, bucketed if survey.unpadded_inputs else models))
     while waiting:
         indices = waiting.pop(0)
-        sweeps_size = len({basis_size(models[i]) for i in indices}) > 1  # then the fast path needs no padded basis
+        sweeps_size = len({size_to_pad(models[i]) for i in indices}) > 1  # then the fast path needs no padded basis
         members = [models[i] if sweeps_size else bucketed[i] for i in indices]
-        fast = LazyList(_fast_fitters(members, survey, fast_paths))
+        fast = LazyList(fast_fitters(members, survey, fast_paths))
         if fast:
-            groups.append(CellGroup(indices, LazyList(itertools.chain(fast, _plain_fitter(members, survey)))))
+            groups.append(CellGroup(indices, LazyList(itertools.chain(fast, plain_fitter(members, survey)))))
         elif len(parts := alike(models, indices)) > 1:  # a fast path may suit the low degrees, though not the highest
             waiting += parts
         else:
             unserved += indices
     for indices in alike(bucketed, sorted(unserved)):
-        groups.append(CellGroup(indices, LazyList(_plain_fitter([bucketed[i] for i in indices], survey))))
+        groups.append(CellGroup(indices, LazyList(plain_fitter([bucketed[i] for i in indices], survey))))
     return groups
 
 
@@ -91,17 +117,17 @@ def count_programs(models: Sequence[Model]) -> int:
     """The fewest compiled programs that these models need for one source."""
 
     def program(model: Any) -> Hashable:
-        if type(model) is Pipeline:
-            return shared_steps(model), program(model.model)
-        return _sweep_key(model)[0] if basis_size(model) is None else without_basis_size(model)
+        if way := _unwrapping(model):
+            return way.shared_part(model, True), program(last_model(model))
+        return sweep_key(model)[0] if size_to_pad(model) is None else signature_once_padded(model)
 
     return len({None if runs_on_host(model) else program(model) for model in models})
 
 
-def _fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
+def fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
     entry = fast_path_of(models[0])
     if runs_on_host(models[0]):
-        yield from estimator_fitters(models, survey)
+        yield from host_fitters(models, survey)
     elif runs_by_descent(models[0]):
         yield from () if survey.extra else descent_fitters(models, survey)
     elif entry and (fast_paths or entry.for_any_source) and survey.extra in (None, *entry.extras):
@@ -124,14 +150,14 @@ def _float32_first(entry: FastPath, models: list[Model], survey: Survey) -> Iter
     yield from doubles
 
 
-def _plain_fitter(models: list[Model], survey: Survey) -> Iterator[Fitter]:
+def plain_fitter(models: list[Model], survey: Survey) -> Iterator[Fitter]:
     """A generator, so that the models are stacked only if a training set gets this far."""
-    if len(sizes := {basis_size(model) or 0 for model in models}) > 1:
+    if len(sizes := {size_to_pad(model) or 0 for model in models}) > 1:
         models = [padded(model, survey, max(sizes)) for model in models]
     yield Plain(models, survey)
 
 
-def _sweep_key(model: Model) -> tuple[Hashable, Hashable]:
+def sweep_key(model: Model) -> tuple[Hashable, Hashable]:
     """What the models of a group have in common: their program, and the numbers that their fast path cannot sweep."""
     if runs_by_descent(model):
         return signature(without_limit(model)), None

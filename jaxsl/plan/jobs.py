@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.base.checked import with_overflow
 from jaxsl.base.fitter import Fits, Fitter
-from jaxsl.base.source import Source
+from jaxsl.base.source import Source, offers_of
 from jaxsl.base.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.data.arrays import TrainingSet, check_shape
 from jaxsl.engine.job import Job, Keys
@@ -20,7 +20,6 @@ from jaxsl.plan.sampling import sample
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.pytrees import replace, runs_on_host
 from jaxsl.sources.padded import Rows
-from jaxsl.sources.resampled import Resampled
 
 
 class Drawn(NamedTuple):
@@ -54,15 +53,13 @@ class Unpadded(eqx.Module):
     users_code: Hashable = eqx.field(default=(), static=True)
 
     def __call__(self, keys: Keys) -> Drawn:
-        def one_set(input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> tuple[Any, Rows | None]:
-            rows = Rows(self.source.rows(input_key)) if isinstance(self.source, Resampled) else None
-            return (rows, None) if type(self.source) is Resampled else (sample(self.source, input_key, label_key), rows)
+        offers = offers_of(self.source)
+
+        def one_set(input_key: PRNGKeyArray, label_key: PRNGKeyArray) -> tuple[Rows | TrainingSet | None, Rows | None]:
+            rows = None if offers.resampling is None else Rows(offers.resampling.rows(input_key))
+            return (rows, None) if offers.is_only_its_pool else (sample(self.source, input_key, label_key), rows)
 
         return Drawn(keys, *jax.vmap(one_set)(keys.inputs, keys.labels))
-
-
-def pool_of(source: Source) -> TrainingSet | None:
-    return source.pool if isinstance(source, Resampled) else None
 
 
 class _Finished(Fitter):

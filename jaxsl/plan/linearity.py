@@ -6,39 +6,35 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
 from jaxsl.base.fitter import Survey
-from jaxsl.base.model import Model
-from jaxsl.base.source import Source
+from jaxsl.base.model import Model, tags_of
+from jaxsl.base.source import Source, offers_of
 from jaxsl.decision.losses import Loss
 from jaxsl.engine.job import root_key
 from jaxsl.runtime.compiled import call_compiled
-from jaxsl.sources.simulated import Simulated
 
 
-def check_integrable(models: Sequence[Model], sources: Sequence[Source], loss: Loss) -> None:
-    """Raise for what is known not to be, before anything is drawn."""
+def without_noise(sources: Sequence[Source], models: Sequence[Model], loss: Loss) -> list[Source]:
+    """The sources with their truths as labels. Raises, before anything is drawn, if the noise cannot be integrated."""
     for model in models:
-        if reason := "it is a classifier" if model.is_classifier else traits.why_not_linear_in_y(model):
+        if reason := "it is a classifier" if model.is_classifier else tags_of(model).why_not_linear_in_y:
             raise ValueError(
                 f"integrate_noise=True needs predictions that are linear in y, and {model.name}'s are not known to be: "
                 f"{reason}. Leave integrate_noise out."
             )
+    noiseless = []
     for source in sources:
-        if not isinstance(source, Simulated) or _draws_its_own_labels(source):
+        if (switch_off := offers_of(source).without_noise) is None:
             raise ValueError(
                 "integrate_noise=True needs the true mean and noise of every training row, which only a Simulated "
                 f"source that draws its labels in the usual way gives; got {type(source).__name__}. Leave "
                 "integrate_noise out."
             )
+        noiseless.append(switch_off())
     if loss.name != "squared":
         raise ValueError(f"integrate_noise=True needs loss='squared', got {loss.name!r}.")
-
-
-def _draws_its_own_labels(source: Simulated) -> bool:
-    """Its noise could then not be switched off, and would be counted twice."""
-    methods = "sample", "sample_with_noise", "draw_label_noise"
-    return any(getattr(type(source), name) is not getattr(Simulated, name) for name in methods)
+    return noiseless
 
 
 def check_linear(model: Model, survey: Survey) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
 from jaxsl.base.checked import train_and_predict
+from jaxsl.base.composite import estimates_of
 from jaxsl.base.fitter import Fits, Fitter, Survey
 from jaxsl.base.label_noise import integrated
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, tags_of
 from jaxsl.base.training_sets import TrainingSets
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.runtime.pytrees import Stack
@@ -28,7 +29,7 @@ class Plain(Fitter):
     noise_sd: Any
 
     def __init__(self, models: Sequence[Model], survey: Survey) -> None:
-        self.models, self.heeds_weights = Stack(models), bool(models[0].heeds_weights)
+        self.models, self.heeds_weights = Stack(models), bool(tags_of(models[0]).heeds_weights)
         self.x_test, self.loss, self.dtype = survey.x_test, survey.loss, survey.dtype
         self.extra, self.noise_sd = survey.extra, survey.noise_sd
 
@@ -46,7 +47,7 @@ class Plain(Fitter):
 
     def _coefficients(self, model: Model, key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> tuple[Any, ...]:
         params, info = checked.train(model, self.dtype, key, *data)
-        return None, jnp.nan, info.status, traits.estimates(model, params, *data)
+        return None, jnp.nan, info.status, estimates_of(model, params, *data)
 
     def _integrated(self, model: Model, key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> tuple[Any, ...]:
         def predict(y: Array) -> tuple[Array, Any]:

@@ -3,17 +3,17 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsl.base.checked import as_model, classifies
-from jaxsl.base.composite import holds
-from jaxsl.base.fitter import Fitter
+from jaxsl.base.checked import as_model, classifies, with_estimators_wrapped
+from jaxsl.base.composite import BehindSteps, within
+from jaxsl.base.fitter import Extra, Fitter
 from jaxsl.base.host import warn_of_copies
-from jaxsl.base.model import Model
-from jaxsl.base.source import Source
+from jaxsl.base.model import Model, tags_of
+from jaxsl.base.source import Source, offers_of, sets_per_replicate
 from jaxsl.base.status import Status, excluded_statuses
 from jaxsl.decision.losses import loss_for
 from jaxsl.engine.job import Job
@@ -22,14 +22,10 @@ from jaxsl.engine.record import COLUMN_TYPES, Record
 from jaxsl.engine.run import Run
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.files.identity import Identity
-from jaxsl.learners.compose.pipeline import Pipeline
-from jaxsl.learners.generative.naive_bayes import NaiveBayes
-from jaxsl.learners.sklearn.model import adopt_estimators
-from jaxsl.plan import probes
 from jaxsl.plan.cells import Cell, cells_of
 from jaxsl.plan.grid import Grid
-from jaxsl.plan.groups import count_programs, group_cells
-from jaxsl.plan.linearity import check_integrable
+from jaxsl.plan.groups import AnyJob, count_programs, plan_chains
+from jaxsl.plan.linearity import without_noise
 from jaxsl.plan.padded_cells import padded_cells
 from jaxsl.plan.padding import takes_padded_columns, takes_padded_rows
 from jaxsl.plan.provenance import provenance_of
@@ -37,12 +33,8 @@ from jaxsl.plan.sampling import check_sizes, check_source
 from jaxsl.runtime.code_space import check_programs
 from jaxsl.runtime.lazy import LazyList
 from jaxsl.runtime.precision import check_dtype
-from jaxsl.runtime.pytrees import grouped, own_method, replace, runs_on_host, signature
+from jaxsl.runtime.pytrees import grouped, own_method, runs_on_host, signature
 from jaxsl.sources.padded import family_key, largest_of, size_of
-from jaxsl.sources.resampled import Resampled, sets_per_replicate
-from jaxsl.sources.simulated import no_errors
-
-AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Plan:
@@ -52,20 +44,28 @@ class Plan:
     """
 
     def __init__(
-        self, model: Any, source: Any, grid: Any, loss: Any, dtype: str, seed: int, exclude: Any = (), extra: Any = None
+        self,
+        model: Any,
+        source: Any,
+        grid: Any,
+        loss: Any,
+        dtype: str,
+        seed: int,
+        exclude: Any = (),
+        extra: Extra | None = None,
     ) -> None:
-        self.dtype, self.seed, self.excluded, self.extra = check_dtype(dtype), seed, excluded_statuses(exclude), extra
+        self.dtype, self.seed, self.excluded = check_dtype(dtype), seed, excluded_statuses(exclude)
+        self.extra: Extra | None = extra
         for one in source.values() if isinstance(source, Mapping) else [source]:
             check_source(one)
-        self.grid = Grid(adopt_estimators(model), source, grid)
+        self.grid = Grid(with_estimators_wrapped(model), source, grid)
         self.models = [as_model(model) for model in self.grid.models]
         self.model_numbers, self.model_index = self.grid.models_by_source()
         classify = classifies(self.models)
         self.loss = loss_for(loss, self.models)
         sources = [source._for_task(classify) for source in self.grid.sources]
         if extra == "noise":
-            check_integrable(self.models, sources, self.loss)
-            sources = [replace(source, errors=no_errors) for source in sources]
+            sources = without_noise(sources, self.models, self.loss)
         keys = zip(map(family_key, sources), map(tuple, self.model_numbers), strict=True)
         self._families = grouped(keys, most=len(sources))
         by_models: dict[tuple[int, ...], list[list[Source]]] = {}
@@ -77,7 +77,8 @@ class Plan:
             check_sizes([(largest_of(family), len(family)) for family in families], models)
         self.cells = self._cells(sources)
         for cells in self.cells:
-            bootstrapped = isinstance(source := cells[0].source, Resampled) and source.scheme == "bootstrap"
+            resampling = offers_of(cells[0].source).resampling
+            bootstrapped = resampling is not None and resampling.distinct_rows is not None
             warn_of_copies((cell.model for cell in cells), stacklevel=3, bootstrapped=bootstrapped)
 
     @property
@@ -147,8 +148,9 @@ class Plan:
         schemas = [cell.source.schema(cell.survey.x.shape[1]) for cell in self.first_cells]
         found: dict[str, Any] = {}
         has_typed_numbers = any(schema.levels[j] is None for schema in schemas for j, _ in schema.declared)
-        reads_types = (Pipeline, NaiveBayes) if has_typed_numbers else Pipeline
-        if any(holds(model, lambda part: isinstance(part, reads_types)) for model in self.models):
+        parts = [part for model in self.models for part in within(model)]
+        has_steps = any(isinstance(part, BehindSteps) for part in parts)
+        if has_steps or (has_typed_numbers and any(tags_of(part).reads_column_types for part in parts)):
             declared = (
                 f"{schema.name(j)}: {list(map(str, values))}" for schema in schemas for j, values in schema.declared
             )
@@ -170,19 +172,20 @@ def chains_of(
     cells: Sequence[Cell], job: Callable[[Fitter, Cell], AnyJob], replicates: int, pooled: bool = True
 ) -> list[tuple[list[int], LazyList[AnyJob]]]:
     """For cells of one source: each group's cell indices, and a job for each of its fitters."""
-    is_subclass = isinstance(source := cells[0].source, Resampled) and type(source) is not Resampled
+    # A user's subclass may draw training sets that are unlike its pool, from which the fast paths prepare.
+    offers = offers_of(cells[0].source)
+    fast_paths = offers.resampling is None or offers.is_only_its_pool
 
-    def wrap(indices: list[int], fitter: Fitter) -> AnyJob:
-        users_code = probes.keys_of([cells[i].functions[1] for i in indices])
-        return replace(job(fitter, cells[indices[0]]), users_code=users_code)
+    def job_for(own: list[Cell], fitter: Fitter, first: int) -> AnyJob:
+        return job(fitter, own[first])
 
     chains = []
     for same in grouped((id(cell.draws) for cell in cells), most=len(cells)):  # models may be padded differently
-        survey = cells[same[0]].survey
-        survey = survey._replace(pooled=pooled and survey.pooled, replicates=replicates)
-        for places, fitters in group_cells([cells[i].model for i in same], survey, fast_paths=not is_subclass):
-            indices = [same[place] for place in places]
-            chains.append((indices, LazyList(map(functools.partial(wrap, indices), fitters))))
+        own = [cells[i] for i in same]
+        survey = own[0].survey._replace(pooled=pooled and own[0].survey.pooled, replicates=replicates)
+        models, functions = [cell.model for cell in own], [cell.functions[1] for cell in own]
+        for places, _, jobs in plan_chains(models, functions, survey, functools.partial(job_for, own), fast_paths):
+            chains.append(([same[place] for place in places], jobs))
     return chains
 
 

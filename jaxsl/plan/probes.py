@@ -14,15 +14,14 @@ from jaxtyping import Array
 from jaxsl.base import checked
 from jaxsl.base.basis import as_basis
 from jaxsl.base.composite import holds
-from jaxsl.base.fitter import Survey
+from jaxsl.base.fitter import Survey, host_fitters
+from jaxsl.base.host import HostModel
 from jaxsl.base.model import Model
 from jaxsl.base.source import Source
 from jaxsl.base.training_sets import DrawnSets
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.engine.job import replicate_key, streams
 from jaxsl.files.settings import holds_code
-from jaxsl.learners.sklearn.fitters import estimator_fitters
-from jaxsl.learners.sklearn.model import Estimator
 from jaxsl.plan.row_by_row import check_row_by_row
 from jaxsl.plan.sampling import draw
 from jaxsl.runtime.compiled import call_compiled
@@ -78,7 +77,7 @@ def _of_estimator(model: Model, survey: Survey, source: Source | None, seed: int
     if not holds(model, _runs_users_code):
         return None
     x_test = survey.x_test[:_KEPT_POINTS] if survey.splits else survey.x_test
-    (fitter,) = estimator_fitters([model], survey._replace(splits=None, x_test=x_test, extra=None))
+    (fitter,) = host_fitters([model], survey._replace(splits=None, x_test=x_test, extra=None))
 
     def output(number: int) -> Any:
         key, data = replicate_key(seed, number), training_set(survey, source, seed, number)
@@ -96,7 +95,7 @@ def training_set(survey: Survey, source: Any, seed: int, number: int) -> Trainin
 
 
 def _runs_users_code(part: Model) -> bool:
-    if isinstance(part, Estimator):
+    if isinstance(part, HostModel):
         return holds_code(part.estimator)
     return not runs_on_host(part) and bool(users_code(part))
 

@@ -8,12 +8,11 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from jaxsl.base.composite import BehindSteps, Composite
+from jaxsl.base.host import HostModel
+from jaxsl.base.source import Source, pool_of
 from jaxsl.data.schema import Schema
 from jaxsl.files.encoding import Foreign
-from jaxsl.learners.compose.pipeline import Pipeline
-from jaxsl.learners.sklearn.model import Estimator
-from jaxsl.runtime.pytrees import own_method
-from jaxsl.sources.resampled import Resampled
 
 
 def provenance_of(given: Mapping[str, Any]) -> dict[str, str]:
@@ -34,18 +33,18 @@ def in_words(thing: Any) -> str:
         return f"[{', '.join(map(in_words, thing))}]"
     if isinstance(thing, Foreign):
         return thing.name
-    if isinstance(thing, Pipeline):
-        return f"Pipeline({', '.join(map(in_words, (*thing.steps, thing.model)))})"
-    if isinstance(thing, Estimator):
+    if isinstance(thing, HostModel):
         return " ".join(repr(thing.estimator).split())
     if eqx.is_array(thing):
         return repr(thing.tolist()) if thing.size <= 30 else f"<{' x '.join(map(str, thing.shape))} array>"
     if not isinstance(thing, eqx.Module):
         return getattr(thing, "__name__", "").lstrip("_") or re.sub(r" at 0x\w+", "", " ".join(repr(thing).split()))
-    if tuned := own_method(thing, "_tuned_over"):
-        return f"Tuned({', '.join(map(in_words, tuned()))}, {_fields(thing)})"
-    data = f"{table_in_words(len(thing.pool.y), thing.schema(0))}, " if isinstance(thing, Resampled) else ""
-    return f"{type(thing).__name__.lstrip('_')}({data}{_fields(thing)})"
+    arguments = list(map(in_words, thing.arguments())) if isinstance(thing, Composite) else []
+    if isinstance(thing, Source) and (pool := pool_of(thing)) is not None:
+        arguments.append(table_in_words(len(pool.y), thing.schema(0)))
+    if not isinstance(thing, BehindSteps):  # its fields are its arguments
+        arguments.append(_fields(thing))
+    return f"{type(thing).__name__.lstrip('_')}({', '.join(arguments)})"
 
 
 def table_in_words(rows: int, schema: Schema) -> str:

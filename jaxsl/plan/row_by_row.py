@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxsl.base import checked
 from jaxsl.base.basis import as_basis
+from jaxsl.base.composite import BehindSteps
 from jaxsl.base.model import Model
 from jaxsl.data.arrays import TrainingSet
-from jaxsl.learners.compose.pipeline import Pipeline
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.pytrees import replace, runs_on_host, split
 from jaxsl.runtime.users_code import is_builtin, users_code
@@ -31,7 +31,7 @@ def check_row_by_row(model: Any, dtype: str, data: TrainingSet, params: PyTree =
 
     `params` are its fit to `data`, if there is one already.
     """
-    if runs_on_host(model) and isinstance(model, Pipeline):  # the estimator cannot be traced, but the steps can
+    if runs_on_host(model) and isinstance(model, BehindSteps):  # the estimator cannot be traced, but the steps can
         model, params = replace(model, model=None), None
     if len(data.y) < 2 or runs_on_host(model) or not (names := users_code(model, "model")):
         return
@@ -41,7 +41,7 @@ def check_row_by_row(model: Any, dtype: str, data: TrainingSet, params: PyTree =
         return
     if names == ["model.basis"] and is_builtin(type(model)):  # far quicker to compile than a fit
         together, apart = np.asarray(call_compiled(_of_basis, model.basis, data.x))
-    elif isinstance(model, Pipeline) and model.model is None:
+    elif isinstance(model, BehindSteps) and model.model is None:
         together, apart = np.asarray(call_compiled(_of_steps, model, data))
     else:
         together, apart = np.asarray(call_compiled(_of_model, model, dtype, data, params))
@@ -61,9 +61,9 @@ def _of_basis(basis: Any, x: Array) -> Array:
     return _in_other_company(functools.partial(basis.columns, basis.draw(jax.random.key(0), x)), x)
 
 
-def _of_steps(pipeline: Pipeline, data: TrainingSet) -> Array:
-    learnt, _ = pipeline._train_steps(jax.random.key(0), *data)
-    return _in_other_company(functools.partial(pipeline._transform, learnt), data.x)
+def _of_steps(pipeline: BehindSteps, data: TrainingSet) -> Array:
+    learnt, _ = pipeline.train_steps(jax.random.key(0), *data)
+    return _in_other_company(functools.partial(pipeline.transform, learnt), data.x)
 
 
 def _of_model(model: Model, dtype: str, data: TrainingSet, params: PyTree) -> Array:

@@ -5,20 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Key, PRNGKeyArray
 
-from jaxsl.base import traits
 from jaxsl.base.model import Model
 from jaxsl.base.probabilities import check_probabilities
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.source import Resampling, Source, TestSet, offers_of
 from jaxsl.data.arrays import TrainingSet, check_shape, training_arrays
+from jaxsl.data.schema import Target
 from jaxsl.engine.job import NO_REPLICATE, replicate_key, streams
 from jaxsl.engine.tallies import GROUPS
 from jaxsl.runtime.compiled import call_compiled, shape_of
 from jaxsl.runtime.memory import check_room, explain_memory, host_memory
 from jaxsl.runtime.pytrees import own_method
-from jaxsl.sources.resampled import Resampled
 
 SURVEY_ROWS = 2048
 
@@ -75,23 +75,25 @@ def _first_draw(source: Source) -> TrainingSet:
 
 def first_draws(source: Source, seed: int) -> tuple[TestSet, TrainingSet, int]:
     """In NumPy: the test set with every field filled in, rows like the training rows, and the training size."""
-    if type(source) is Resampled:
-        no_key: Any = None  # its test set is not drawn, and even a key would take a compilation
-        return _checked(source, source.test_set(no_key)), source.pool, source.size
+    offers = offers_of(source)
+    resampling = offers.resampling
+    if resampling is not None and offers.samples_its_rows:
+        # If its test set is not drawn, it gets no key. Even to make one would take a compilation.
+        key: Any = None if offers.is_only_its_pool else call_compiled(_survey_keys, np.int64(seed))[0]
+        return _checked(source, source.test_set(key)), resampling.pool, resampling.size
+
     key, test_key, *training_keys = call_compiled(_survey_keys, np.int64(seed))
-    if isinstance(source, Resampled) and type(source).sample is Resampled.sample:
-        return _checked(source, source.test_set(key)), source.pool, source.size
     n = training_shape(source)[0]
     test, rows = jax.device_get(call_compiled(_survey, source, test_key, training_keys, n))
-    may_have_gaps = isinstance(source, Resampled) and np.isnan(source.pool.x).any()
-    if not all(np.isfinite(column).all() for column in rows[int(may_have_gaps) :]):
+    may_be_missing = resampling is not None and np.isnan(resampling.pool.x).any()
+    if not all(np.isfinite(column).all() for column in (rows[1:] if may_be_missing else rows)):
         raise ValueError("The source draws training data that are not finite. Check its functions on all their inputs.")
-    if isinstance(source, Resampled):
-        _check_own_sample(source, test, key)
-        if rows.x.shape[1] == source.pool.x.shape[1]:  # a model must be bound to every category, however rare
-            rows = TrainingSet(*map(np.concatenate, zip(rows, source.pool, strict=True)))
+    if resampling is not None:
+        _check_own_sample(source, resampling, test, key)
+        if rows.x.shape[1] == resampling.pool.x.shape[1]:  # a model must be bound to every category, however rare
+            rows = TrainingSet(*map(np.concatenate, zip(rows, resampling.pool, strict=True)))
     test = _checked(source, test)
-    if test.out_of_bag and not isinstance(source, Resampled):
+    if test.out_of_bag and resampling is None:
         _check_weights_on_test_points(source, test, rows, n)
     return test, rows, n
 
@@ -107,21 +109,27 @@ def _check_weights_on_test_points(source: Source, test: TestSet, rows: TrainingS
         )
 
 
-def _check_own_sample(source: Resampled, test: TestSet, key: PRNGKeyArray) -> None:
+def _check_own_sample(source: Source, resampling: Resampling, test: TestSet, key: PRNGKeyArray) -> None:
     """Disjoint sets and out-of-bag scores go by row numbers, which a subclass's own `sample` does not reveal."""
     problem = f"{type(source).__name__} has its own sample, so jaxsl cannot tell which rows a training set holds"
-    if source.scheme == "disjoint":
+    if resampling.sets > 1:
         raise ValueError(f"{problem}, as scheme='disjoint' needs. Use another scheme.")
     if not test.out_of_bag:
         return
-    own, inherited = jax.device_get(call_compiled(_both_samples, source, jax.random.split(key, 16)))
+    own, inherited = jax.device_get(call_compiled(_both_samples, source, resampling, jax.random.split(key, 16)))
     same_labels = np.array_equal(own.y, inherited.y) and np.ptp(own.y, axis=0).any()  # stratified labels never vary
     if not (np.array_equal(own.x, inherited.x, equal_nan=True) or same_labels):
         raise ValueError(f"{problem}, nor score it out of bag. Give X_test and y_test, or override rows(key) instead.")
 
 
-def _both_samples(source: Resampled, keys: Key[Array, " sets"]) -> tuple[TrainingSet, TrainingSet]:
-    return jax.vmap(lambda key: (draw(source, key), Resampled.sample(source, *streams(key)[:2])))(keys)
+def _both_samples(source: Source, resampling: Resampling, keys: Key[Array, " sets"]) -> tuple[TrainingSet, TrainingSet]:
+    """Its own training sets, and the rows of the pool that they should have been made from."""
+
+    def both(key: PRNGKeyArray) -> tuple[TrainingSet, TrainingSet]:
+        rows = resampling.rows(streams(key)[0])
+        return draw(source, key), TrainingSet(*(jnp.asarray(column)[rows] for column in resampling.pool))
+
+    return jax.vmap(both)(keys)
 
 
 def _survey_keys(seed: Array) -> tuple[PRNGKeyArray, ...]:
@@ -142,7 +150,7 @@ def _survey(source: Source, test_key: PRNGKeyArray, keys: list[PRNGKeyArray], n:
 def _checked(source: Source, test: TestSet) -> TestSet:
     x, target = np.asarray(test.x, float).reshape(len(test.x), -1), np.asarray(test.target, float)
     noise = np.asarray(0.0 if test.noise is None else test.noise, float)
-    shape = (len(x),) if source.classes is None else (len(x), len(source.classes))
+    shape = (len(x), *Target(source.classes).output_shape)
     must_give = f"{type(source).__name__}.test_set must give"
     check_shape(target, shape, f"{must_give} a target of shape {shape}")
     check_shape(noise, (len(x),) * (noise.ndim > 0), f"{must_give} one noise variance, or one per point")
@@ -178,11 +186,11 @@ def check_sizes(families: Sequence[tuple[Source, int]], models: Sequence[Model])
 
 def _checked_targets(source: Source, models: Sequence[Model]) -> int:
     """The number of test points, times the number of classes."""
-    if type(source) is Resampled:  # its rows are in memory already
+    if offers_of(source).is_only_its_pool:  # its rows are in memory already
         return _entries(jax.eval_shape(lambda: _test_set(source).target))
     n, d = training_shape(source)
     for model in models:
-        traits.check_width(model, d)
+        model.check_width(d)
     test = shape_of(_test_set, source)
     if not isinstance(test, TestSet):  # the survey explains this
         return 0

@@ -11,10 +11,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.data.schema import Schema
-
 LIBRARIES = "jax.nn", "jax.numpy", "optax"
 """A function that one of these exports, such as `optax.adam`, is known by its name."""
+
+
+class PlainData:
+    """Marks a class of jaxsl's that may hold a user's objects, such as the names of columns, but never calls them."""
+
 
 _DATA = (
     types.NoneType,
@@ -27,7 +30,7 @@ _DATA = (
     str,
     bytes,
     range,
-    Schema,
+    PlainData,
 )
 
 

@@ -259,6 +259,11 @@ class GradientDescent(Descent):
         max_steps: The step limit.
         optimizer: An optax function such as `optax.adam`, which is given `learning_rate`, or a built optimiser.
         history: Record the objective at every step.
+
+    >>> import jaxsl as sl
+    >>> model = sl.LinearRegression(solver=sl.GradientDescent(tol=1e-9))
+    >>> sl.fit(model, [-1, 0, 1], [-1, 1, 3]).coef.round(4).tolist()
+    [2.0]
     """
 
     learning_rate: "float | optax.Schedule | None" = eqx.field(default=None, converter=real)
@@ -299,6 +304,11 @@ class SGD(Descent):
         max_epochs: The epoch limit.
         optimizer: As for `GradientDescent`.
         history: Record the objective at every epoch.
+
+    >>> import jaxsl as sl
+    >>> model = sl.LinearRegression(solver=sl.SGD(0.1, tol=None, max_epochs=100))
+    >>> sl.fit(model, [-1, 0, 1], [-1, 1, 3]).coef.round(4).tolist()
+    [2.0]
     """
 
     learning_rate: "float | optax.Schedule | None" = eqx.field(default=None, converter=real)

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.base.source import TestSet
+from jaxsl.base.source import Offers, TestSet
 from jaxsl.data.checks import whole
 from jaxsl.sources.simulated import Design
 
@@ -26,6 +26,9 @@ class SimulatedCounts(Design):
     n_train: int = eqx.field(converter=whole)
     n_test: int = eqx.field(converter=whole)
     x_test: Any = eqx.field(default=None, repr=False)
+
+    def __jaxsl_offers__(self) -> Offers:
+        return Offers(poisson_counts=True)
 
     def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
         return jax.random.uniform(key, (n,), dtype)

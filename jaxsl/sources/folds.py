@@ -66,15 +66,15 @@ class Folding(NamedTuple):
     def _draw(self, k: int, units: int, strata: Any, groups: Any, rng: np.random.Generator) -> np.ndarray:
         order = rng.permutation(units) if self.shuffle and not self.systematic else np.arange(units)
         if groups is not None:
-            return _deal_groups(k, groups, np.zeros_like(groups) if strata is None else strata, order)
+            return _assign_groups(k, groups, np.zeros_like(groups) if strata is None else strata, order)
         sizes = [units]
         if strata is not None:
             first = np.unique(strata, return_index=True)[1]
             ranks = np.argsort(np.argsort(first))[_codes(strata)]  # classes in order of appearance, as scikit-learn
             order, sizes = order[np.argsort(ranks[order], kind="stable")], np.bincount(ranks)
-        dealt, line = np.arange(units) % k, np.empty(units, np.int32)
-        runs = np.split(dealt, np.cumsum(sizes)[:-1])
-        line[order] = dealt if self.systematic else np.concatenate([np.sort(run) for run in runs])
+        in_turn, line = np.arange(units) % k, np.empty(units, np.int32)
+        runs = np.split(in_turn, np.cumsum(sizes)[:-1])
+        line[order] = in_turn if self.systematic else np.concatenate([np.sort(run) for run in runs])
         return line
 
 
@@ -82,7 +82,7 @@ def _codes(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _deal_groups(k: int, groups: np.ndarray, strata: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _assign_groups(k: int, groups: np.ndarray, strata: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Each group in turn joins the fold that has least of its classes, or of those the smallest."""
     shares = np.zeros((len(order), strata.max() + 1))
     np.add.at(shares, (groups, strata), 1 / np.bincount(strata)[strata])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.base.probabilities import check_priors
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.source import Offers, Source, TestSet
 from jaxsl.data.arrays import TrainingSet, input_matrix
 from jaxsl.data.checks import check_choice, check_covariance, check_real, check_whole, real, whole
 from jaxsl.data.schema import Schema
@@ -47,6 +47,13 @@ class ClassConditional(Source):
     def gaussians(self) -> tuple[Any, Any] | None:
         """The `(K, d)` means and `(K, d, d)` covariances, if every class is a Gaussian."""
         return None
+
+    def __jaxsl_offers__(self) -> Offers:
+        def gaussian_classes() -> tuple[Array, Array, Array] | None:
+            gaussians = self.gaussians()
+            return None if gaussians is None else (*gaussians, self.class_priors())
+
+        return Offers(gaussian_classes=gaussian_classes)
 
     def draw(self, key: PRNGKeyArray, n: int) -> tuple[Float[Array, "n d"], Int[Array, " n"]]:
         """Independent labelled rows."""

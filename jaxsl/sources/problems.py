@@ -168,7 +168,11 @@ def truth_on_padded_inputs(source: Any, columns: int) -> Any:
 
 
 def sine(n_train: int = 25, noise_sd: float = 0.3, n_test: int = 200) -> Simulated:
-    """`y = sin(2 pi x) + noise` with `x` uniform on (0, 1), tested at the midpoints of `n_test` equal cells."""
+    """`y = sin(2 pi x) + noise` with `x` uniform on (0, 1), tested at the midpoints of `n_test` equal cells.
+
+    >>> sine(n_test=4).x_test.ravel().tolist()
+    [0.125, 0.375, 0.625, 0.875]
+    """
     n_test = check_whole("n_test", n_test, low=1)
     check_room("The test set", n_test, 1, "Lower n_test.")
     midpoints = (np.arange(n_test) + 0.5) / n_test
@@ -205,6 +209,10 @@ def linear(
         coef: `beta` itself, in place of `signal` and `n_features`.
         correlation: In place of `covariance`: inputs `i` and `j` correlate by `correlation ** abs(i - j)`.
         snr: In place of `noise_sd`: the noise's variance is that of `x @ beta` over `snr`.
+
+    >>> import jaxsl as sl
+    >>> sl.replay(sl.problems.linear(n_train=30, coef=[2, 0, -1], snr=4), 0).x.shape
+    (30, 3)
     """
     for name, value, other, given in (
         ("coef", coef, "n_features", n_features),
@@ -227,6 +235,10 @@ def friedman1(n_train: int = 100, n_features: int = 10, noise_sd: float = 1.0, n
     """Friedman's first problem: `10 sin(pi x1 x2) + 20 (x3 - 1/2)^2 + 10 x4 + 5 x5`, with uniform inputs on (0, 1).
 
     Inputs past the fifth are irrelevant.
+
+    >>> import jaxsl as sl
+    >>> sl.replay(sl.problems.friedman1(n_train=50), 0).x.shape
+    (50, 10)
     """
     inputs = _UniformInputs(check_whole("n_features", n_features, low=5))
     return Simulated(truth=_friedman1, inputs=inputs, noise_sd=noise_sd, n_train=n_train, n_test=n_test)
@@ -242,12 +254,20 @@ def gaussian_classes(
         covariances: `(K, d, d)`, or `(d, d)` if shared. One number, or one per class, is a spherical variance.
         priors: Equal by default.
         stratify: Give every training set the priors' proportions, with at least one row of each class.
+
+    >>> import jaxsl as sl
+    >>> round(sl.bayes_error(sl.problems.gaussian_classes([-1, 1], 1.0)).value, 4)  # Phi(-1)
+    0.1587
     """
     return GaussianClasses(means, covariances, priors, n_train=n_train, n_test=n_test, stratify=stratify)
 
 
 def fish(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -> GaussianClasses:
-    """Salmon (2/3) against sea bass (1/3), which are lighter in colour and wider. The figures are made up."""
+    """Salmon (2/3) against sea bass (1/3), which are lighter in colour and wider. The figures are made up.
+
+    >>> fish().classes
+    ('salmon', 'sea bass')
+    """
     means, covariances = [[4.0, 17.0], [6.5, 18.5]], [[[1.5, -0.4], [-0.4, 2.0]], [[2.0, 0.6], [0.6, 1.5]]]
     names = ("salmon", "sea bass"), ("lightness", "width")
     return GaussianClasses(
@@ -256,7 +276,11 @@ def fish(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -> Gaus
 
 
 def hyperbolas(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -> GaussianClasses:
-    """Two crossed Gaussians at the origin. The Bayes boundary is the pair of curves `x2^2 - x1^2 = 8 log(1.5) / 3`."""
+    """Two crossed Gaussians at the origin. The Bayes boundary is the pair of curves `x2^2 - x1^2 = 8 log(1.5) / 3`.
+
+    >>> [round(p, 3) for p in hyperbolas().posterior([[0.0, 0.0]])[0].tolist()]  # at the origin, the priors
+    [0.6, 0.4]
+    """
     covariances = [[[4.0, 0.0], [0.0, 1.0]], [[1.0, 0.0], [0.0, 4.0]]]
     return GaussianClasses(np.zeros((2, 2)), covariances, [0.6, 0.4], n_train=n_train, n_test=n_test, stratify=stratify)
 
@@ -264,7 +288,11 @@ def hyperbolas(n_train: int = 100, n_test: int = 1000, stratify: bool = False) -
 def logistic(
     n_train: int = 100, coef: Any = (2.0, -1.0), intercept: float = 0.0, n_test: int = 1000, covariance: Any = None
 ) -> SimulatedClasses:
-    """Two classes whose log-odds are `intercept + x @ coef`, with Gaussian `x` of mean 0."""
+    """Two classes whose log-odds are `intercept + x @ coef`, with Gaussian `x` of mean 0.
+
+    >>> logistic(coef=[1.0]).posterior(np.zeros((1, 1), np.float32)).tolist()
+    [[0.5, 0.5]]
+    """
     inputs = _GaussianInputs(np.size(coef), covariance)
     return SimulatedClasses(proba=_LogisticTruth(coef, intercept), inputs=inputs, n_train=n_train, n_test=n_test)
 
@@ -272,7 +300,12 @@ def logistic(
 def poisson(
     n_train: int = 100, coef: Any = (0.5, -0.25), intercept: float = 1.0, n_test: int = 1000
 ) -> SimulatedCounts:
-    """Poisson counts whose mean is `exp(intercept + x @ coef)`, with independent standard Gaussian `x`."""
+    """Poisson counts whose mean is `exp(intercept + x @ coef)`, with independent standard Gaussian `x`.
+
+    >>> import jaxsl as sl
+    >>> sl.replay(sl.problems.poisson(n_train=40), 0).x.shape
+    (40, 2)
+    """
     return SimulatedCounts(
         truth=_PoissonTruth(coef, intercept), inputs=_GaussianInputs(np.size(coef)), n_train=n_train, n_test=n_test
     )

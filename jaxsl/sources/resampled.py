@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.source import Offers, Source, TestSet
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.data.checks import check_choice, check_whole, whole
 from jaxsl.data.frames import as_frame
@@ -34,13 +34,18 @@ class Resampled(Source):
 
     Args:
         X, y: Lists, arrays or frames, matched by position. `y` holds numbers or class labels. `X` may
-            hold text and gaps, for a `Pipeline` that codes and fills them.
+            hold text and missing values, for a `Pipeline` that codes and fills them.
         X_test, y_test: The test set. Without one, each row is scored by the replicates that left it out.
         scheme: `"bootstrap"` draws with replacement, and `"subsample"` without. With `"disjoint"`, a replicate is a
             partition into `n // n_train` training sets that share no row, which needs a test set.
         n_train: Rows per training set: by default all for the bootstrap, and otherwise half.
         weights: One per row. Rows are drawn with equal chances, and each keeps its weight.
         stratify: Give every training set the data's class proportions, with at least one row of each class.
+
+    >>> import jaxsl as sl
+    >>> source = sl.Resampled(range(10), range(10), scheme="subsample", n_train=4)
+    >>> len(set(sl.replay(source, 0).rows))
+    4
     """
 
     _x: Any
@@ -73,11 +78,13 @@ class Resampled(Source):
         check_split_order(X, y, X_test, y_test)
         check_same_rows(X=X, y=y, weights=weights)
         check_same_rows(X_test=X_test, y_test=y_test)
-        self._x, self._schema = read_features(X, gaps=True)
+        self._x, self._schema = read_features(X, allow_missing=True)
         self._weights = read_weights(weights, len(self._x))
         self._x_test = None
         if X_test is not None:
-            self._x_test, self._schema = read_features(X_test, "X_test", self._schema, gaps=True, new_levels=True)
+            self._x_test, self._schema = read_features(
+                X_test, "X_test", self._schema, allow_missing=True, new_levels=True
+            )
         y = read_vector(y, "y", len(self._x))
         y_test = None if X_test is None else read_vector(y_test, "y_test", len(self._x_test))
         if y_test is not None and (y.dtype == object) != (y_test.dtype == object):
@@ -138,11 +145,14 @@ class Resampled(Source):
     def schema(self, n_inputs: int) -> Schema:
         return self._schema
 
-    def _refuse_missing(self) -> None:
-        """For any use but that by a model which takes gaps."""
-        self._schema.refuse_gaps(self._x)
+    def __jaxsl_offers__(self) -> Offers:
+        cls = type(self)
+        return Offers(self, samples_its_rows=cls.sample is Resampled.sample, is_only_its_pool=cls is Resampled)
+
+    def refuse_missing(self) -> None:
+        self._schema.refuse_missing(self._x)
         if self._x_test is not None:
-            self._schema.refuse_gaps(self._x_test, "X_test")
+            self._schema.refuse_missing(self._x_test, "X_test")
 
     def _for_task(self, classify: bool) -> Self:
         if classify and self._classes is None:
@@ -160,9 +170,9 @@ class Resampled(Source):
         sizes = np.array(self._strata, dtype=np.int32)
         kept = zip(np.cumsum(sizes) - sizes, _quota(sizes, self.sets * self.size), strict=True)
         places = _shuffle_within(key, sizes)[np.concatenate([start + np.arange(count) for start, count in kept])]
-        # Dealt like cards, so that the sets' counts of a class differ by one at most.
-        dealt = places.reshape(self.size, self.sets).T
-        return jnp.asarray(self._by_class)[dealt] if self.stratify else dealt
+        # The rows go to the sets in turn, so that the sets' counts of a class differ by one at most.
+        assigned = places.reshape(self.size, self.sets).T
+        return jnp.asarray(self._by_class)[assigned] if self.stratify else assigned
 
     def rows(self, key: PRNGKeyArray) -> Int[Array, " n"]:
         """The row numbers of one training set."""
@@ -200,10 +210,6 @@ class Resampled(Source):
     @property
     def _strata(self) -> tuple[int, ...]:
         return self._class_sizes if self.stratify and self._class_sizes else (len(self._x),)
-
-
-def sets_per_replicate(source: Source) -> int:
-    return source.sets if isinstance(source, Resampled) else 1
 
 
 def _encoded(y: np.ndarray, y_test: np.ndarray | None) -> tuple[np.ndarray, np.ndarray | None, tuple[Any, ...]]:

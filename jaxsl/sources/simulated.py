@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.base.source import Source, TestSet
+from jaxsl.base.source import Offers, Source, TestSet
 from jaxsl.data.arrays import TrainingSet, check_shape, per_row
 from jaxsl.data.checks import check_real, check_whole, real, whole
 from jaxsl.data.reading import read_features
 from jaxsl.runtime.draws import labels_at
 from jaxsl.runtime.precision import floating
-from jaxsl.runtime.pytrees import is_traced
+from jaxsl.runtime.pytrees import is_traced, replace
 
 Inputs = Callable[[PRNGKeyArray, int], Any] | Float[Any, "n d"]
 
@@ -108,6 +108,11 @@ class Simulated(Design):
         n_train: Rows per training set.
         x_test: The test points. By default `n_test` (1,000) are drawn once; a fixed design uses its own rows.
         errors: `errors(key, n)` draws noise of mean 0 and variance 1. Gaussian by default.
+
+    >>> import jaxsl as sl
+    >>> line = sl.Simulated(lambda x: 2 * x[:, 0], inputs=[0.0, 1.0, 2.0], noise_sd=0.0)
+    >>> sl.replay(line, 0).y.tolist()
+    [0.0, 2.0, 4.0]
     """
 
     truth: Callable[[Array], Any]
@@ -136,13 +141,23 @@ class Simulated(Design):
         x, random = self._test_inputs(key)
         return TestSet(x, _per_row("truth", self.truth(x), x), self._spread(x) ** 2, random)
 
+    def __jaxsl_offers__(self) -> Offers:
+        offers = Offers()
+        if not callable(self.inputs):
+            offers = offers.but(fixed_design=lambda: replace(self, x_test=None).test_set(jax.random.key(0)))
+        # The noise of a subclass that draws its own labels could not be switched off, and would be counted twice.
+        methods = "sample", "sample_with_noise", "draw_label_noise"
+        if any(getattr(type(self), name) is not getattr(Simulated, name) for name in methods):
+            return offers
+        return offers.but(noise_sd=lambda: _noise_sd(self), without_noise=lambda: replace(self, errors=no_errors))
+
     def _spread(self, x: Array) -> Float[Array, " n"]:
         if callable(self.noise_sd):
             return _per_row("noise_sd", self.noise_sd(x), x)
-        return jnp.full(len(x), noise_sd_of(self), x.dtype)
+        return jnp.full(len(x), _noise_sd(self), x.dtype)
 
 
-def noise_sd_of(source: Any) -> Any:
+def _noise_sd(source: Simulated) -> Any:
     """A number, or a function of the inputs."""
     return source.noise_sd.sd(source) if isinstance(source.noise_sd, RelativeNoise) else source.noise_sd
 
@@ -151,6 +166,11 @@ class SimulatedClasses(Design):
     """Classification data with labels `0..K-1` drawn from `proba(x)`, which maps `(n, d)` inputs to `(n, K)`.
 
     The other arguments are as for `Simulated`.
+
+    >>> import jax.numpy as jnp, jaxsl as sl
+    >>> coin = sl.SimulatedClasses(lambda x: jnp.hstack([1 - x, x]), inputs=[0.0, 1.0, 1.0])
+    >>> sl.replay(coin, 0).y.tolist()
+    [0, 1, 1]
     """
 
     proba: Callable[[Array], Any]

@@ -10,17 +10,16 @@ import jax
 import numpy as np
 
 from jaxsl.base import checked
+from jaxsl.base.composite import BehindSteps, within
+from jaxsl.base.model import tags_of
 from jaxsl.base.status import Status
 from jaxsl.data.copies import Copies
 from jaxsl.engine.job import root_key
 from jaxsl.engine.record import Record, combine, warn_if_partly_checked
 from jaxsl.files import storage
 from jaxsl.files.identity import Identity
-from jaxsl.learners.compose.pipeline import Pipeline
-from jaxsl.learners.compose.steps import Impute, OneHot
 from jaxsl.plan.provenance import in_words
 from jaxsl.runtime.precision import full_precision
-from jaxsl.runtime.pytrees import replace
 from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.fits.result import Fit
 from jaxsl.studies.result import GridResult
@@ -44,6 +43,12 @@ def load(path: storage.FilePath, model: Any = None) -> Any:
     Args:
         model: A file cannot hold your own functions or classes. To predict with a fit that uses some, give the
             model again. Any other model is refused.
+
+    >>> import tempfile, jaxsl as sl
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sl.fit(sl.LinearRegression(), [0, 1, 2], [1, 3, 5]).save(f"{folder}/line.npz")
+    ...     sl.load(f"{folder}/line.npz").coef.round(9).tolist()
+    [2.0]
     """
     content = storage.read(path)
     if isinstance(content, Record):
@@ -56,6 +61,11 @@ def merge(parts: Iterable[Any]) -> Any:
     """The result of all the shards of one study, given as results or as the paths of their files.
 
     Parts that overlap, or that differ in any setting, are refused.
+
+    >>> import jaxsl as sl
+    >>> model, problem = sl.LinearRegression(), sl.problems.sine()
+    >>> sl.merge([sl.bias_variance(model, problem, replicates=100, shard=(i, 2)) for i in (0, 1)]).replicates
+    100
     """
     if isinstance(parts, str | os.PathLike) or not (parts := list(parts)):
         raise ValueError("parts must be a list of results or paths, with at least one entry.")
@@ -84,7 +94,8 @@ def _with_model(fit: Fit, model: Any) -> Fit:
     x = _inputs_to_bind(fit)
     y = np.zeros(len(x), float if fit.labels is None else np.int32)
     with full_precision():
-        model = _in_saved_order(model, fit.model)
+        if isinstance(model, BehindSteps) and isinstance(fit.model, BehindSteps):
+            model = model.in_order_of(fit.model)
         model = model.bind(fit.schema, x, None if fit.labels is None else len(fit.labels), fit.dtype)
         refuse_differences(dataclasses.replace(Identity.of({"model": model}), functions=None))  # its settings alone
         shapes = jax.eval_shape(lambda *data: checked.train(model, fit.dtype, root_key(0), *data)[0], x, y, x[:, 0])
@@ -101,20 +112,9 @@ def _with_model(fit: Fit, model: Any) -> Fit:
 def _inputs_to_bind(fit: Fit) -> np.ndarray:
     """Example rows with the levels of the training rows, also in the typed columns that only an `Impute` recorded."""
     x, declared = fit._example_inputs(), dict(fit.schema.declared)
-    parts = jax.tree.leaves(fit.model, is_leaf=lambda part: type(part) is Impute)
-    imputed = {j: levels for part in parts if type(part) is Impute for j, levels in part._categories}
+    imputed = {j: levels for part in within(fit.model) for j, levels in tags_of(part).learnt_levels.items()}
     for j in declared.keys() - (fit.categories or {}).keys():
         if fit.schema.levels[j] is None:
             levels = imputed.get(j, ())
             x[:, j] = np.resize(levels if levels and set(levels) <= set(declared[j]) else declared[j], len(x))
     return x
-
-
-def _in_saved_order(model: Any, saved: Any) -> Any:
-    """A pipeline of format 2 may have its `Impute` after its `OneHot`, where the constructor would not leave it."""
-    if type(model) is not Pipeline or type(saved) is not Pipeline:
-        return model
-    steps, (now, then) = list(model.steps), ([type(step) for step in one.steps] for one in (model, saved))
-    if Impute in now and Impute in then and OneHot in then[: then.index(Impute)]:
-        steps.insert(then.index(Impute), steps.pop(now.index(Impute)))
-    return replace(model, steps=tuple(steps))

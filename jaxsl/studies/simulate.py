@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.base.source import Source
+from jaxsl.base.source import Source, offers_of
 from jaxsl.engine.chunks import measure
 from jaxsl.engine.job import Job, Keys, replicate_key, streams
 from jaxsl.engine.options import RunOptions
@@ -31,7 +31,6 @@ from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.runtime.memory import host_memory
 from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.runtime.pytrees import Stack, alike, cast, replace, signature
-from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.result import GridResult, Series, beside
 from jaxsl.studies.uncertainty import total
 
@@ -209,8 +208,8 @@ def simulate(
         raise ValueError(f"statistic must be a function of (key, x, y, weights), got {statistic!r}.")
     sources = [check_source(one) for one in (source.values() if isinstance(source, Mapping) else [source])]
     for one in sources:
-        if isinstance(one, Resampled):
-            one._refuse_missing()
+        if (resampling := offers_of(one).resampling) is not None:
+            resampling.refuse_missing()
     of_source = {path[-1] for one in sources for path, _ in fields_of(one)}
     own = [key for key in keys_of_grid(grid) if str(key).split(".")[-1] not in of_source]
     if unknown := [key for key in own if not _accepts(statistic, key)]:

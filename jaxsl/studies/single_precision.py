@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsl.base import traits
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, tags_of
 
 if TYPE_CHECKING:  # a single fit needs none of the engine
     from jaxsl.engine.record import Record
@@ -18,7 +17,7 @@ TRIAL_ROWS = 2000
 
 
 def needs_trial(dtype: str, models: Iterable[Model]) -> bool:
-    return dtype == "float32" and not all(map(traits.ignores_dtype, models))
+    return dtype == "float32" and not all(tags_of(one).ignores_dtype for one in models)
 
 
 def tried_run(

@@ -266,10 +266,11 @@ def ridge_on_powers(top_power, width):
     return sl.LinearRegression(basis=sl.Polynomial(top_power), l2=width)
 """
 NEW_ENTRY = """
-from jaxsl.cli.model_table import MODELS, Entry, Option
+from jaxsl.cli.model_table import MODELS
+from jaxsl.registry import Command, Option
 
-MODELS["powers"] = Entry(
-    "new_model.ridge_on_powers",
+MODELS["powers"] = Command(
+    "new_model:ridge_on_powers",
     "regression",
     (Option("top_power", int, "The highest power."), Option("width", float, "For powers, the penalty.")),
 )

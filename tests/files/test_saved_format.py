@@ -14,6 +14,7 @@ from sklearn.metrics import mean_poisson_deviance, mean_squared_error
 import jaxsl as sl
 from jaxsl.engine.job import stream_probe
 from jaxsl.files import names, storage
+from jaxsl.registry import Saved
 from tests import version_1, version_2
 from tests.version_1 import FOLDER, X, Y
 
@@ -85,7 +86,7 @@ def test_the_table_leads_to_the_code_and_lists_every_field(name):
         unsaved = {
             "Bagging": {"_unweighted"},
             "Identity": {"versions"},
-            "Estimator": {"schema", "labels", "follows_predict"},
+            "Estimator": {"schema", "labels", "n_classes", "follows_predict"},
             "Schema": {"empty_frame"},
         }
         assert set(entry.attributes().values()) == set(fields) - unsaved.get(name, set())
@@ -106,7 +107,7 @@ def test_a_renamed_class_with_a_new_field_reads_and_writes_the_old_names(monkeyp
 
     Powers.__module__, Powers.__qualname__ = bases.__name__, "Powers"
     storage.write(old := tmp_path / "old.npz", sl.Polynomial(3))
-    entry = names.Entry(f"{bases.__name__.removeprefix('jaxsl.')}:Powers", "degree=order step", added={"step": 1})
+    entry = Saved(f"{bases.__name__}:Powers", "degree=order step", added={"step": 1})
     with monkeypatch.context() as patch:
         patch.setattr(bases, "Powers", Powers, raising=False)
         patch.setitem(names.NAMES, "Polynomial", entry)

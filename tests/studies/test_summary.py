@@ -5,7 +5,7 @@ import statsmodels.api as sm
 import jaxsl as sl
 from tests.mixed_tables import mixed_table, prepared
 
-X, Y = mixed_table(gaps=False)
+X, Y = mixed_table(missing=False)
 CODED = sm.add_constant(prepared(scale=False).fit_transform(X).astype(float))
 WEIGHTS = np.arange(len(Y)) % 3
 ROWS = np.repeat(np.arange(len(Y)), WEIGHTS)

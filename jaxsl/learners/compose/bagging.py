@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
 from jaxsl.base.classifier import count_classes, membership
-from jaxsl.base.composite import Composite
-from jaxsl.base.model import Model
+from jaxsl.base.composite import Composite, with_classes
+from jaxsl.base.model import Model, TrainingFacts, complexity_of, tags_of
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Tags
 from jaxsl.data.arrays import TrainingSet, input_matrix, training_arrays
 from jaxsl.data.checks import check_choice, check_whole, whole
 from jaxsl.learners.compose.counts import share_out
@@ -39,6 +40,11 @@ class Bagging(Composite):
         scheme: `"bootstrap"` draws as many rows as there are, with replacement, and `"subsample"` half as many,
             without. In both, a row of weight 50 is drawn as 50 rows would be. With `None`, all members get the same
             rows and differ only in their keys, as in a deep ensemble.
+
+    >>> import jaxsl as sl
+    >>> forest = sl.Bagging(sl.Tree(), members=20)
+    >>> sl.fit(forest, range(20), [0] * 10 + [5] * 10).predict([0, 19]).tolist()
+    [0.0, 5.0]
     """
 
     model: Model = eqx.field(converter=checked.as_model)
@@ -64,36 +70,47 @@ class Bagging(Composite):
         return replace(self, model=parts[0])
 
     def complexity(self) -> float | None:
-        return traits.complexity(self.model)
+        return complexity_of(self.model)
 
-    def why_not_linear_in_y(self) -> str | None:
-        return traits.why_not_linear_in_y(self.model)
+    def __jaxsl_tags__(self) -> Tags:
+        inner = tags_of(self.model)
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            least_rows=inner.least_rows * (2 if self.scheme == "subsample" else 1),
+            why_not_linear_in_y=inner.why_not_linear_in_y,
+        )
 
-    def least_rows(self) -> int:
-        return traits.least_rows(self.model) * (2 if self.scheme == "subsample" else 1)
+    def fits_per_part(self) -> int:
+        return self.members
+
+    def rows_for_parts(self, n_rows: int) -> int:
+        return max(n_rows // 2, 1) if self._halves_rows else n_rows
+
+    def repeats_rows(self) -> bool:
+        return self.scheme == "bootstrap"
 
     @property
     def _halves_rows(self) -> bool:
         """Whether a member's arrays have half the rows. Half of the weight may lie on any number of them."""
-        return self.scheme == "subsample" and (self._unweighted or not self.model.heeds_weights)
+        return self.scheme == "subsample" and (self._unweighted or not tags_of(self.model).heeds_weights)
 
-    def for_weights(self, weights: Any) -> Self:
+    def for_weights(self, weights: np.ndarray | Array | None) -> Self:
         model = super().for_weights(weights)
         if weights is None or is_traced(weights):
             return replace(model, _unweighted=False)
         weights = np.asarray(weights)
-        if self.scheme is not None and not self.model.heeds_weights and weights.max() > 1:
+        if self.scheme is not None and not tags_of(self.model).heeds_weights and weights.max() > 1:
             raise ValueError(
                 f"With weights above 1, Bagging gives {self.model.name} rows of weight 0. Make sure that "
                 "such rows have no effect on it, and put `heeds_weights = True` in its class."
             )
         return replace(model, _unweighted=bool(((weights == 0) | (weights == 1)).all()))
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        half = max(n_rows // 2, 1)
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        n_rows, share = self.rows_for_parts(facts.n_rows), 1.0
         if self.scheme == "subsample":
-            total_weight *= half / n_rows if self._halves_rows else 1 / 2
-        traits.check_training_set(self.model, half if self._halves_rows else n_rows, total_weight, y)
+            share = n_rows / facts.n_rows if self._halves_rows else 1 / 2
+        self.model.check_training_set(facts._replace(n_rows=n_rows, total_weight=facts.total_weight * share))
 
     def train(
         self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
@@ -109,7 +126,7 @@ class Bagging(Composite):
         """Every member's parameters, status and steps. A class counts as missing only if all the rows lack it."""
         model, lacks_a_class = self.model, False
         if self.is_classifier:
-            model = traits.with_classes(model, n_classes := count_classes(self, data.y))
+            model = with_classes(model, n_classes := count_classes(self, data.y))
             lacks_a_class = ~(membership(data.y, n_classes) & (data.weights > 0)[:, None]).any(axis=0).all()
 
         def train(member: Array) -> tuple[PyTree, Array, Array]:

@@ -1,7 +1,7 @@
 """Pipelines: the fitters of the model that one ends in, given the columns that its steps make.
 
 - Leading steps that are the same for every training set are applied once to the pool, or to each drawn set. Those are
-  `OneHot`, `Columns`, and `Impute` where there is no gap. Every fitter of the model then applies.
+  `OneHot`, `Columns`, and `Impute` where no value is missing. Every fitter of the model then applies.
 - `Standardize` before a linear model on its inputs is that model's own `standardize=True`.
 - Other steps are learnt on each training set. The fitters that take one set at a time, `one_fit.py`, still apply,
   and so do the normal equations of ridge.
@@ -13,6 +13,7 @@ ensemble's diversity, the mean squared distance of its members' predictions from
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.base.classifier import EitherTask
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, tags_of
 from jaxsl.base.one_fit import Cells, OneFit, fields_for
 from jaxsl.base.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.data.arrays import TrainingSet
@@ -35,8 +36,18 @@ from jaxsl.learners.linear.fitters.primal import Primal
 from jaxsl.learners.linear.least_squares import LinearRegression
 from jaxsl.learners.linear.model import LinearModel
 from jaxsl.learners.linear.padded_bases import padded_inputs
+from jaxsl.plan.groups import (
+    UNWRAPPINGS,
+    CellGroup,
+    Unwrapping,
+    fast_fitters,
+    plain_fitter,
+    sweep_key,
+    whole_model_groups,
+)
 from jaxsl.plan.padding import padded, takes_padded_columns
-from jaxsl.runtime.pytrees import replace, signature, split
+from jaxsl.runtime.lazy import LazyList
+from jaxsl.runtime.pytrees import grouped, replace, signature, split
 from jaxsl.runtime.users_code import is_builtin, users_code
 
 _SAMPLE_ROWS = 2048
@@ -62,7 +73,7 @@ class BehindFixedSteps(Fitter):
         return self.fitter(sets.with_inputs(self._columns, self.pool_x))
 
     def _columns(self, x: Array) -> Array:
-        return self.steps._transform([None] * len(self.steps.steps), x)
+        return self.steps.transform([None] * len(self.steps.steps), x)
 
 
 class _BehindLearntSteps(Fitter):
@@ -76,7 +87,7 @@ class _BehindLearntSteps(Fitter):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         def fit_one(key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> Fits:
-            columns = functools.partial(self.steps._transform, self.steps._train_steps(key, *data)[0])
+            columns = functools.partial(self.steps.transform, self.steps.train_steps(key, *data)[0])
             return self.fitter.fit_one(key, data._replace(x=columns(data.x)), columns(x_test))
 
         return sets.map(fit_one, self.x_test, self.fitter.may_pad)
@@ -95,7 +106,7 @@ class _RidgeBehindLearntSteps(Fitter):
 
     def __call__(self, sets: TrainingSets) -> Fits:
         def prepare(key: PRNGKeyArray, data: TrainingSet, x_test: Array) -> tuple[TrainingSet, Array]:
-            columns = functools.partial(self.steps._transform, self.steps._train_steps(key, *data)[0])
+            columns = functools.partial(self.steps.transform, self.steps.train_steps(key, *data)[0])
             return data._replace(x=columns(data.x)), self.fitter.design(columns(x_test))
 
         data, test_design = sets.map(prepare, self.x_test)
@@ -112,7 +123,39 @@ def shared_steps(pipeline: Any, pads: bool = True) -> Hashable:
     return signature(steps), numbers, _pads_count(pipeline), _standardises_itself(pipeline)
 
 
-def taken_apart(family: list[Pipeline], survey: Survey) -> tuple[Pipeline, Pipeline, list[Model], Survey]:
+def pipeline_groups(family: list[Pipeline], survey: Survey, fast_paths: bool) -> list[CellGroup]:
+    """The fitters of the models that they end in, behind the steps that the pipelines share."""
+    fixed, learnt, models, inner = _taken_apart(family, survey)
+    if learnt.steps:
+        groups = _groups_behind_learnt_steps([replace(learnt, model=model) for model in models], inner, fast_paths)
+    else:
+        groups = whole_model_groups(models, inner, fast_paths)
+    if not fixed.steps:
+        return groups
+    wrap = functools.partial(BehindFixedSteps, fixed, inner.x if survey.pooled else None)
+    return [CellGroup(indices, LazyList(map(wrap, fitters))) for indices, fitters in groups]
+
+
+UNWRAPPINGS[Pipeline] = Unwrapping(shared_steps, pipeline_groups)
+
+
+def _groups_behind_learnt_steps(pipelines: list[Pipeline], survey: Survey, fast_paths: bool) -> list[CellGroup]:
+    """What can be traced through the steps is grouped by its last model, and the rest as whole pipelines."""
+    groups, rest = [], []
+    for indices in grouped(sweep_key(pipeline.model) for pipeline in pipelines):
+        members = [pipelines[i] for i in indices]
+        if fast := LazyList(_behind_learnt_steps(members, survey, fast_paths)):
+            plain = plain_fitter([padded(member, survey) for member in members], survey)
+            groups.append(CellGroup(indices, LazyList(itertools.chain(fast, plain))))
+        else:
+            rest += indices
+    rest.sort()
+    for places, fitters in whole_model_groups([pipelines[i] for i in rest], survey, fast_paths):
+        groups.append(CellGroup([rest[i] for i in places], fitters))
+    return groups
+
+
+def _taken_apart(family: list[Pipeline], survey: Survey) -> tuple[Pipeline, Pipeline, list[Model], Survey]:
     """The fixed steps, the steps left to learn, each pipeline's model, and the survey after the fixed steps."""
     steps, models = list(family[0].steps), [pipeline.model for pipeline in family]
     if _pads_count(family[0]) and len(counts := {_last_count(one) for one in family}) > 1:
@@ -130,9 +173,7 @@ def taken_apart(family: list[Pipeline], survey: Survey) -> tuple[Pipeline, Pipel
     return _only(family[0], fixed), _only(family[0], steps), models, survey._replace(x=x, x_test=x_test)
 
 
-def behind_learnt_steps(
-    members: list[Pipeline], survey: Survey, fast_fitters: Callable[[list[Model], Survey], Iterable[Fitter]]
-) -> Iterator[Fitter]:
+def _behind_learnt_steps(members: list[Pipeline], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
     steps, models = _only(members[0], members[0].steps), [member.model for member in members]
     takes_one_set = isinstance(models[0], EitherTask | KernelRidge | Bagging)
     is_linear = type(models[0]) is LinearRegression
@@ -144,7 +185,7 @@ def behind_learnt_steps(
         x = step.transform(step.learn(x, np.ones(len(x))), x)  # pyright: ignore[reportAttributeAccessIssue]
     inner = survey._replace(x=x, y=survey.y[rows], weights=survey.weights[rows], x_test=x[:1], pooled=False)
     inner = inner._replace(splits=None) if is_linear else inner
-    for fitter in fast_fitters([padded(model, inner) for model in models], inner):
+    for fitter in fast_fitters([padded(model, inner) for model in models], inner, fast_paths):
         if isinstance(fitter, OneFit):
             yield _BehindLearntSteps(steps, fitter, survey.x_test)
         elif isinstance(fitter, Primal):
@@ -212,8 +253,8 @@ class Prefixes(OneFit):
         return Cells(outputs, jax.lax.cummax(statuses)[self.members - 1], diversity=diversity.sum(axis=-1))
 
 
-@fast_path(Bagging, sweeps=("members",), for_any_source=True, extras=("noise",))
+@fast_path(Bagging, sweeps=("members",), for_any_source=True, extras=("noise", "diversity"))
 def ensemble_fitters(models: Sequence[Bagging], survey: Survey) -> Iterator[Fitter]:
     members = np.array([model.members for model in models])
     largest = models[int(members.argmax())]
-    yield Prefixes(**fields_for(survey, may_pad=largest.heeds_weights), largest=largest, members=members)
+    yield Prefixes(**fields_for(survey, may_pad=tags_of(largest).heeds_weights), largest=largest, members=members)

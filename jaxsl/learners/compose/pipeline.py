@@ -8,17 +8,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from jaxsl.base import checked, traits
-from jaxsl.base.composite import Composite, holds
-from jaxsl.base.model import Model
+from jaxsl.base import checked
+from jaxsl.base.categories import Levels, TakesCategories, categorical_columns, levels_by_column
+from jaxsl.base.composite import BehindSteps, Choice, Composite, choices, estimates_of, holds
+from jaxsl.base.model import Model, coefficients_of, complexity_of, n_coefficients_of, tags_of
 from jaxsl.base.status import Info
+from jaxsl.base.tags import Coefficients, Padding, Tags
 from jaxsl.data.arrays import check_shape, input_matrix, training_arrays
 from jaxsl.data.schema import Schema
 from jaxsl.learners.compose.steps import Columns, Impute, OneHot, Standardize, Step
 from jaxsl.runtime.compiled import call_compiled
-from jaxsl.runtime.pytrees import own_method, replace
+from jaxsl.runtime.pytrees import replace
 from jaxsl.runtime.users_code import users_code
 
 _KEEP_POSITIONS = Impute, Standardize, Columns
@@ -31,7 +33,7 @@ class PipelineParams(NamedTuple):
     model: PyTree
 
 
-class Pipeline(Composite):
+class Pipeline(BehindSteps):
     """`Pipeline(step, ..., model)`. Every step is learnt on the training rows alone, `OneHot`'s list of levels aside.
 
     A grid reaches the fields of any part. Where a name is ambiguous, put the step's class before it, as in
@@ -66,32 +68,16 @@ class Pipeline(Composite):
     def name(self) -> str:
         return f"Pipeline({', '.join(part.name for part in (*self.steps, self.model))})"
 
-    @property
-    def parts(self) -> tuple[Model, ...]:
-        return self.model, *self.steps
-
-    def with_parts(self, parts: tuple[Model, ...]) -> Self:
-        return replace(self, model=parts[0], steps=parts[1:])
-
-    def _named_parts(self) -> dict[str, Model]:
-        """As a grid knows them: `model`, and each step by its class in lower case. A second `PCA` is `pca2`."""
-        names = [step.name.lower() for step in self.steps]
-        numbered = [
-            name + (str(names[: i + 1].count(name)) if name in names[:i] else "") for i, name in enumerate(names)
-        ]
-        return dict(zip(["model", *numbered], self.parts, strict=True))
-
     def train(
         self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
     ) -> tuple[PipelineParams, Info]:
         x, y, weights = training_arrays(x, y, weights)
-        learnt, status = self._train_steps(key, x, y, weights)
-        columns = self._transform(learnt, x)
+        learnt, status = self.train_steps(key, x, y, weights)
+        columns = self.transform(learnt, x)
         params, info = checked.train(self.model, self.dtype or x.dtype.name, key, columns, y, weights, groups)
         return PipelineParams(learnt, params), info._replace(status=jnp.maximum(status, info.status))
 
-    def _train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], Any]:
-        """Their parameters, and their worst status."""
+    def train_steps(self, key: PRNGKeyArray, x: Array, y: Array, weights: Array) -> tuple[list[PyTree], ArrayLike]:
         learnt, status = [], 0
         for i, step in enumerate(self.steps):
             if isinstance(step, Step):
@@ -103,15 +89,14 @@ class Pipeline(Composite):
             x = _columns(step, learnt[-1], x)
         return learnt, status
 
-    def _transform(self, learnt: list[PyTree], x: Float[Any, "n d"]) -> Float[Any, "n p"]:
-        """The columns that reach the model."""
+    def transform(self, learnt: list[PyTree], x: Float[Any, "n d"]) -> Float[Any, "n p"]:
         for step, params in zip(self.steps, learnt, strict=True):
             x = _columns(step, params, x)
         return x
 
     def apply(self, params: PipelineParams, x: Array) -> Array:
         x = input_matrix(x)
-        return checked.apply(self.model, self.dtype or x.dtype.name, params.model, self._transform(params.steps, x))
+        return checked.apply(self.model, self.dtype or x.dtype.name, params.model, self.transform(params.steps, x))
 
     def discriminants(self, params: PipelineParams, x: Array) -> Array:
         if not hasattr(self.model, "discriminants"):
@@ -137,55 +122,64 @@ class Pipeline(Composite):
         model = self.model.bind(schema, x, n_classes, dtype)
         return replace(self, steps=tuple(steps), model=model, _inputs=schema, dtype=dtype)
 
-    def takes_gaps(self) -> bool:
-        for step in self.steps:
-            if not isinstance(step, _PASS_MISSING_VALUES):
-                return isinstance(step, Impute) or traits.takes_gaps(step)
-        return traits.takes_gaps(self.model)
+    def __jaxsl_tags__(self) -> Tags:
+        parts = list(map(tags_of, self.parts))
+        first_to_mind = next(part for part in self.arguments() if not isinstance(part, _PASS_MISSING_VALUES))
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            allows_missing=isinstance(first_to_mind, Impute) or tags_of(first_to_mind).allows_missing,
+            least_rows=parts[0].least_rows,
+            why_not_linear_in_y=next((part.why_not_linear_in_y for part in parts if part.why_not_linear_in_y), None),
+            is_fixed_smoother=parts[0].is_fixed_smoother,
+            padding=Padding(columns=False),
+            default_loss=parts[0].default_loss,
+        )
 
     def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
         return _taken_as_categories((*self.steps, self.model), schema)
 
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+    def levels_by_column(self) -> Levels:
         return _levels_by_column((*self.steps, self.model))
 
-    def with_classes(self, n_classes: int | None) -> Self:
-        return replace(self, model=traits.with_classes(self.model, n_classes))
-
     def check_width(self, n_inputs: int) -> None:
-        traits.check_width((*self.steps, self.model)[0], n_inputs)
-
-    def default_loss(self) -> str | None:
-        return traits.default_loss(self.model)
-
-    def least_rows(self) -> int:
-        return traits.least_rows(self.model)
+        self.arguments()[0].check_width(n_inputs)
 
     def complexity(self) -> float | None:
-        return traits.complexity(self.model)
+        return complexity_of(self.model)
 
     def n_coefficients(self, n_inputs: int) -> int | None:
-        return None if self._inputs is None else traits.n_coefficients(self.model, self._inputs.width)
+        return None if self._inputs is None else n_coefficients_of(self.model, self._inputs.width)
 
-    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
-        return traits.coefficient_names(self.model, self._inputs or inputs)
+    def explain_coefficients(self) -> Coefficients:
+        """Those of the model, for the columns that reach it."""
+        own, steps = coefficients_of(self.model), list(map(coefficients_of, self.steps))
+        return own.but(
+            names=lambda inputs: own.names(self._inputs or inputs),
+            shape=None,
+            multiply_inputs=False,
+            rescaled=any(part.rescaled for part in (own, *steps)),
+            notes=tuple(dict.fromkeys(note for part in (*steps, own) for note in part.notes)),
+            interval_notes=tuple(dict.fromkeys(note for part in (*steps, own) for note in part.interval_notes)),
+            describers=tuple(map(_OfModel, own.describers or [type(self.model).describe])),
+        )
 
     def describe(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(type(self.model).describe)(self, params, x, y, weights)
 
-    def describers(self) -> list[Callable[..., dict[str, Any]]]:
-        return list(map(_OfModel, traits.describers(self.model)))
-
     def estimates(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
-        return _OfModel(traits.estimates)(self, params, x, y, weights)
+        return _OfModel(estimates_of)(self, params, x, y, weights)
 
-    def settled(self, params: PipelineParams) -> tuple[Model, PyTree, dict[str, Any]] | None:
-        if (found := traits.settled(self.model, params.model)) is None:
+    def choice(self, params: PipelineParams) -> Choice | None:
+        if (inner := next(choices(self.model, params.model), None)) is None:
             return None
-        return replace(self, model=found[0]), params._replace(model=found[1]), found[2]
+        return Choice(replace(self, model=inner.model), params._replace(model=inner.params), inner.facts)
 
-    def why_not_linear_in_y(self) -> str | None:
-        return next(filter(None, map(traits.why_not_linear_in_y, self.parts)), None)
+    def in_order_of(self, saved: BehindSteps) -> Self:
+        """A pipeline of format 2 may have its `Impute` after its `OneHot`, where the constructor would not leave it."""
+        steps, (now, then) = list(self.steps), ([type(step) for step in one.steps] for one in (self, saved))
+        if Impute in now and Impute in then and OneHot in then[: then.index(Impute)]:
+            steps.insert(then.index(Impute), steps.pop(now.index(Impute)))
+        return replace(self, steps=tuple(steps))
 
 
 def _imputing_before_coding(steps: list[Model]) -> tuple[Model, ...]:
@@ -209,18 +203,13 @@ def _refuse_missing_levels(step: Model, schema: Schema, x: np.ndarray, later: Se
         )
 
 
-def last_model(model: Any) -> Any:
-    """The model that a pipeline ends in, or else the model itself."""
-    return last_model(model.model) if isinstance(model, Pipeline) else model
-
-
 class _OfModel(eqx.Module):
     """Turns a function of `(model, params, x, ...)` into the same function of a pipeline that ends in that model."""
 
     function: Callable[..., Any]
 
     def __call__(self, pipeline: Pipeline, params: PipelineParams, x: Array, *rest: Array) -> Any:
-        return self.function(pipeline.model, params.model, pipeline._transform(params.steps, x), *rest)
+        return self.function(pipeline.model, params.model, pipeline.transform(params.steps, x), *rest)
 
 
 def _columns(step: Model, params: PyTree, x: Any) -> Any:
@@ -245,7 +234,7 @@ def _taken_as_categories(parts: Sequence[Model], schema: Schema, x: np.ndarray |
     Where they stand after a `OneHot` depends on its levels, so only with the rows `x` are they followed past one.
     """
     first, *later = _from_first_to_move_columns(parts)
-    found = traits.categorical_columns(first, schema)
+    found = categorical_columns(first, schema)
     if not isinstance(first, OneHot):
         return found
     found = {
@@ -259,9 +248,9 @@ def _taken_as_categories(parts: Sequence[Model], schema: Schema, x: np.ndarray |
     return tuple(sorted(found))
 
 
-def _levels_by_column(parts: Sequence[Model]) -> dict[int, tuple[float, ...]]:
+def _levels_by_column(parts: Sequence[Model]) -> Levels:
     first, *later = _from_first_to_move_columns(parts)
-    found = traits.levels_by_column(first)
+    found = levels_by_column(first)
     if isinstance(first, OneHot) and (passed_on := first._passed_on()):
         further = _levels_by_column(later)
         return found | {j: further[place] for j, place in passed_on.items() if place in further}
@@ -272,6 +261,6 @@ def _looks_at_rows(part: Model) -> bool:
     """Whether binding it needs the values of its inputs. To compute them can take as long as a fit."""
 
     def has_levels(one: Model) -> bool:
-        return isinstance(one, Impute) or (not isinstance(one, Composite) and bool(own_method(one, "levels_by_column")))
+        return isinstance(one, Impute) or (isinstance(one, TakesCategories) and not isinstance(one, Composite))
 
     return bool(users_code(part)) or holds(part, has_levels)

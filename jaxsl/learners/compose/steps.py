@@ -8,8 +8,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from jaxsl.base.categories import Levels, TakesCategories
 from jaxsl.base.model import Model
 from jaxsl.base.status import Info
+from jaxsl.base.tags import Coefficients, Padding, Tags
 from jaxsl.data.arrays import ROUNDING, input_matrix, training_arrays
 from jaxsl.data.checks import check_choice, check_whole, column_list, whole
 from jaxsl.data.reading import nearly_all
@@ -28,8 +30,12 @@ class Step(Model):
     heeds_weights = True
     linear_in_y = True
 
-    def ignores_dtype(self) -> bool:
-        return True  # only the last model rounds to float32
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            ignores_dtype=True,  # only the last model rounds to float32
+            padding=Padding(work_per_row=lambda _, n_inputs: 0.3 * (n_inputs + 1) ** 2),
+        )
 
     def learn(self, x: Float[Any, "n d"], weights: Float[Any, " n"]) -> PyTree:
         return None
@@ -56,7 +62,7 @@ def _optional_columns(value: Any) -> tuple[Any, ...] | None:
     return None if value is None else column_list(value)
 
 
-class OneHot(Step):
+class OneHot(Step, TakesCategories):
     """Replaces each categorical column, in its place, by a 0/1 column for each of its levels, in sorted order.
 
     The levels are those of all the rows that may be trained on, so one that a fold or a resample lacks is a column of
@@ -65,6 +71,12 @@ class OneHot(Step):
     Args:
         columns: Names or positions. By default, the columns of text, category or boolean type.
         drop_first: Leave out the first level, which the intercept then stands for.
+
+    >>> import pandas as pd, jaxsl as sl
+    >>> X = pd.DataFrame({"site": ["a", "a", "b", "b"]})
+    >>> fit = sl.fit(sl.Pipeline(sl.OneHot(), sl.LinearRegression()), X, [1, 3, 6, 8])
+    >>> fit.coef_names, fit.coef.round(9).tolist()
+    (('site=b',), [5.0])
     """
 
     columns: tuple[Any, ...] | None = eqx.field(default=None, converter=_optional_columns, static=True)
@@ -85,7 +97,7 @@ class OneHot(Step):
     def names_columns(self) -> bool:
         return bool(self.columns)
 
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+    def levels_by_column(self) -> Levels:
         return dict(self._allowed)
 
     def _passed_on(self) -> dict[int, int]:
@@ -157,14 +169,26 @@ def _side_by_side(parts: list[Schema]) -> Schema:
 
 
 class Impute(Step):
-    """Fills each gap with the weighted mean of its column's training rows, or with their commonest level.
+    """Fills each missing value with the weighted mean of its column's training rows, or with their commonest level.
 
     A column has levels if it is of text, category or boolean type, or if a later part takes it as categories. A tie
     goes to the first level. A numeric column that a training set lacks throughout is filled with 0.
+
+    >>> import jaxsl as sl
+    >>> line = sl.fit(sl.Pipeline(sl.Impute(), sl.LinearRegression()), [0, 1, 2], [1, 3, 5])
+    >>> line.predict([float("nan")]).round(9).tolist()  # at the mean, 1
+    [3.0]
     """
 
     _categories: Any = eqx.field(default=(), static=True, init=False, repr=False)
     """Pairs of a categorical column and its levels."""
+
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(learnt_levels=dict(self._categories))
+
+    def explain_coefficients(self) -> Coefficients:
+        return Coefficients(interval_notes=("They treat imputed values as observed.",))
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         if (empty := np.isnan(x).all(axis=0)).any():
@@ -189,10 +213,19 @@ class Impute(Step):
 class Standardize(Step):
     """Gives each column a weighted mean of 0 and a variance of 1, with divisor n. A constant column becomes 0.
 
-    Columns that a later part takes as categories are passed on as they are, and so are gaps.
+    Columns that a later part takes as categories are passed on as they are, and so are missing values.
+
+    >>> import jaxsl as sl
+    >>> scaled = sl.Pipeline(sl.Standardize(), sl.LinearRegression())
+    >>> sl.fit(scaled, [0, 0, 20, 20], [1, 1, 7, 7]).coef.round(9).tolist()  # per standard deviation, which is 10
+    [3.0]
     """
 
     _skipped: tuple[int, ...] = eqx.field(default=(), static=True, init=False, repr=False)
+
+    def explain_coefficients(self) -> Coefficients:
+        note = "Standardize comes first, so a coefficient is per standard deviation of its column."
+        return Coefficients(rescaled=True, notes=(note,))
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         schema.refuse_text(kept)
@@ -235,6 +268,11 @@ class PCA(_Leading):
     """The scores on the first `count` principal components of the weighted covariance. The columns are not scaled.
 
     Each component's largest loading is positive. One along which the training rows do not vary gives a column of zeros.
+
+    >>> import jaxsl as sl
+    >>> regression = sl.Pipeline(sl.PCA(1), sl.LinearRegression())
+    >>> sl.fit(regression, [[0, 0], [3, 4], [6, 8]], [0, 10, 20]).coef.round(9).tolist()  # the rows lie 5 apart
+    [2.0]
     """
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
@@ -254,7 +292,13 @@ class PCA(_Leading):
 
 
 class Columns(_Leading):
-    """The first `count` columns, for studies of models that are narrower than the truth."""
+    """The first `count` columns, for studies of models that are narrower than the truth.
+
+    >>> import jaxsl as sl
+    >>> narrow = sl.Pipeline(sl.Columns(1), sl.LinearRegression())
+    >>> sl.fit(narrow, [[0, 9], [1, 4], [2, 7]], [1, 3, 5]).coef.round(9).tolist()
+    [2.0]
+    """
 
     def for_inputs(self, schema: Schema, x: np.ndarray, kept: tuple[int, ...]) -> tuple[Self, Schema]:
         self.check_width(schema.width)

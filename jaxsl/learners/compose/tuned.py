@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.base import checked, traits
-from jaxsl.base.composite import Composite
-from jaxsl.base.model import Model
+from jaxsl.base import checked
+from jaxsl.base.checked import with_estimators_wrapped
+from jaxsl.base.composite import Choice, Composite, estimates_of
+from jaxsl.base.host import check_outputs
+from jaxsl.base.model import Model, TrainingFacts, coefficients_of
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Coefficients, Tags
 from jaxsl.data.arrays import TrainingSet, input_matrix, training_arrays
 from jaxsl.data.checks import check_choice, check_whole, whole
 from jaxsl.data.schema import Schema
 from jaxsl.decision.losses import Score
 from jaxsl.decision.scores import score_for
-from jaxsl.learners.sklearn.model import adopt_estimators, check_outputs
 from jaxsl.plan.grid import Axis, Grid, keys_of_grid
 from jaxsl.runtime.compiled import call_compiled, call_for
 from jaxsl.runtime.pytrees import Stack, alike, join, replace, runs_on_host, split
@@ -56,6 +58,11 @@ class Tuned(Composite):
         loss: The loss to choose by, as in `cross_validate`.
         keep_copies: Keep rows with equal `x` and `y` in one fold. A bootstrap's copies would otherwise be scored
             by fits that have seen them. Turn it off for discrete data, where separate cases often coincide.
+
+    >>> import jaxsl as sl
+    >>> tuned = sl.Tuned(sl.LinearRegression(), {"l2": [0.01, 100]})
+    >>> sl.fit(tuned, range(10), range(0, 20, 2)).best
+    {'l2': 0.01}
     """
 
     _models: tuple[Model, ...]
@@ -75,7 +82,7 @@ class Tuned(Composite):
         loss: str | Callable[[Any, Any], Any] | None = None,
         keep_copies: bool = True,
     ) -> None:
-        cells = Grid(adopt_estimators(model), None, grid)
+        cells = Grid(with_estimators_wrapped(model), None, grid)
         if not cells.axes:
             raise ValueError("Tuned needs something to choose among: give a grid, or a dict of models.")
         self._models = tuple(map(checked.as_model, cells.models))
@@ -89,7 +96,7 @@ class Tuned(Composite):
         check_outputs(self, score_for(self.loss, self._models).name)
 
     def __repr__(self) -> str:
-        return f"{self.name} over {' and '.join(self._tuned_keys())}, {self.folds} folds"
+        return f"{self.name} over {' and '.join(self.tuned_keys())}, {self.folds} folds"
 
     @property
     def name(self) -> str:
@@ -102,18 +109,21 @@ class Tuned(Composite):
     def with_parts(self, parts: tuple[Model, ...]) -> Self:
         return replace(self, _models=parts, _blocks=_blocks_of(parts))
 
-    def least_rows(self) -> int:
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(least_rows=self.folds, takes_groups=True, why_not_linear_in_y="Tuned chooses its settings by y")
+
+    def fits_per_part(self) -> int:
         return self.folds
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        score_for(self.loss, self._models).check_labels(y)
-        super().check_training_set(n_rows, total_weight, y)
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        score_for(self.loss, self._models).check_labels(facts.y)
+        super().check_training_set(facts)
 
-    def _tuned_keys(self) -> list[str]:
-        """A study's grid reaches the fields of its models, but for these."""
+    def tuned_keys(self) -> list[str]:
         return keys_of_grid(dict(self._axes))
 
-    def _tuned_over(self) -> tuple[Any, dict[Any, list[Any]]]:
+    def arguments(self) -> tuple[Any, dict[Any, list[Any]]]:
         """The first cell's model, or one for each name, and the grid."""
         grid = dict(self._axes)
         if self._axes[0][0] != "model":
@@ -122,19 +132,14 @@ class Tuned(Composite):
         firsts = np.reshape(self._model_of, (len(names), -1))[:, 0]
         return {name: self._models[first] for name, first in zip(names, firsts, strict=True)}, grid
 
-    def why_not_linear_in_y(self) -> str:
-        return "Tuned chooses its settings by y"
+    def explain_coefficients(self) -> Coefficients:
+        reason = "the data choose its settings, which the usual standard errors ignore"
+        return super().explain_coefficients().but(names=self._coefficient_names, why_no_stderr=reason)
 
-    def why_no_stderr(self) -> str:
-        return "the data choose its settings, which the usual standard errors ignore"
-
-    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
-        names = [traits.coefficient_names(model, inputs) or () for model in self._models]
+    def _coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
+        names = [coefficients_of(model).names(inputs) or () for model in self._models]
         longest = max(names, key=len)
         return longest if all(own and own == longest[: len(own)] for own in names) else None
-
-    def takes_groups(self) -> bool:
-        return True
 
     def train(
         self, key: PRNGKeyArray, x: Array, y: Array, weights: Array | None = None, groups: Array | None = None
@@ -198,11 +203,11 @@ class Tuned(Composite):
     def estimates(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """The chosen model's `coef`. A narrower one's further coefficients are 0."""
         if runs_on_host(self):
-            model, fit, _ = self.settled(params)
-            return {name: v for name, v in traits.estimates(model, fit, x, y, weights).items() if name == "coef"}
+            model, fit, _ = self.choice(params)
+            return {name: v for name, v in estimates_of(model, fit, x, y, weights).items() if name == "coef"}
         cells = (self._cell(block, self._place(block, params.choice)) for block in self._blocks)
-        found = [traits.estimates(cell, fit, x, y, weights) for cell, fit in zip(cells, params.fits, strict=True)]
-        if not all(np.ndim(own.get("coef")) == 1 for own in found):
+        found = [estimates_of(cell, fit, x, y, weights) for cell, fit in zip(cells, params.fits, strict=True)]
+        if not all("coef" in own and np.ndim(own["coef"]) == 1 for own in found):
             return {}
         widest = max(len(own["coef"]) for own in found)
         coefs = jnp.stack([jnp.pad(own["coef"], (0, widest - len(own["coef"]))) for own in found])
@@ -212,7 +217,7 @@ class Tuned(Composite):
         x = input_matrix(x)
         dtype = self.dtype or x.dtype.name
         if runs_on_host(self):
-            chosen, fit, _ = self.settled(params)
+            chosen, fit, _ = self.choice(params)
             return call_for(chosen)(checked.apply, chosen, dtype, fit, x)
 
         def output(block: _Block, fit: PyTree) -> Array:
@@ -221,7 +226,7 @@ class Tuned(Composite):
         branches = [functools.partial(output, *pair) for pair in zip(self._blocks, params.fits, strict=True)]
         return jax.lax.switch(jnp.asarray(self._block_of())[params.choice], branches)
 
-    def settled(self, params: TunedParams) -> tuple[Model, PyTree, dict[str, Any]]:
+    def choice(self, params: TunedParams) -> Choice:
         choice = int(params.choice)
         index = np.unravel_index(choice, params.errors.shape)
         settings = (
@@ -229,7 +234,7 @@ class Tuned(Composite):
         )
         best = {key: value for setting in settings for key, value in setting.items()}
         facts = {"best": best, "cv_errors": np.array(params.errors)}
-        return self._models[self._model_of[choice]], params.fits[self._block_of()[choice]], facts
+        return Choice(self._models[self._model_of[choice]], params.fits[self._block_of()[choice]], facts)
 
     def _block_of(self) -> list[int]:
         """For each cell of the grid."""

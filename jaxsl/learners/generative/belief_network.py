@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Num, PRNGKeyArray
 
-from jaxsl.base.classifier import Classifier
+from jaxsl.base.categories import Levels, TakesCategories
+from jaxsl.base.classifier import Classifier, class_count
+from jaxsl.base.model import TrainingFacts
 from jaxsl.base.probabilities import check_probabilities, log_posterior
 from jaxsl.base.status import Info, Status
-from jaxsl.base.traits import class_count
+from jaxsl.base.tags import Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_real, real
 from jaxsl.data.schema import Schema
@@ -66,7 +68,7 @@ class Queries:
         return self._network().sample(n, seed)
 
 
-class BeliefNetwork(Classifier, Queries):
+class BeliefNetwork(Classifier, TakesCategories, Queries):
     """A belief network. Training counts its tables, unless they are given.
 
     Args:
@@ -154,10 +156,15 @@ class BeliefNetwork(Classifier, Queries):
     def names_columns(self) -> bool:
         return True
 
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+    def levels_by_column(self) -> Levels:
         return {node.column: node.levels for node in self._nodes if node.column is not None}
 
-    def check_labels(self, labels: tuple[Any, ...] | None) -> None:
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(fit_class="NetworkFit")
+
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        labels = facts.target.classes
         if (states := self._target_node.states) is not None and set(states) != set(labels or ()):
             raise ValueError(
                 f"The target has the states {list(states)}, but y holds {list(labels or ())}. "

@@ -73,6 +73,11 @@ class LDA(_FullCovariance):
     """Linear discriminant analysis: the classes share one covariance, whose divisor is `n - K * ddof`.
 
     The arguments are as for `QDA`. A fit of two classes has `coef` and `intercept`, which give the log-odds.
+
+    >>> import jaxsl as sl
+    >>> fit = sl.fit(sl.LDA(), [0, 2, 4, 6], ["a", "a", "b", "b"])
+    >>> fit.coef.round(9).tolist()  # the difference of the means, over the variance
+    [4.0]
     """
 
     def estimate_spread(self, moments: ClassMoments) -> tuple[Array, Array]:
@@ -83,7 +88,12 @@ class LDA(_FullCovariance):
 
 
 class NearestMean(GaussianClassifier):
-    """The class whose mean is nearest: the Gaussian rule with equal priors and one shared spherical variance."""
+    """The class whose mean is nearest: the Gaussian rule with equal priors and one shared spherical variance.
+
+    >>> import jaxsl as sl
+    >>> sl.fit(sl.NearestMean(), [0, 2, 10, 12], ["low", "low", "high", "high"]).predict([5, 7]).tolist()
+    ['low', 'high']
+    """
 
     def fixed_priors(self, n_classes: int) -> Any:
         return [1 / n_classes] * n_classes

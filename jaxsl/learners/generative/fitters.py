@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxsl.base.classifier import class_count
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
 from jaxsl.base.probabilities import log_probabilities
 from jaxsl.base.status import Status
 from jaxsl.base.training_sets import TrainingSets
-from jaxsl.base.traits import class_count
 from jaxsl.data.arrays import error_of, mean_loss
 from jaxsl.learners.generative.categories import log_or_never
 from jaxsl.learners.generative.discriminants import LDA, QDA, NearestMean

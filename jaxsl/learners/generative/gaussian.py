@@ -6,11 +6,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
-from jaxsl.base.classifier import Classifier, membership
+from jaxsl.base.classifier import Classifier, class_count, membership
 from jaxsl.base.status import Info, Status
-from jaxsl.base.traits import class_count
+from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays, weighted_mean
 from jaxsl.data.checks import check_weights_count_rows
 from jaxsl.learners.generative.categories import log_or_never
@@ -85,7 +86,13 @@ class GaussianClassifier(Classifier):
     def fixed_priors(self, n_classes: int) -> Any:
         """The priors, or `None` to take the classes' shares of the weight."""
 
-    def for_weights(self, weights: Any) -> Self:
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            fit_class="GaussianFit", padding=Padding(work_per_row=lambda _, n_inputs: 3 * (n_inputs + 1) ** 2)
+        )
+
+    def for_weights(self, weights: np.ndarray | Array | None) -> Self:
         if not is_traced(ddof := getattr(self, "ddof", 0)) and ddof > 0:
             check_weights_count_rows("ddof", weights, "Or leave ddof at 0.")
         return self

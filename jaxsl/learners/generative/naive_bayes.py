@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
+from jaxsl.base.categories import Levels, TakesCategories, check_categories
 from jaxsl.base.probabilities import check_priors, log_posterior
 from jaxsl.base.status import Info, Status
-from jaxsl.base.traits import check_categories
+from jaxsl.base.tags import Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_real, column_list, real
 from jaxsl.data.schema import Schema
@@ -24,8 +25,8 @@ def _levels(value: Any) -> Any:
     return None if value is None else tuple(tuple(map(float, levels)) for levels in value)
 
 
-class NaiveBayes(GaussianClassifier):
-    """Columns that are independent within each class: Gaussian, or categorical.
+class NaiveBayes(GaussianClassifier, TakesCategories):
+    """`P(k | x)` in proportion to `P(k)` times the product of each column's `p(x_j | k)`, Gaussian or categorical.
 
     A constant column is ignored. One that is constant within a class gets 1e-9 of its overall variance there.
 
@@ -36,6 +37,11 @@ class NaiveBayes(GaussianClassifier):
             boolean type are categorical in any case.
         smoothing: Added to the count of every category in every class.
         levels: For the pure layer under `jit`, the numbers that each categorical column can hold.
+
+    >>> import jaxsl as sl
+    >>> fit = sl.fit(sl.NaiveBayes(categorical=[0]), [0, 0, 1, 1], ["no", "no", "yes", "yes"])
+    >>> fit.predict_proba([1]).round(9).tolist()  # the counts 0 and 2, each plus 1
+    [[0.25, 0.75]]
     """
 
     priors: Any = eqx.field(default=None, converter=real)
@@ -65,10 +71,14 @@ class NaiveBayes(GaussianClassifier):
         check_categories(model, x, "X", schema)
         return model
 
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(reads_column_types=True)
+
     def names_columns(self) -> bool:
         return bool(self.categorical)
 
-    def levels_by_column(self) -> dict[int, tuple[float, ...]]:
+    def levels_by_column(self) -> Levels:
         return dict(zip(self.categorical, self.levels or (), strict=True))
 
     def fixed_priors(self, n_classes: int) -> Any:

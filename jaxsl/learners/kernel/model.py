@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Num, PRNGKeyArray
 
-from jaxsl.base.model import Model
+from jaxsl.base.model import Model, TrainingFacts
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import check_shape, input_matrix, training_arrays, weighted_mean
 from jaxsl.data.checks import check_choice, check_real, real
 from jaxsl.runtime.memory import host_memory
@@ -48,6 +49,11 @@ class KernelRidge(Model):
         kernel: `"gaussian"`, `exp(-d^2 / (2 width^2))`; `"laplace"`, `exp(-d / width)`; or a JAX function from `(m, d)`
             and `(n, d)` rows to an `(m, n)` matrix, which ignores `width`. `d` is the Euclidean distance.
         intercept: Fit an unpenalised constant.
+
+    >>> import jaxsl as sl
+    >>> far_apart = sl.fit(sl.KernelRidge(l2=1, intercept=False), [0, 100], [4, 8])
+    >>> far_apart.predict([0, 100]).round(9).tolist()  # each y over 1 + l2
+    [2.0, 4.0]
     """
 
     width: float = eqx.field(default=1.0, converter=real)
@@ -67,17 +73,22 @@ class KernelRidge(Model):
         if not callable(self.kernel):
             check_choice("Unless it is a function, kernel", self.kernel, ("gaussian", "laplace"))
 
-    def ignores_dtype(self) -> bool:
-        return True  # a kernel matrix is too ill-conditioned for float32
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            ignores_dtype=True,  # a kernel matrix is too ill-conditioned for float32
+            is_fixed_smoother=True,
+            padding=Padding(columns=not callable(self.kernel)),
+        )
 
     def complexity(self) -> float:
         return -float(np.log(max(self.l2, 1e-300)) + np.log(self.width))
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        if n_rows > (most := min(MOST_ROWS, int((host_memory() / 8 / _SQUARE_MATRICES) ** 0.5))):
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        if facts.n_rows > (most := min(MOST_ROWS, int((host_memory() / 8 / _SQUARE_MATRICES) ** 0.5))):
             raise ValueError(
-                f"KernelRidge holds square matrices of its {n_rows:,} rows, and the limit is {most:,} here. Use fewer "
-                "rows, or approximate the kernel with LinearRegression(RandomFeatures(...), l2=...)."
+                f"KernelRidge holds square matrices of its {facts.n_rows:,} rows, and the limit is {most:,} here. Use "
+                "fewer rows, or approximate the kernel with LinearRegression(RandomFeatures(...), l2=...)."
             )
 
     def _similarities(self, points: Float[Array, "m d"], rows: Float[Array, "n d"]) -> Float[Array, "m n"]:

@@ -108,6 +108,9 @@ class GaussianBumps(Basis):
 
     Args:
         low, high: The first and the last centre. `None` is the least, or the greatest, input of each training set.
+
+    >>> [round(value, 3) for value in GaussianBumps(2, width=1.0)([[0.0]])[0].tolist()]
+    [1.0, 0.607]
     """
 
     count: int = eqx.field(converter=whole)
@@ -159,6 +162,11 @@ class RandomFeatures(Basis):
         activation: `"relu"`, `"tanh"`, `"sigmoid"`, `"gelu"`, `"cos"`, or a JAX function.
         scale: With `d` inputs, each entry of `w` is Gaussian with standard deviation `scale / sqrt(d)`.
         offset: `b` is Gaussian with this standard deviation.
+
+    >>> import jaxsl as sl
+    >>> model = sl.LinearRegression(sl.RandomFeatures(20, "tanh"), l2=0.01)
+    >>> sl.fit(model, [0, 1, 2], [0, 1, 0]).coef.shape
+    (20,)
     """
 
     count: int = eqx.field(converter=whole)

@@ -1,15 +1,15 @@
 """Least squares and ridge regression."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Num, PRNGKeyArray
 
+from jaxsl.base.basis import as_basis
 from jaxsl.base.status import Info
+from jaxsl.base.tags import Coefficients, Factors, Tags
 from jaxsl.data.arrays import mean_loss, training_arrays, weighted_mean
 from jaxsl.learners.linear.lasso import fit_lasso
-from jaxsl.learners.linear.model import LinearModel, LinearParams
+from jaxsl.learners.linear.model import Frame, LinearModel, LinearParams
 from jaxsl.learners.linear.own_objective import check_objective
 from jaxsl.runtime.pytrees import cast
 from jaxsl.solvers.least_squares import least_squares
@@ -75,18 +75,37 @@ class LinearRegression(LinearModel):
     def loss(self, output: Float[Array, " n"], y: Array) -> Float[Array, " n"]:
         return (output - y.reshape(output.shape)) ** 2
 
-    def used_degrees_of_freedom(self, n_coefficients: Any) -> Any:
-        return n_coefficients + self.intercept
+    def explain_coefficients(self) -> Coefficients:
+        return super().explain_coefficients().but(intercept_df=int(self.intercept))
 
-    def why_not_linear_in_y(self) -> str | None:
+    def __jaxsl_tags__(self) -> Tags:
         if self.solver is not None:
-            return "an iterative solver starts at random, and may stop at a point that depends on y"
-        return "l1 chooses columns by y" if self.is_lasso else None
+            not_linear = "an iterative solver starts at random, and may stop at a point that depends on y"
+        else:
+            not_linear = "l1 chooses columns by y" if self.is_lasso else None
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            why_not_linear_in_y=not_linear,
+            is_fixed_smoother=not as_basis(self.basis).varies_by_fit,
+            smoother_factors=_smoother_factors,
+        )
 
     def information(self, params: LinearParams, x: Array, y: Array, weights: Array) -> Float[Array, " n"]:
         spare = weights.sum() - len(params.slope) - self.intercept
         variance = mean_loss(self.loss(self.apply(params, x), y), weights) * weights.sum() / spare
         return jnp.where(spare > 0, weights / jnp.maximum(variance, jnp.finfo(x.dtype).tiny ** 0.25), 0)
+
+
+def _smoother_factors(model: LinearRegression, x: Array, y: Array, points: Array) -> Factors:
+    """The fit is linear in `y`, and its parameters carry all of that. So no matrix needs two axes over rows."""
+
+    def fitted(y: Array) -> tuple[Array, Frame]:
+        slope, level, frame, _ = model.train(jax.random.key(0), x, y)[0]
+        return jnp.concatenate([jnp.zeros(1) if level is None else level[None], slope]), frame
+
+    params, pull_back, frame = jax.vjp(fitted, y, has_aux=True)
+    (to_params,) = jax.vmap(pull_back)(jnp.eye(len(params)))
+    return Factors(jnp.pad(model.columns(frame, points), ((0, 0), (1, 0)), constant_values=1), to_params, params)
 
 
 def _squared_error(score: Array, y: Array) -> Array:

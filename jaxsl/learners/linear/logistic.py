@@ -5,10 +5,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Num, PRNGKeyArray
 
-from jaxsl.base.classifier import Classifier, membership, of_class
+from jaxsl.base.classifier import Classifier, class_count, membership, of_class
 from jaxsl.base.probabilities import log_probabilities
 from jaxsl.base.status import Info, Status
-from jaxsl.base.traits import class_count
 from jaxsl.data.arrays import training_arrays
 from jaxsl.learners.linear.lasso import fit_lasso
 from jaxsl.learners.linear.logistic_newton import fit_by_newton

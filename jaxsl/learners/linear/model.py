@@ -14,15 +14,17 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxsl.base.basis import Basis, as_basis
 from jaxsl.base.model import Model
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Coefficients, PaddedShape, Padding, Tags, input_names
 from jaxsl.data.arrays import ROUNDING, input_matrix, training_arrays, weighted_mean
 from jaxsl.data.checks import check_choice, check_real, real, traced_unless_0
 from jaxsl.data.schema import Schema
-from jaxsl.learners.linear.bases import MAX_COLUMNS
+from jaxsl.learners.linear.bases import MAX_COLUMNS, Polynomial
 from jaxsl.learners.linear.own_objective import check_objective
+from jaxsl.learners.linear.padded_bases import SIZE_FIELDS, padded_basis, padded_inputs
 from jaxsl.runtime.effort import only_if
 from jaxsl.runtime.pytrees import is_traced, replace
 from jaxsl.runtime.users_code import is_builtin
-from jaxsl.solvers.descent import Objective, check_solver
+from jaxsl.solvers.descent import Descent, Objective, check_solver
 from jaxsl.solvers.least_squares import Coordinates, orthonormaliser
 
 _MOST_CHECKED = 500  # coefficients. With more, Newton's matrices could take far more memory than the descent
@@ -97,13 +99,37 @@ class LinearModel(Model):
     def n_coefficients(self, n_inputs: int) -> int:
         return as_basis(self.basis).n_columns(n_inputs) + self.intercept
 
-    def coefficient_names(self, inputs: Schema) -> tuple[str, ...] | None:
-        return as_basis(self.basis).column_names(tuple(map(inputs.name, range(inputs.width))))
+    def __jaxsl_tags__(self) -> Tags:
+        size_field = SIZE_FIELDS.get(type(self.basis))
+        padding = Padding(
+            columns=(self.basis is None or size_field is not None) and np.ndim(self.l2) == 0,
+            size_field=size_field and f"basis.{size_field}",
+            adapt=_padded,
+            work_per_row=_work_per_row,
+        )
+        has_known_basis = not isinstance(self.basis, Basis) or is_builtin(type(self.basis))
+        return super().__jaxsl_tags__().but(weights_count_copies=has_known_basis, padding=padding)
 
-    def why_no_stderr(self) -> str | None:
-        if self.is_lasso or np.any(self.l2):
-            return "a penalty biases the coefficients, so the usual standard errors do not hold"
-        return "they are given for two classes only" if self.score_shape else None
+    def explain_coefficients(self) -> Coefficients:
+        is_penalised = self.is_lasso or bool(np.any(self.l2))
+        if is_penalised:
+            why_no_stderr = "a penalty biases the coefficients, so the usual standard errors do not hold"
+        else:
+            why_no_stderr = "they are given for two classes only" if self.score_shape else None
+
+        # The standard errors take as long to compile as the fit, and a penalised fit has none.
+        own, describers = type(self), ()
+        if own.describe is LinearModel.describe and own.coefficient_stderr is LinearModel.coefficient_stderr:
+            describers = (own._describe_coefficients, *([] if is_penalised else [own._describe_stderr]))
+
+        basis = as_basis(self.basis)
+        return Coefficients(
+            names=lambda inputs: basis.column_names(input_names(inputs)),
+            shape=lambda n_inputs: (*self.score_shape, basis.n_columns(n_inputs)),
+            multiply_inputs=self.basis is None or (isinstance(basis, Polynomial) and basis.degree == 1),
+            why_no_stderr=why_no_stderr,
+            describers=describers,
+        )
 
     @property
     def n_padding_columns(self) -> Int[Any, ""] | None:
@@ -149,13 +175,6 @@ class LinearModel(Model):
 
     def describe(self, params: LinearParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return self._describe_coefficients(params, x, y, weights) | self._describe_stderr(params, x, y, weights)
-
-    def describers(self) -> list[Callable[..., dict[str, Any]]]:
-        """The standard errors take as long to compile as the fit, and a penalised fit has none."""
-        own = type(self)
-        if own.describe is not LinearModel.describe or own.coefficient_stderr is not LinearModel.coefficient_stderr:
-            return [own.describe]
-        return [own._describe_coefficients, *[own._describe_stderr] * (not self.is_lasso and not np.any(self.l2))]
 
     def _describe_coefficients(self, params: LinearParams, *_data: Array) -> dict[str, Any]:
         coef, intercept = self.coefficients(params)
@@ -287,6 +306,24 @@ class LinearModel(Model):
             return exact.train(key, *jax.lax.stop_gradient((x, y, weights)))[1].status == Status.SEPARATED.code
 
         return info._replace(status=Status.SEPARATED.where(only_if(in_doubt, is_separated, False), info.status))
+
+
+def _padded(model: LinearModel, shape: PaddedShape) -> LinearModel:
+    n_inputs = shape.n_inputs or shape.width
+    if model.basis is not None:
+        size = getattr(model.basis, SIZE_FIELDS[type(model.basis)]) if shape.size is None else shape.size
+        return replace(model, basis=padded_basis(model.basis, size, n_inputs, shape.width))
+    # With more inputs than rows, other solvers are used. So those with fewer gain nothing from being padded past that.
+    is_narrow = n_inputs + model.intercept <= shape.n_rows
+    kept = min(shape.width, shape.n_rows) if is_narrow else shape.width
+    return replace(model, basis=padded_inputs(n_inputs, kept))
+
+
+def _work_per_row(model: LinearModel, n_inputs: int) -> float:
+    p = model.n_coefficients(n_inputs) or n_inputs + 1
+    if isinstance(model.solver, Descent):
+        return p
+    return p**2 * (3 if model.is_classifier or as_basis(model.basis).varies_by_fit else 0.3)
 
 
 def _spread(columns: Array, weights: Array, deviations: Array | None = None) -> Array:

@@ -13,7 +13,7 @@ from jaxsl.base.basis import Basis, as_basis
 from jaxsl.learners.linear.bases import GaussianBumps, Polynomial, RandomFeatures, monomial_exponents
 from jaxsl.runtime.pytrees import replace
 
-SIZE_FIELDS = {Polynomial: "degree", GaussianBumps: "count", RandomFeatures: "count"}
+SIZE_FIELDS: dict[type, str] = {Polynomial: "degree", GaussianBumps: "count", RandomFeatures: "count"}
 
 
 class PaddedBasis(Basis):

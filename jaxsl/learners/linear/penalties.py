@@ -76,6 +76,12 @@ def tune_penalties(
         loss: As in `cv_loss`.
         max_steps: The most steps of the search.
         options: `folds`, `weights`, `seed` and the other keywords of `cross_validate` that divide the rows.
+
+    >>> import numpy as np, jaxsl as sl
+    >>> X = np.random.default_rng(0).normal(size=(40, 3))
+    >>> l2 = sl.tuning.tune_penalties(sl.LinearRegression(), X[:, :2], 5 * X[:, 0] + X[:, 2]).l2
+    >>> bool(l2[0] < l2[1])  # the second column is of no use
+    True
     """
     import scipy.optimize
 

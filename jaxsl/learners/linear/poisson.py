@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, Float, Num, PRNGKeyArray
 
+from jaxsl.base.model import TrainingFacts
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Tags
 from jaxsl.data.arrays import training_arrays, weighted_mean
 from jaxsl.data.checks import check_nonnegative_y
 from jaxsl.learners.linear.lasso import fit_lasso
@@ -30,11 +32,12 @@ class PoissonRegression(LinearModel):
     [2.0, 6.0, 18.0]
     """
 
-    def default_loss(self) -> str:
-        return "poisson"
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(default_loss="poisson")
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
-        check_nonnegative_y(y, self.name)
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        check_nonnegative_y(facts.y, self.name)
 
     def train(
         self, key: PRNGKeyArray, x: Num[Array, "n *d"], y: Array, weights: Float[Array, " n"] | None = None

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
-from jaxsl.base.classifier import membership, of_class
+from jaxsl.base.classifier import class_count, membership, of_class
 from jaxsl.base.model import Model
 from jaxsl.base.status import Info, Status
-from jaxsl.base.traits import class_count
+from jaxsl.base.tags import PaddedShape, Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_choice, check_real, check_whole, real, whole
 from jaxsl.learners.mlp.activations import Activation, as_activation
@@ -48,6 +48,11 @@ class MLP(Model):
         activation: `"tanh"`, `"relu"`, `"sigmoid"`, `"gelu"`, `"cos"`, or a JAX function.
         solver: `None` is 1,000 full-batch steps of Adam at rate 0.01.
         task: `"regression"` for squared error, or `"classification"` for a softmax's negative log-likelihood.
+
+    >>> import jaxsl as sl
+    >>> network = sl.fit(sl.MLP(8, task="classification"), [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0])
+    >>> network.predict([[0, 1], [1, 1]]).tolist()
+    [1, 0]
     """
 
     hidden: int | tuple[int, ...] = eqx.field(default=32, converter=_widths)
@@ -78,6 +83,13 @@ class MLP(Model):
     @property
     def n_outputs(self) -> int:
         return class_count(self) if self.is_classifier else 1
+
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            weights_count_copies=True,
+            padding=Padding(columns=True, adapt=_padded, work_per_row=_work_per_row),
+        )
 
     def init(self, key: PRNGKeyArray, x: Float[Array, "n d"]) -> list[Layer]:
         x = input_matrix(x)
@@ -125,3 +137,11 @@ class PaddedMLP(MLP):
         rescale = jnp.sqrt((padded + outputs) / (self.n_inputs + outputs).astype(x.dtype))
         present = jnp.arange(padded)[:, None] < self.n_inputs
         return [Layer(jnp.where(present, weights * rescale, 0), biases * rescale), *rest]
+
+
+def _padded(model: MLP, shape: PaddedShape) -> PaddedMLP:
+    return PaddedMLP(**vars(model), n_inputs=np.int32(shape.n_inputs or shape.width))
+
+
+def _work_per_row(model: MLP, n_inputs: int) -> float:
+    return (n_inputs + 1) * max(model.widths, default=1)

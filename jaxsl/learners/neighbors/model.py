@@ -5,10 +5,13 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.base.classifier import EitherTask
+from jaxsl.base.model import TrainingFacts
 from jaxsl.base.status import Info, Status
+from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_count, check_weights_count_rows, count
 from jaxsl.runtime.pytrees import is_traced
@@ -47,17 +50,25 @@ class NearestNeighbors(EitherTask):
     def __check_init__(self) -> None:
         check_count("k", self.k, low=1)
 
-    def why_not_linear_in_y(self) -> str | None:
-        return "it is a classifier" if self.is_classifier else None
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(
+            why_not_linear_in_y="it is a classifier" if self.is_classifier else None,
+            is_fixed_smoother=True,
+            padding=Padding(columns=True),
+        )
 
     def complexity(self) -> float:
         return -float(self.k)
 
-    def for_weights(self, weights: Any) -> Self:
+    def for_weights(self, weights: np.ndarray | Array | None) -> Self:
         check_weights_count_rows("k", weights)
         return self
 
-    def check_training_set(self, n_rows: int, total_weight: float, y: Any) -> None:
+    def check_training_set(self, facts: TrainingFacts) -> None:
+        self._check_enough_weight(facts.total_weight)
+
+    def _check_enough_weight(self, total_weight: float) -> None:
         if self.k > total_weight * (1 + SLACK):
             raise ValueError(
                 f"k is {self.k}, but a training set has a total weight of only {total_weight:g}, counting 1 for a row "
@@ -70,7 +81,7 @@ class NearestNeighbors(EitherTask):
         x, y, weights = training_arrays(x, y, weights)
         self.for_weights(weights)
         if not is_traced(too_few := self.k > weights.sum() * (1 + SLACK)):
-            self.check_training_set(len(x), float(weights.sum()), y)
+            self._check_enough_weight(float(weights.sum()))
         targets = self.targets(y, weights)
         return Neighbours(x, targets, weights), Info(Status.DIVERGED.where(too_few, self.status_of(targets)))
 

@@ -13,16 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
 from jaxsl.base.classifier import winner
+from jaxsl.base.composite import estimates_of
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
+from jaxsl.base.host import following_predict
 from jaxsl.base.status import Status
 from jaxsl.base.training_sets import OneSet, TrainingSets
 from jaxsl.data.arrays import TrainingSet, error_of
 from jaxsl.learners.compose.bagging import Bagging
 from jaxsl.learners.compose.pipeline import Pipeline
 from jaxsl.learners.sklearn.fitting import Wanted, fit_and_predict
-from jaxsl.learners.sklearn.model import Estimator, following_predict
+from jaxsl.learners.sklearn.model import Estimator
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.pytrees import OnHost
 
@@ -75,7 +77,9 @@ class HostFits(Fitter, OnHost):
     @property
     def _keeps_classes(self) -> bool:
         """A fold's probabilities and its predicted classes both go back to the user, whichever of them is scored."""
-        return self.survey.splits is not None and self.survey.classes is not None and self.survey.needs_predictions
+        return (
+            self.survey.splits is not None and self.survey.target.classes is not None and self.survey.needs_predictions
+        )
 
     def _by_joblib(self, each: list[OneSet]) -> Iterator[_HostFit]:
         """For each set, and then each cell."""
@@ -83,7 +87,7 @@ class HostFits(Fitter, OnHost):
         from sklearn import get_config
 
         survey, first = self.survey, self.models[0]
-        classes = None if survey.classes is None else np.array(survey.classes)
+        classes = None if survey.target.classes is None else np.array(survey.target.classes)
         config = get_config()  # it belongs to this thread, so a worker would not see it
         scored: Wanted = "votes" if survey.counts_votes else "best"
 
@@ -116,7 +120,7 @@ class HostFits(Fitter, OnHost):
     def _coefficients(self, each: list[OneSet]) -> Fits:
         def fit(model: Any, seed: np.ndarray, data: TrainingSet) -> tuple[Any, int]:
             params, info = checked.train(model, self.survey.dtype, _key(seed), *data)
-            return traits.estimates(model, params, *data).get("coef", np.nan), np.asarray(info.status).item()
+            return estimates_of(model, params, *data).get("coef", np.nan), np.asarray(info.status).item()
 
         coef, status = zip(*(fit(model, seed, data) for seed, data, _ in each for model in self.models), strict=True)
         status = jnp.asarray(np.reshape(status, (len(each), -1)))
@@ -148,7 +152,7 @@ def _with_weight(data: TrainingSet) -> TrainingSet:
 def _diversity(model: Any, params: Any, x: Array) -> np.ndarray | None:
     """For an ensemble, the spread of its members about their mean at each point."""
     if type(model) is Pipeline:
-        return _diversity(model.model, params.model, model._transform(params.steps, x))
+        return _diversity(model.model, params.model, model.transform(params.steps, x))
     if type(model) is not Bagging:
         return None
     return np.var(np.asarray(model._member_predictions(params, x)), axis=0).reshape(len(x), -1).sum(axis=1)

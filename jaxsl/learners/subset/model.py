@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
 from jaxsl.base.classifier import EitherTask
 from jaxsl.base.status import Info
+from jaxsl.base.tags import Coefficients
 from jaxsl.data.arrays import ROUNDING, input_matrix, mean_loss, training_arrays, weighted_mean
 from jaxsl.data.checks import check_choice, check_count, count
 from jaxsl.learners.subset.search import best_of_all, forward
@@ -120,11 +121,11 @@ class BestSubset(EitherTask):
         found = {"coef": coef, "intercept": intercept, "chosen": params.chosen}
         return found if self.is_classifier else found | self._naive_stderr(params, *training_arrays(x, y, weights))
 
-    def why_no_stderr(self) -> str | None:
-        return "a regression on class indicators has no model for its noise" if self.is_classifier else None
-
-    def used_degrees_of_freedom(self, n_coefficients: Any) -> Any:
-        return n_coefficients + 1
+    def explain_coefficients(self) -> Coefficients:
+        if self.is_classifier:
+            reason = "a regression on class indicators has no model for its noise"
+            return Coefficients(rescaled=True, why_no_stderr=reason, selected=True)
+        return Coefficients(intercept_df=1, selected=True)
 
     def _naive_stderr(self, params: SubsetParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """Those of least squares on the chosen columns, as if they had been fixed beforehand. NaN for the others."""

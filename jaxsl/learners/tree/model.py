@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, Num, PRNGKeyArray, UInt16
 
 from jaxsl.base.classifier import EitherTask
 from jaxsl.base.status import Info
+from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_choice, check_count, check_real, check_weights_count_rows, count, real
 from jaxsl.learners.tree.cart import Nodes, grow, nodes_reached
@@ -61,6 +62,10 @@ class Tree(EitherTask):
     def _least_weight(self) -> Any:
         return 0.0 if self.min_leaf is None else self.min_leaf
 
+    def __jaxsl_tags__(self) -> Tags:
+        tags = super().__jaxsl_tags__()
+        return tags.but(padding=Padding(columns=self.max_features is None))
+
     def complexity(self) -> float:
         """The depth decides, and among trees of one depth, larger leaves are simpler."""
         return min(float(self.depth_limit), 1e6) + 1 / (2 + float(self._least_weight))
@@ -69,7 +74,7 @@ class Tree(EitherTask):
         if isinstance(self.max_features, int | np.integer) and self.max_features > n_inputs:
             raise ValueError(f"max_features is {self.max_features}, but there are only {n_inputs} columns. Lower it.")
 
-    def for_weights(self, weights: Any) -> Self:
+    def for_weights(self, weights: np.ndarray | Array | None) -> Self:
         if self.min_leaf is not None:
             check_weights_count_rows("min_leaf", weights, "Or leave min_leaf out.")
         return self

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsl.base.checked import as_model
 from jaxsl.base.fitter import Fitter
+from jaxsl.base.source import sets_per_replicate
 from jaxsl.engine.job import Job
 from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
@@ -15,7 +16,6 @@ from jaxsl.plan.cells import Cell
 from jaxsl.plan.planner import Plan
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.runtime.precision import full_precision, refuse_tracers
-from jaxsl.sources.resampled import sets_per_replicate
 from jaxsl.studies.estimation.job import estimates_job
 from jaxsl.studies.estimation.result import EstimatorStudy
 from jaxsl.studies.estimation.targets import Targets

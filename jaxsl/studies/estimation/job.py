@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.base import traits
 from jaxsl.base.fitter import Fitter
+from jaxsl.base.model import coefficients_of
+from jaxsl.base.source import pool_of
 from jaxsl.base.status import NO_MAXIMUM, Status
 from jaxsl.data.arrays import check_shape
 from jaxsl.engine.job import Job
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
-from jaxsl.learners.compose.pipeline import last_model
 from jaxsl.plan.cells import Cell
-from jaxsl.plan.jobs import Drawn, FittingJob, pool_of
+from jaxsl.plan.jobs import Drawn, FittingJob
 from jaxsl.runtime.pytrees import replace
 from jaxsl.studies.fits.summary import critical_value
 
@@ -79,10 +79,10 @@ class _Estimates(FittingJob):
 
 
 def estimates_job(fitter: Fitter, cell: Cell, truth: np.ndarray, level: float, excluded: np.ndarray) -> Job:
-    used = traits.used_degrees_of_freedom(last_model(cell.model), 0)
+    used = coefficients_of(cell.model).intercept_df
     # Rows of weight 1 leave one of these whole numbers, for which the table is exact. Other weights fall between.
     whole = np.maximum(cell.survey.n_train - np.arange(len(truth) + 2), 1)
     freedom = np.sort(np.concatenate([whole, np.geomspace(0.1, 1e9, 4000)]))
     critical = np.broadcast_to(critical_value(level, None if used is None else freedom), freedom.shape)
-    table, used = np.stack([freedom, critical]), None if used is None else int(used)
+    table = np.stack([freedom, critical])
     return _Estimates(fitter, truth, excluded, used, table, draws=cell.draws, pool=pool_of(cell.source))

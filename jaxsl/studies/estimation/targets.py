@@ -4,22 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.base import checked, traits
-from jaxsl.base.composite import holds
-from jaxsl.base.model import Model
+from jaxsl.base import checked
+from jaxsl.base.composite import estimates_of, last_model
+from jaxsl.base.model import Model, coefficients_of, tags_of
+from jaxsl.base.source import offers_of
 from jaxsl.data.reading import read_numbers
 from jaxsl.engine.job import root_key
-from jaxsl.learners.compose.pipeline import last_model
-from jaxsl.learners.compose.steps import Standardize
-from jaxsl.learners.linear.model import LinearModel
-from jaxsl.learners.subset.model import BestSubset
 from jaxsl.plan import probes
 from jaxsl.plan.cells import Cell
 from jaxsl.plan.planner import Plan
 from jaxsl.runtime.compiled import shape_of
 from jaxsl.runtime.pytrees import alike, runs_on_host
 from jaxsl.runtime.users_code import is_builtin
-from jaxsl.sources.counts import SimulatedCounts
 from jaxsl.sources.problems import true_coefficients
 from jaxsl.studies.fits.summary import NAIVE_NOTE
 
@@ -60,8 +56,8 @@ def _widths(cells: list[Cell]) -> list[int]:
     data = tuple(column[: survey.n_train] for column in (survey.x, survey.y, survey.weights))
     for same in alike([cell.model for cell in cells]):
         model = cells[same[0]].model
-        if isinstance(model, LinearModel) and is_builtin(type(model)):  # it need not be traced
-            shape = (*model.score_shape, model.n_coefficients(survey.x.shape[1]) - model.intercept)
+        if is_builtin(type(model)) and (known_shape := coefficients_of(model).shape):
+            shape = known_shape(survey.x.shape[1])
         elif runs_on_host(model):
             shape = np.shape(_coef(model, *probes.training_set(survey, cells[0].source, cells[0].seed, 0)))
         else:
@@ -77,11 +73,11 @@ def _widths(cells: list[Cell]) -> list[int]:
 
 
 def _coef(model: Model, *data: Any) -> Any:
-    return traits.estimates(model, checked.train(model, "float64", root_key(0), *data)[0], *data).get("coef")
+    return estimates_of(model, checked.train(model, "float64", root_key(0), *data)[0], *data).get("coef")
 
 
 def _names(cell: Cell) -> tuple[str, ...] | None:
-    return traits.coefficient_names(cell.model, cell.source.schema(cell.survey.x.shape[1]))
+    return coefficients_of(cell.model).names(cell.source.schema(cell.survey.x.shape[1]))
 
 
 def _checked(truth: Any, widest: int, plan: Plan) -> np.ndarray:
@@ -101,11 +97,9 @@ def _default_truth(cells: list[Cell], widths: list[int]) -> np.ndarray:
         raise ValueError("This source has no known coefficients. Give their true values as truth=[...].")
     inputs = tuple(map(source.schema(len(truth)).name, range(len(truth))))
     for cell, width in zip(cells, widths, strict=True):
-        rescales = holds(cell.model, lambda part: isinstance(part, Standardize))
-        models_counts = traits.default_loss(cell.model) == "poisson"
-        other_link = models_counts != isinstance(source, SimulatedCounts) and not runs_on_host(cell.model)
-        scores_indicators = cell.model.is_classifier and holds(cell.model, lambda part: isinstance(part, BestSubset))
-        if _names(cell) != inputs[:width] or width > len(truth) or rescales or other_link or scores_indicators:
+        models_counts = tags_of(cell.model).default_loss == "poisson"
+        other_link = models_counts != offers_of(source).poisson_counts and not runs_on_host(cell.model)
+        if _names(cell) != inputs[:width] or width > len(truth) or coefficients_of(cell.model).rescaled or other_link:
             raise ValueError(
                 f"The coefficients of this {cell.model.name} do not estimate those of the problem: they are for other "
                 "columns, or on another scale. Give their true values as truth=[...]."
@@ -116,8 +110,8 @@ def _default_truth(cells: list[Cell], widths: list[int]) -> np.ndarray:
 def _notes(cells: list[Cell]) -> list[str]:
     notes = []
     for model in (last_model(cell.model) for cell in cells):
-        if reason := traits.why_no_stderr(model):
+        if reason := coefficients_of(model).why_no_stderr:
             notes.append(f"Where {model.name} has no coverage, that is because {reason}.")
-        elif isinstance(model, BestSubset):
-            notes.append(f"For BestSubset, coverage counts only the fits that chose the column. {NAIVE_NOTE}")
+        elif coefficients_of(model).selected:
+            notes.append(f"For {model.name}, coverage counts only the fits that chose the column. {NAIVE_NOTE}")
     return list(dict.fromkeys(notes))

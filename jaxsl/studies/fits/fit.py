@@ -9,24 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.base import checked, traits
-from jaxsl.base.host import warn_of_copies
-from jaxsl.base.model import Model
+from jaxsl.base import checked
+from jaxsl.base.categories import levels_by_column
+from jaxsl.base.composite import choices, last_model
+from jaxsl.base.host import following_predict, warn_of_copies
+from jaxsl.base.model import Model, TrainingFacts, coefficients_of, tags_of
 from jaxsl.base.status import NO_MAXIMUM, Status
 from jaxsl.data.arrays import TrainingSet, mean_loss
 from jaxsl.data.checks import check_seed
 from jaxsl.data.copies import Copies
 from jaxsl.data.reading import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
 from jaxsl.data.row_order import check_same_rows
-from jaxsl.data.schema import Schema
+from jaxsl.data.schema import Schema, Target
 from jaxsl.decision.losses import loss_for
 from jaxsl.engine.job import root_key
 from jaxsl.engine.tallies import take
-from jaxsl.learners.compose.pipeline import last_model
-from jaxsl.learners.generative.belief_network import BeliefNetwork
-from jaxsl.learners.generative.gaussian import GaussianClassifier
-from jaxsl.learners.generative.results import GaussianFit, NetworkFit
-from jaxsl.learners.sklearn.model import following_predict, with_labels
+from jaxsl.files.names import NAMES
+from jaxsl.plan.binding import bind_models
 from jaxsl.plan.row_by_row import check_row_by_row
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.runtime.compiled import call_compiled, call_for
@@ -39,7 +38,15 @@ from jaxsl.studies.single_precision import TRIAL_ROWS, needs_trial, warn_if_apar
 
 
 class FitError(RuntimeError):
-    """A fit that gave no usable parameters. `status` says why."""
+    """A fit that gave no usable parameters. `status` says why.
+
+    >>> import jaxsl as sl
+    >>> try:
+    ...     sl.fit(sl.QDA(), [0, 1, 5], ["a", "a", "b"])  # one row gives no variance
+    ... except sl.FitError as error:
+    ...     print(error.status)
+    singular
+    """
 
     def __init__(self, status: Status) -> None:
         super().__init__(status)
@@ -50,7 +57,7 @@ class FitError(RuntimeError):
 
 
 class FitWarning(UserWarning):
-    """A fit that is usable, with a caveat."""
+    """A fit that is usable, though its status is not `converged`. The message gives the cause and the remedy."""
 
 
 def fit(
@@ -75,21 +82,20 @@ def fit(
     refuse_tracers(model, seed)
     model, dtype, seed = Copies().of(checked.as_model(model)), check_dtype(dtype), check_seed(seed)
     check_same_rows(X=X, y=y, weights=weights, groups=groups)
-    x, schema = read_features(X, gaps=traits.takes_gaps(model))
+    x, schema = read_features(X, allow_missing=tags_of(model).allows_missing)
     y, labels = read_target(y, len(x), model.is_classifier)
     data, schema = hide_absent_rows(TrainingSet(x, y, read_weights(weights, len(x))), schema)
     if groups is not None:
-        if not traits.takes_groups(model):
+        if not tags_of(model).takes_groups:
             raise ValueError(f"groups has no effect on {model.name}. It is for the folds of Tuned. Leave it out.")
         groups = read_groups(groups, len(x))
         check_enough_groups(len(np.unique(groups[data.weights > 0])))
-    model = traits.for_weights(model, data.weights)
-    traits.check_training_set(model, len(x), float(np.sum(data.weights)), y)
+    facts = TrainingFacts(len(x), float(np.sum(data.weights)), y, Target(labels))
     with full_precision(), explain_tracing():
 
         def train(rows: TrainingSet, dtype: str, groups: np.ndarray | None = None) -> Fit:
-            bound = model.bind(schema, present_inputs(data), None if labels is None else len(labels), dtype)
-            return fit_checked(with_labels(bound, labels), root_key(seed), rows, schema, labels, dtype, groups=groups)
+            (bound,) = bind_models([model], schema, present_inputs(data), np.asarray(data.weights), facts, dtype)
+            return fit_checked(bound, root_key(seed), rows, schema, labels, dtype, groups=groups)
 
         result = train(data, dtype, groups)
         if needs_trial(dtype, [model]) and not runs_on_host(model):
@@ -139,23 +145,21 @@ def fit_checked(
     groups: np.ndarray | None = None,
 ) -> Fit:
     """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
-    traits.check_labels(model, labels)
-    if not model.heeds_weights and not (present := np.asarray(data.weights) > 0).all():
+    if not tags_of(model).heeds_weights and not (present := np.asarray(data.weights) > 0).all():
         data, groups = take((data, groups), present)
-    rows, (describe, *others) = equivalent_rows or data, traits.describers(model)
+    rows, (describe, *others) = equivalent_rows or data, _describers(model)
     trained = call_for(model)(_train, model, describe, dtype, key, *rows, groups)
     params, info, error, described = jax.device_get(trained)
     check_row_by_row(model, dtype, data, params)
-    described, inner = _plain(described) | _described(others, model, params, rows), (model, params)
-    while (settled := traits.settled(*inner)) is not None:
-        inner = settled[:2]
-        described = _described(traits.describers(inner[0]), inner[0], inner[1], data) | settled[2] | described
+    described, chosen = _plain(described) | _described(others, model, params, rows), model
+    for chosen, own_params, facts in choices(model, params):
+        described = _described(_describers(chosen), chosen, own_params, data) | facts | described
     steps, status = int(info.steps), Status.from_code(info.status)
     if status in NO_MAXIMUM:
         described |= {name: None for name in ("coef_stderr", "intercept_stderr") if name in described}
-    kind = _fit_class(model, inner[0], data.y)
+    kind = _fit_class(model, chosen, data.y)
     return kind(
-        traits.for_weights(model, None),  # it may be trained again, on other rows
+        model.for_weights(None),  # it may be trained again, on other rows
         params,
         status,
         steps,
@@ -167,8 +171,12 @@ def fit_checked(
         described,
         labels,
         _extent(np.asarray(data.x), np.asarray(data.weights) > 0),
-        traits.levels_by_column(model),
+        levels_by_column(model),
     )._identified()
+
+
+def _describers(model: Model) -> list[Callable[..., dict[str, Any]]]:
+    return list(coefficients_of(model).describers or [type(model).describe])
 
 
 def _described(describers: list[Any], model: Model, params: Any, rows: tuple[Any, ...]) -> dict[str, Any]:
@@ -182,13 +190,11 @@ def _extent(x: np.ndarray, used: np.ndarray) -> np.ndarray:
 
 
 def _fit_class(model: Model, chosen: Model, y: Any) -> type[Fit]:
-    if isinstance(model, GaussianClassifier):
-        return GaussianFit
-    if isinstance(model, BeliefNetwork):
-        return NetworkFit
+    if name := tags_of(model).fit_class:
+        return NAMES[name].resolve()
     if model.is_classifier:
         return ClassifierFit
-    if traits.default_loss(model) or traits.default_loss(chosen) or runs_on_host(chosen):
+    if tags_of(model).default_loss or tags_of(chosen).default_loss or runs_on_host(chosen):
         return Fit
     chosen = last_model(chosen)
     has_own_loss = not is_builtin(type(chosen)) and type(chosen).loss is not Model.loss

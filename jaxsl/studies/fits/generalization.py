@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.base.host import check_outputs
 from jaxsl.base.source import Source, TestSet
 from jaxsl.decision.losses import Loss, loss_for
 from jaxsl.decision.optimum import Estimate, expectations
-from jaxsl.learners.sklearn.model import check_outputs
 from jaxsl.plan.sampling import check_source, explain_tracing
 from jaxsl.runtime.compiled import call_compiled
 

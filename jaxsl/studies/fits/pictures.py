@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.base import traits
+from jaxsl.base.categories import levels_by_column
+from jaxsl.base.host import check_outputs
 from jaxsl.data.checks import check_real
 from jaxsl.data.reading import encode, read_features, read_vector
 from jaxsl.data.row_order import check_same_rows
 from jaxsl.decision.rule import conditional_risk
-from jaxsl.learners.sklearn.model import check_outputs
 from jaxsl.report.canvas import Target
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
 from jaxsl.runtime.compiled import call_compiled
@@ -53,7 +53,7 @@ def densities(fit: Any, limits: Any, path: Target, ax: Any) -> Any:
 
 
 def _axes(fit: Any, width: int, limits: Any, x: np.ndarray | None = None) -> list[np.ndarray]:
-    categorical = len(traits.levels_by_column(fit.chosen_model()))
+    categorical = len(levels_by_column(fit.chosen_model()))
     if fit.schema.width != width or categorical:
         raise ValueError(
             f"This plot needs a fit on {width} continuous input(s), and this one has {fit.schema.width}, of which "

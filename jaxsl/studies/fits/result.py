@@ -3,15 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.base import checked, traits
+from jaxsl.base import checked
+from jaxsl.base.categories import check_categories
 from jaxsl.base.classifier import winner
-from jaxsl.base.composite import holds
-from jaxsl.base.model import Model
+from jaxsl.base.composite import BehindSteps, choices, holds, last_model
+from jaxsl.base.host import HostModel, following_predict
+from jaxsl.base.model import Model, coefficients_of, tags_of
 from jaxsl.base.source import Source
 from jaxsl.base.status import Status
 from jaxsl.data.frames import as_frame
@@ -22,10 +24,6 @@ from jaxsl.decision.optimum import DRAWS
 from jaxsl.files import storage
 from jaxsl.files.encoding import survives_saving, without_users_code
 from jaxsl.files.identity import Identity
-from jaxsl.learners.compose.pipeline import Pipeline, last_model
-from jaxsl.learners.linear.bases import Polynomial
-from jaxsl.learners.sklearn.fitting import Wanted
-from jaxsl.learners.sklearn.model import Estimator, following_predict
 from jaxsl.plan.probes import refuse_changes
 from jaxsl.report.canvas import Target
 from jaxsl.report.table import Table, Tabular, describe, show
@@ -41,7 +39,13 @@ from jaxsl.studies.fits.summary import Summary
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(Tabular):
-    """A trained model. What the model says of its parameters, such as `coef` and `intercept`, are attributes too."""
+    """A trained model. What the model says of its parameters, such as `coef` and `intercept`, are attributes too.
+
+    >>> import jaxsl as sl
+    >>> line = sl.fit(sl.LinearRegression(), [0, 1, 2], [1, 3, 5])
+    >>> line.status.value, line.coef_names
+    ('converged', ('x0',))
+    """
 
     model: Model
     params: Any
@@ -79,25 +83,24 @@ class Fit(Tabular):
         return self._chosen()[0]
 
     def _chosen(self) -> tuple[Model, Any]:
-        model, params = self.model, self.params
-        while (settled := traits.settled(model, params)) is not None:
-            model, params, _ = settled
-        return model, params
+        return [(self.model, self.params), *choices(self.model, self.params)][-1][:2]
 
     @property
     def estimator(self) -> Any:
         """For a scikit-learn estimator, the fitted clone."""
         model, params = self._chosen()
-        if not isinstance(last_model(model), Estimator):
+        if isinstance(model, BehindSteps):
+            model, params = model.model, params.model
+        if not isinstance(model, HostModel):
             raise AttributeError("estimator")
-        return (params.model if isinstance(model, Pipeline) else params).estimator.estimator
+        return model.fitted_estimator(params)
 
     @property
     def coef_names(self) -> tuple[str, ...]:
         """What each entry along the last axis of `coef` multiplies, such as `weight^2` or `region=north`."""
         if "coef_names" in self.described:
             return self.described["coef_names"]
-        count, names = np.atleast_1d(self.coef).shape[-1], traits.coefficient_names(self.chosen_model(), self.schema)
+        count, names = np.atleast_1d(self.coef).shape[-1], coefficients_of(self.chosen_model()).names(self.schema)
         return names if names and len(names) == count else tuple(f"column {j}" for j in range(count))
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -144,24 +147,27 @@ class Fit(Tabular):
         return x
 
     def _evaluate(self, function: Callable[..., Any], X: Any) -> np.ndarray:
-        if isinstance(self.chosen_model(), Estimator):
+        if isinstance(self.chosen_model(), HostModel):
             return self._by_estimator(X, "best")
-        return self._on_codes(read_features(X, like=self.schema, gaps=traits.takes_gaps(self.model))[0], function)
+        return self._on_codes(
+            read_features(X, like=self.schema, allow_missing=tags_of(self.model).allows_missing)[0], function
+        )
 
     def _deciding(self) -> Self:
         """This fit with outputs of which the largest is the class that it predicts."""
         return replace(self, model=following_predict(self.model))
 
-    def _by_estimator(self, X: Any, wanted: Wanted) -> np.ndarray:
-        """It gets the user's own frame, and decides for itself what to make of a gap or a new level."""
-        x, schema = read_features(X := as_frame(X), like=self.schema, gaps=True, new_levels=True)
+    def _by_estimator(self, X: Any, wanted: Literal["votes", "best"]) -> np.ndarray:
+        """It gets the user's own frame, and decides for itself what to make of a missing value or a new level."""
+        x, schema = read_features(X := as_frame(X), like=self.schema, allow_missing=True, new_levels=True)
         rows = X[list(schema.names)] if schema.names and hasattr(X, "columns") else schema.decoded(x)
         model, params = self._chosen()
-        return Estimator.outputs(model, params, rows, wanted)  # pyright: ignore[reportArgumentType]
+        assert isinstance(model, HostModel)
+        return model.outputs(params, rows, wanted)
 
     def _on_codes(self, x: np.ndarray, function: Callable[..., Any] = checked.apply) -> np.ndarray:
         """The model's output for a float array in which any text is already coded as `schema` says."""
-        traits.check_categories(self.chosen_model(), x, "X", self.schema)
+        check_categories(self.chosen_model(), x, "X", self.schema)
         refuse_changes(self.identity.functions or (), self._functions(), "the model was fitted", "fit it again")
         with full_precision():
             return np.array(call_for(self.model)(function, self.model, self.dtype, self.params, x))
@@ -209,7 +215,7 @@ class ClassifierFit(Fit):
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's most probable label, a tie going to the first class; or a scikit-learn estimator's `predict`."""
-        has_own_votes = isinstance(self.chosen_model(), Estimator)
+        has_own_votes = isinstance(self.chosen_model(), HostModel)
         votes = self._by_estimator(X, "votes") if has_own_votes else self._deciding()._evaluate(checked.apply, X)
         return self.classes[winner(votes)]
 
@@ -230,9 +236,7 @@ class ClassifierFit(Fit):
     def hyperplane(self) -> Hyperplane:
         """The boundary of a two-class fit that is linear in its inputs. Its normal points to the second class."""
         model = self.chosen_model()
-        basis = getattr(model, "basis", None)
-        raw = basis is None or (isinstance(basis, Polynomial) and basis.degree == 1)
-        if len(self.classes) != 2 or "coef" not in self.described or not raw or isinstance(model, Pipeline):
+        if len(self.classes) != 2 or "coef" not in self.described or not coefficients_of(model).multiply_inputs:
             raise ValueError(
                 "A hyperplane needs two classes and a score that is linear in the inputs, as in LDA, NearestMean, or "
                 f"LogisticRegression without a basis. This is {model.name} on {len(self.classes)} classes."
@@ -273,7 +277,7 @@ class ClassifierFit(Fit):
 
 
 def _gives_no_probabilities(model: Model) -> bool:
-    return isinstance(model, Estimator) and not hasattr(model.estimator, "predict_proba")
+    return isinstance(model, HostModel) and not hasattr(model.estimator, "predict_proba")
 
 
 def _predictions(number: Array, model: Model, dtype: str, params: Any, x: Array) -> tuple[Array, Array]:

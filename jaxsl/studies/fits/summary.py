@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxsl.base import traits
-from jaxsl.base.model import Model
+from jaxsl.base.composite import last_model
+from jaxsl.base.model import Model, coefficients_of
 from jaxsl.base.status import NO_MAXIMUM, Status
-from jaxsl.learners.compose.pipeline import Pipeline, last_model
-from jaxsl.learners.compose.steps import Impute, Standardize
-from jaxsl.learners.subset.model import BestSubset
+from jaxsl.base.tags import Coefficients
 from jaxsl.report.table import Number, Table, Tabular, numbers, strict_json
 
 NAIVE_NOTE = (
@@ -40,21 +38,23 @@ class Summary(Tabular):
         self.level, self._title = level, f"{fit.model.name} fit: coefficients"
         model = last_model(fit.chosen_model())
         self.names, self.coef, self.stderr = _entries(fit, getattr(model, "intercept", True) is not False)
-        reason = _why_none(fit, model)
+        coefficients = coefficients_of(fit.chosen_model())
+        reason = coefficients.why_no_stderr or _why_none(fit, model)
         if reason:
             self.stderr = np.full_like(self.coef, np.nan)
         slopes = np.isfinite(np.asarray(fit.described.get("coef_stderr"), float)).sum().item()
-        used = None if reason else traits.used_degrees_of_freedom(model, slopes)
-        self.degrees_of_freedom = freedom = None if used is None else fit.total_weight - used
+        uses_t = not reason and coefficients.intercept_df is not None
+        freedom = fit.total_weight - slopes - coefficients.intercept_df if uses_t else None
+        self.degrees_of_freedom = freedom
         with np.errstate(all="ignore"):
             self.statistic = self.coef / self.stderr
         size = -np.abs(self.statistic)
         self.p_value = 2 * (scipy.special.ndtr(size) if freedom is None else scipy.special.stdtr(freedom, size))
         reach = critical_value(level, freedom) * self.stderr
         self.lower, self.upper = self.coef - reach, self.coef + reach
-        self.notes = self._notes(fit, model, reason)
+        self.notes = self._notes(fit, model, coefficients, reason)
 
-    def _notes(self, fit: Any, model: Model, reason: str | None) -> list[str]:
+    def _notes(self, fit: Any, model: Model, coefficients: Coefficients, reason: str | None) -> list[str]:
         if not self.names:
             return [f"{model.name} has no coefficients, so there is nothing to test."]
         if reason:
@@ -66,19 +66,12 @@ class Summary(Tabular):
                 f"The tests and intervals use Student's t with {self.degrees_of_freedom:,.6g} degrees of freedom. They "
                 "assume independent errors of equal variance."
             ]
-        steps = getattr(fit.chosen_model(), "steps", ()) if isinstance(fit.chosen_model(), Pipeline) else ()
-        has_step = {type(step) for step in steps}.__contains__
-        applicable = [
-            (not reason and isinstance(model, BestSubset), NAIVE_NOTE),
-            (not reason and "cv_errors" in fit.described, "They ignore that these rows also chose the settings."),
-            (not reason and has_step(Impute), "They treat imputed values as observed."),
-            (
-                has_step(Standardize),
-                "Standardize comes first, so a coefficient is per standard deviation of its column.",
-            ),
-            (fit.status is not Status.CONVERGED, f"{fit.status}: {fit.status.advice}"),
-        ]
-        return notes + [note for applies, note in applicable if applies]
+        if not reason:
+            notes += [NAIVE_NOTE] * coefficients.selected
+            notes += ["They ignore that these rows also chose the settings."] * ("cv_errors" in fit.described)
+            notes += coefficients.interval_notes
+        notes += coefficients.notes
+        return notes if fit.status is Status.CONVERGED else [*notes, f"{fit.status}: {fit.status.advice}"]
 
     def _columns(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in ("coef", "stderr", "statistic", "p_value", "lower", "upper")}
@@ -141,8 +134,6 @@ def _entries(fit: Any, has_intercept: bool) -> tuple[tuple[str, ...], np.ndarray
 
 
 def _why_none(fit: Any, model: Model) -> str | None:
-    if reason := traits.why_no_stderr(model):
-        return reason
     if fit.status in NO_MAXIMUM:
         return "the likelihood has no maximum on these rows"
     if "coef_stderr" not in fit.described:

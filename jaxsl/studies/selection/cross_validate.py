@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.base.checked import as_model
+from jaxsl.base.checked import as_model, with_estimators_wrapped
 from jaxsl.base.fitter import Fitter
 from jaxsl.base.training_sets import UNUSED
-from jaxsl.learners.sklearn.model import adopt_estimators
 from jaxsl.plan.grid import Grid
 from jaxsl.runtime.precision import refuse_tracers
 from jaxsl.studies.selection.result import CrossValidation, Live
@@ -50,7 +49,7 @@ def cross_validate(
             weight 0 is in no fold.
         shuffle: False makes each fold a run of consecutive rows.
         stratify: Give every fold the data's class proportions, which is the default for a classifier.
-        systematic: Deal the rows out in turn, so that row `i` is in fold `i % folds`; if stratified, class by class.
+        systematic: Assign the rows in turn, so that row `i` is in fold `i % folds`; if stratified, class by class.
         groups: One label per row. Rows with the same label are held out together.
         repeats: Draw this many sets of random folds.
         seed: Seeds the folds and the learners.
@@ -65,7 +64,7 @@ def cross_validate(
     ({'l2': 0.01}, (2, 5))
     """
     refuse_tracers(model, grid, seed)
-    cells = Grid(adopt_estimators(model), None, grid)
+    cells = Grid(with_estimators_wrapped(model), None, grid)
     models = [as_model(cell) for cell in cells.models]
     validation = Validation(
         models,

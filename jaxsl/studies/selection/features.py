@@ -82,7 +82,13 @@ class Selection(_Features):
 
 
 def rank(model: Any, X: Any, y: Any, **options: Any) -> Ranking:
-    """Cross-validate a model on each column alone. `options` are the keywords of `cross_validate`, less `grid`."""
+    """Cross-validate a model on each column alone. `options` are the keywords of `cross_validate`, less `grid`.
+
+    >>> import numpy as np, jaxsl as sl
+    >>> X = np.random.default_rng(0).normal(size=(40, 3))
+    >>> sl.features.rank(sl.LinearRegression(), X, 5 * X[:, 2] + X[:, 0]).features[0]
+    2
+    """
     model, validation = _prepare(model, X, y, options)
     cv = _score(model, validation, [[j] for j in range(validation.schema.width)])
     order = np.argsort(cv.error, kind="stable")
@@ -98,6 +104,11 @@ def forward(model: Any, X: Any, y: Any, *, count: int | None = None, **options: 
     Args:
         count: How many columns to choose. By default it stops when no column lowers the error.
         options: The keywords of `cross_validate`, less `grid`.
+
+    >>> import numpy as np, jaxsl as sl
+    >>> X = np.random.default_rng(0).normal(size=(40, 3))
+    >>> sl.features.forward(sl.LinearRegression(), X, 5 * X[:, 2] + X[:, 0], count=2).features
+    [2, 0]
     """
     model, validation = _prepare(model, X, y, options)
     d = validation.schema.width
@@ -146,7 +157,7 @@ def _correlations(validation: Validation) -> np.ndarray:
     """Of `[X | y]`, weighted."""
     x, y, weights = map(np.asarray, validation.data)
     live = weights > 0
-    # A gap, or text of more than two levels, leaves its column without a correlation.
+    # A missing value, or text of more than two levels, leaves its column without a correlation.
     unusable = np.isnan(x).any(axis=0) | np.array([len(levels or ()) > 2 for levels in validation.schema.levels])
     x = np.where(unusable, 0, x) if unusable.any() else x
     products = scatter_of(x, y.astype(float), weights, np.flatnonzero(live)).products

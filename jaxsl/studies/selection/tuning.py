@@ -28,6 +28,13 @@ def cv_loss(
     Args:
         folds: A number of random folds, drawn from `key` as in `Tuned`; or a concrete array of fold numbers.
         loss: `"squared"` for a regressor. For a classifier, `"log"` (the default) or `"brier"`.
+
+    >>> import jax, jax.numpy as jnp, jaxsl as sl
+    >>> x = jnp.linspace(0, 1, 10)[:, None]
+    >>> def error(l2):
+    ...     return sl.tuning.cv_loss(sl.LinearRegression(l2=l2), jax.random.key(0), x, 2 * x[:, 0])
+    >>> bool(jax.jit(jax.grad(error))(1.0) > 0)  # without noise, a penalty only hurts
+    True
     """
     model, data, (fold_key, key) = as_model(model), TrainingSet(*training_arrays(x, y, weights)), jax.random.split(key)
     if runs_on_host(model):

@@ -6,15 +6,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxsl.base import traits
 from jaxsl.base.checked import classifies
 from jaxsl.base.columns import GroupsInLastColumn
 from jaxsl.base.fitter import Fitter, Survey
-from jaxsl.base.host import warn_of_copies, warn_of_groups
-from jaxsl.base.model import Model
+from jaxsl.base.host import check_outputs, warn_of_copies, warn_of_groups
+from jaxsl.base.model import Model, TrainingFacts, complexity_of, n_coefficients_of, tags_of
 from jaxsl.base.status import Status
 from jaxsl.base.training_sets import UNUSED
 from jaxsl.data.arrays import TrainingSet
@@ -22,23 +20,22 @@ from jaxsl.data.checks import check_choice, check_seed
 from jaxsl.data.copies import Copies
 from jaxsl.data.reading import hide_absent_rows, present_inputs, read_features, read_groups, read_target, read_weights
 from jaxsl.data.row_order import check_same_rows
+from jaxsl.data.schema import Target
 from jaxsl.decision.scores import has_both_classes, score_for
 from jaxsl.engine.job import root_key
 from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
 from jaxsl.engine.run import Run
-from jaxsl.learners.sklearn.model import check_outputs, with_labels
 from jaxsl.plan import probes
-from jaxsl.plan.groups import count_programs, group_cells
+from jaxsl.plan.binding import bind_models
+from jaxsl.plan.groups import count_programs, plan_chains
 from jaxsl.plan.provenance import in_words, table_in_words
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.runtime.code_space import check_programs
 from jaxsl.runtime.cores import one_blas_thread
 from jaxsl.runtime.fingerprints import Fingerprint
-from jaxsl.runtime.lazy import LazyList
 from jaxsl.runtime.precision import check_dtype, full_precision
 from jaxsl.runtime.pytrees import alike
-from jaxsl.runtime.users_code import users_code
 from jaxsl.sources.folds import Folding
 from jaxsl.studies.fits.fit import check_enough_groups, fit_checked
 from jaxsl.studies.fits.result import Fit
@@ -71,7 +68,7 @@ class Validation:
         self.loss, self.dtype = score_for(loss, models), check_dtype(dtype)
         self.seed = check_seed(seed)
         check_same_rows(X=X, y=y, weights=weights, groups=folding.get("groups"), folds=folding.get("folds"))
-        x, self.schema = read_features(X, gaps=all(map(traits.takes_gaps, models)))
+        x, self.schema = read_features(X, allow_missing=all(tags_of(one).allows_missing for one in models))
         y, self.labels = read_target(y, len(x), classify)
         self.loss.check_labels(y)
         data = TrainingSet(x, y, read_weights(weights, len(x)))
@@ -82,7 +79,7 @@ class Validation:
         if folding.get("groups") is not None:
             warn_of_groups(models, stacklevel=3)
         self._groups = None  # unless a model divides its own training rows, the outer folds are all that they decide
-        if folding.get("groups") is not None and any(map(traits.takes_groups, models)):
+        if folding.get("groups") is not None and any(tags_of(one).takes_groups for one in models):
             self._groups = read_groups(folding["groups"], len(x))
             folds = range(len(self.splits.layout))
             check_enough_groups(min(len(np.unique(self._groups[self.splits.trains(fold)])) for fold in folds))
@@ -97,30 +94,16 @@ class Validation:
         return None if self.labels is None else len(self.labels)
 
     def bind(self, models: Sequence[Model]) -> list[Model]:
-        """Binding fills in static facts, so built-in cells that differ only in traced values share one call."""
-        x, bound = present_inputs(self.data), list(models)
-        with full_precision(), explain_tracing():
-            for first, *rest in alike(models):
-                bound[first] = models[first].bind(self.schema, x, self.n_classes, self.dtype)
-                leaves, structure = jax.tree.flatten(bound[first])
-                only_static = list(map(id, leaves)) == list(map(id, jax.tree.leaves(models[first])))
-                has_counts = any(isinstance(leaf, np.integer) for leaf in leaves)  # `bind` may refuse some values
-                shared = only_static and not has_counts and not users_code(models[first])
-                for i in rest:
-                    if shared:
-                        bound[i] = jax.tree.unflatten(structure, jax.tree.leaves(models[i]))
-                    else:
-                        bound[i] = models[i].bind(self.schema, x, self.n_classes, self.dtype)
         weights, held = np.asarray(self.data.weights), self.splits.held
         most_held_out = np.sum(weights[held], axis=1, where=held != UNUSED).max()
         total_weight = float(min(weights.sum() - most_held_out, self._sizes[0] * weights.max()))
-        bound = [traits.for_weights(model, weights) for model in bound]
+        facts = TrainingFacts(self._sizes[-1], total_weight, np.asarray(self.data.y), Target(self.labels))
+        with full_precision(), explain_tracing():
+            bound = bind_models(models, self.schema, present_inputs(self.data), weights, facts, self.dtype)
         for model in bound:
-            traits.check_training_set(model, self._sizes[-1], total_weight, self.data.y)
-            traits.check_labels(model, self.labels)
             check_outputs(model, self.loss.name)
         warn_of_copies(bound, stacklevel=3)
-        return [with_labels(model, self.labels) for model in bound]
+        return bound
 
     def run(
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, predict: bool = True, given: Any = None
@@ -146,28 +129,23 @@ class Validation:
 
     def _survey(self, data: TrainingSet) -> Survey:
         x, y, weights = map(np.asarray, data)
-        facts = {"loss": self.loss, "dtype": self.dtype, "classes": self.labels, "splits": self.splits}
+        facts = {"loss": self.loss, "dtype": self.dtype, "target": Target(self.labels), "splits": self.splits}
         return Survey(x, y, weights, pooled=True, n_train=self._sizes[-1], x_test=x, **facts)
 
     def _plan(
         self, models: Sequence[Model], axes: list[list[Any]], index: np.ndarray, keeps_predictions: bool
     ) -> tuple[Run, list[Fitter]]:
         check_programs(count_programs(models))
-        job = functools.partial(
-            FoldJob,
-            splits=self.splits,
-            sizes=self._sizes,
-            loss=self.loss,
-            keeps_predictions=keeps_predictions,
-            users_code=probes.keys_of(
-                [*self.functions(models), probes.of_loss(self.loss, self.data.y, self.n_classes)]
-            ),
-        )
-        chains = []  # of each: its cells, its fitters, and the data that they get
+        of_loss = probes.keys_of([probes.of_loss(self.loss, self.data.y, self.n_classes)])
+
+        def job(data: TrainingSet, fitter: Fitter, _first: int) -> FoldJob:
+            return FoldJob(fitter, data, self.splits, self._sizes, self.loss, keeps_predictions, users_code=of_loss)
+
+        functions, chains = self.functions(models), []
         for cells, own_models, data in self._by_data(models):
             survey = self._survey(data)._replace(needs_predictions=keeps_predictions, replicates=self.options.size)
-            for places, fitters in group_cells(own_models, survey):
-                chains.append(([cells[place] for place in places], fitters, data))
+            own = plan_chains(own_models, [functions[i] for i in cells], survey, functools.partial(job, data))
+            chains += [chain._replace(cell_indices=[cells[i] for i in chain.cell_indices]) for chain in own]
         settings = {"axes": axes, "loss": self.loss.name, "dtype": self.dtype, "labels": self.labels}
         arrays = {
             "model_index": index,
@@ -177,13 +155,13 @@ class Validation:
             "complexity": _complexities(models, self.schema.width),
         }
         blank = Record("cross_validate", settings | {"rows": len(self.data.y)}, arrays)
-        jobs = [LazyList(map(functools.partial(job, data=data), fitters)) for _, fitters, data in chains]
+        jobs = [chain.jobs for chain in chains]
         first_fitters = [fitters[0] for cells, fitters, _ in chains for _ in cells]
         return Run(self.options, jobs, blank, arrange=lambda _: {}), [first_fitters[i] for i in arrays["order"]]
 
     def _by_data(self, models: Sequence[Model]) -> Iterator[tuple[list[int], list[Model], TrainingSet]]:
         """The cells that need only the data, and then those that also need each row's group for folds of their own."""
-        needs_groups = [self._groups is not None and traits.takes_groups(model) for model in models]
+        needs_groups = [self._groups is not None and tags_of(model).takes_groups for model in models]
         if cells := [i for i, needs in enumerate(needs_groups) if not needs]:
             yield cells, [models[i] for i in cells], self.data
         if self._groups is not None and (cells := [i for i, needs in enumerate(needs_groups) if needs]):
@@ -233,7 +211,7 @@ def _mean_weights(weights: np.ndarray, held: np.ndarray) -> np.ndarray:
 
 def _complexities(models: Sequence[Model], n_inputs: int) -> np.ndarray:
     """Each model's number of coefficients and its `complexity`, NaN where it does not say."""
-    table = np.array([[np.nan, traits.complexity(model)] for model in models], dtype=float)
+    table = np.array([[np.nan, complexity_of(model)] for model in models], dtype=float)
     for group in alike(models):
-        table[group, 0] = np.array(traits.n_coefficients(models[group[0]], n_inputs), dtype=float)
+        table[group, 0] = np.array(n_coefficients_of(models[group[0]], n_inputs), dtype=float)
     return table

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.base import traits
-from jaxsl.base.model import Model
+from jaxsl.base.composite import last_model
+from jaxsl.base.fitter import fast_path_of
+from jaxsl.base.model import Model, n_coefficients_of
+from jaxsl.base.source import Source, offers_of, sets_per_replicate
 from jaxsl.data.checks import check_choice
 from jaxsl.engine.options import RunOptions
 from jaxsl.engine.record import Record
 from jaxsl.files.storage import FilePath
-from jaxsl.learners.compose.bagging import Bagging
-from jaxsl.learners.compose.pipeline import last_model
 from jaxsl.plan.planner import Plan
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.runtime.precision import full_precision, refuse_tracers
-from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.single_precision import tried_run
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.result import Study
@@ -91,7 +90,8 @@ def bias_variance(
 
 def _has_diversity(plan: Plan) -> bool:
     """It is defined under squared and Brier loss, for replicates that are one training set with its labels."""
-    has_ensemble = any(type(last_model(cell.model)) is Bagging for cells in plan.cells for cell in cells)
+    entries = (fast_path_of(last_model(model)) for model in plan.models)
+    has_ensemble = any(entry and "diversity" in entry.extras for entry in entries)
     one_set_each = all(sets_per_replicate(cell.source) == 1 for cell in plan.first_cells)
     return has_ensemble and one_set_each and plan.loss.squares_the_mean and plan.extra is None
 
@@ -111,14 +111,15 @@ def _figures(record: Record) -> tuple[np.ndarray, np.ndarray]:
     return terms, np.where(study.unreliable, np.nan, 0.2 * stderr + 1e-4 * np.abs(study.error) + 1e-10 * spread)
 
 
-def _warn_of_moved_peak(source: Any, models: list[Model], n_inputs: int) -> None:
-    if not isinstance(source, Resampled) or (distinct := source.distinct_rows) is None:
+def _warn_of_moved_peak(source: Source, models: list[Model], n_inputs: int) -> None:
+    resampling = offers_of(source).resampling
+    if resampling is None or (distinct := resampling.distinct_rows) is None:
         return
-    for p in {traits.n_coefficients(model, n_inputs) for model in models}:
-        if p is not None and 0.75 * distinct <= p <= 1.1 * source.size:
+    for p in {n_coefficients_of(model, n_inputs) for model in models}:
+        if p is not None and 0.75 * distinct <= p <= 1.1 * resampling.size:
             message = (
-                f"A bootstrap of {source.size} rows holds only about {distinct:.0f} distinct ones, near this model's "
-                f"{p} coefficients. The variance peak has moved from {source.size} coefficients to about "
+                f"A bootstrap of {resampling.size} rows holds only about {distinct:.0f} distinct ones, near this "
+                f"model's {p} coefficients. The variance peak has moved from {resampling.size} coefficients to about "
                 f"{distinct:.0f}, so the variance here is not that of fresh data. Use scheme='subsample' or "
                 "'disjoint', or a simulation."
             )

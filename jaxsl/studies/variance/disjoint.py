@@ -14,15 +14,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Key, PRNGKeyArray
 
 from jaxsl.base.fitter import Fitter
+from jaxsl.base.source import pool_of, sets_per_replicate
 from jaxsl.base.status import Status
 from jaxsl.decision.losses import LOSSES, Loss, Squared, ZeroOne
 from jaxsl.engine.job import Keys
 from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.plan import probes
 from jaxsl.plan.cells import Cell
-from jaxsl.plan.jobs import Drawn, pool_of
+from jaxsl.plan.jobs import Drawn
 from jaxsl.sources.padded import Rows
-from jaxsl.sources.resampled import sets_per_replicate
 from jaxsl.studies.variance.predictions import Outputs, Predictions, prediction_job
 
 

@@ -7,16 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from jaxsl.base import traits
-from jaxsl.base.basis import as_basis
-from jaxsl.base.model import Model
+from jaxsl.base.composite import last_model
+from jaxsl.base.model import Model, tags_of
+from jaxsl.base.source import Source, offers_of
 from jaxsl.files.identity import libraries
-from jaxsl.learners.compose.pipeline import last_model
-from jaxsl.learners.kernel.model import KernelRidge
-from jaxsl.learners.linear.least_squares import LinearRegression
-from jaxsl.learners.neighbors.model import NearestNeighbors
 from jaxsl.plan.cells import Cell
 from jaxsl.plan.grid import least
 from jaxsl.plan.linearity import check_linear
@@ -27,9 +22,7 @@ from jaxsl.report.curves import GridPlot
 from jaxsl.report.table import Table, numbers, strict_json
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.precision import full_precision, refuse_tracers
-from jaxsl.runtime.pytrees import replace
-from jaxsl.runtime.users_code import users_code
-from jaxsl.sources.simulated import Simulated
+from jaxsl.runtime.users_code import is_builtin, users_code
 from jaxsl.studies.result import HEADINGS, GridResult, Series, pad_and_stack
 from jaxsl.studies.variance.terms import Terms
 
@@ -98,72 +91,51 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
 
 
 def _exact(cell: Cell) -> Terms:
-    model, source = last_model(cell.model), cell.source
-    parent = next((cls for cls in (LinearRegression, KernelRidge, NearestNeighbors) if isinstance(model, cls)), None)
-    is_linear = isinstance(model, LinearRegression)
-    if (
-        parent is None
-        or traits.why_not_linear_in_y(cell.model)
-        or (is_linear and (model.solver is not None or model.is_lasso or as_basis(model.basis).varies_by_fit))
-    ):
+    model, source, tags = last_model(cell.model), cell.source, tags_of(cell.model)
+    if tags.why_not_linear_in_y or not tags.is_fixed_smoother:
         raise ValueError(
             "model must be linear in y: a LinearRegression with a fixed basis, solver=None and no l1; a KernelRidge; "
             "or NearestNeighbors. Use bias_variance for others."
         )
-    if not isinstance(source, Simulated) or callable(source.inputs):
+    if offers_of(source).fixed_design is None:
         raise ValueError(
             "source must be Simulated with an array as inputs, a fixed design. Use bias_variance for others."
         )
-    public = [name for name, _ in inspect.getmembers(parent, inspect.isfunction) if name[0] != "_"]
-    for thing, cls, methods in (model, parent, public), (source, Simulated, ["sample"]):
-        if changed := [name for name in methods if getattr(type(thing), name) is not getattr(cls, name)]:
-            raise ValueError(
-                f"{type(thing).__name__} defines {changed[0]}, so the formulas may not hold. Use bias_variance."
-            )
+    _refuse_overridden(model)
+    _refuse_overridden(source, only="sample")
     if users_code(getattr(cell.model, "steps", ())):
         check_linear(cell.model, cell.survey)
-    return jax.device_get(
-        call_compiled(_terms if is_linear and model is cell.model else _smoother_terms, cell.model, source)
-    )
+    return jax.device_get(call_compiled(_terms, cell.model, source))
 
 
-def _smoother_terms(model: Model, source: Simulated) -> Terms:
-    """Column `j` of `H` holds the predictions of the fit to a `y` that is 1 in row `j`, and 0 elsewhere."""
-    key = jax.random.key(0)
-    test, train = source.test_set(key), replace(source, x_test=None).test_set(key)
-    noise, train_noise, n = jnp.asarray(test.noise), jnp.asarray(train.noise), len(train.x)
-    points, targets = (jnp.concatenate([getattr(part, name) for part in (train, test)]) for name in ("x", "target"))
-    hat = jax.vmap(lambda y: model.apply(model.train(key, train.x, y)[0], points), out_axes=1)(jnp.eye(n))
-    bias2, variance = (hat @ train.target - targets) ** 2, hat**2 @ train_noise
-    train_error = bias2[:n] + variance[:n] + train_noise * (1 - 2 * jnp.diagonal(hat))
-    return Terms(bias2[n:], variance[n:], noise, bias2[n:] + noise, bias2[n:] + variance[n:] + noise, train_error)
+def _refuse_overridden(thing: Model | Source, only: str | None = None) -> None:
+    """A subclass inherits what its parent says of itself, but with methods of its own it may not live up to that."""
+    parent = next(filter(is_builtin, type(thing).__mro__))
+    public = [name for name, _ in inspect.getmembers(parent, inspect.isfunction) if not name.startswith("_")]
+    for name in public if only is None else [only]:
+        if getattr(type(thing), name) is not getattr(parent, name):
+            raise ValueError(f"{type(thing).__name__} defines {name}, so the formulas may not hold. Use bias_variance.")
 
 
-def _terms(model: LinearRegression, source: Simulated) -> Terms:
-    key = jax.random.key(0)
-    test, train = source.test_set(key), replace(source, x_test=None).test_set(key)
-    noise, train_noise = jnp.asarray(test.noise), jnp.asarray(train.noise)
+def _terms(model: Model, source: Source) -> Terms:
+    """With predictions `H @ y`, the mean is `H @ truth`, and the variance `H^2 @ noise`."""
+    key, fixed_design = jax.random.key(0), offers_of(source).fixed_design
+    assert fixed_design is not None
+    train, test = fixed_design(), source.test_set(key)
+    points, truth, noise = (jnp.concatenate(pair) for pair in zip(train[:3], test[:3], strict=True))
+    n = len(train.x)
 
-    def fitted(y: Array) -> Any:
-        return model.train(key, train.x, y)[0]
+    if factors := tags_of(model).smoother_factors:
+        columns, to_params, params = factors(model, train.x, train.target, points)
+        root = jnp.linalg.qr((to_params * jnp.sqrt(noise[:n])[None]).T, mode="r")  # of the parameters' covariance
+        mean, variance = columns @ params, ((columns @ root.T) ** 2).sum(axis=1)
+        leverage = (columns[:n] * to_params.T).sum(axis=1)
+    else:  # column j of H is the fit to a y that is 1 in row j, and 0 elsewhere
+        hat = jax.vmap(lambda y: model.apply(model.train(key, train.x, y)[0], points), out_axes=1)(jnp.eye(n))
+        mean, variance, leverage = hat @ train.target, hat**2 @ noise[:n], jnp.diagonal(hat)
 
-    # The fit is linear in y. Its k parameters carry all of that, so no matrix needs two axes over rows.
-    params, pull = jax.vjp(lambda y: _flat(fitted(y)), train.target)
-    to_params = jax.vmap(pull)(jnp.eye(len(params)))[0]
-    frame = fitted(train.target).frame
-    train_columns, test_columns = (
-        jnp.pad(model.columns(frame, x), ((0, 0), (1, 0)), constant_values=1) for x in (train.x, test.x)
-    )
-    root = jnp.linalg.qr((to_params * jnp.sqrt(train_noise)[None]).T, mode="r")
-
-    def bias2_and_variance(columns: Array, target: Array) -> tuple[Array, Array]:
-        return (columns @ params - target) ** 2, ((columns @ root.T) ** 2).sum(axis=1)
-
-    bias2, variance = bias2_and_variance(test_columns, test.target)
-    leverage = (train_columns * to_params.T).sum(axis=1)
-    train_error = sum(bias2_and_variance(train_columns, train.target)) + train_noise * (1 - 2 * leverage)
-    return Terms(bias2, variance, noise, bias2 + noise, bias2 + variance + noise, train_error)
-
-
-def _flat(params: Any) -> Array:
-    return jnp.concatenate([jnp.zeros(1) if params.level is None else params.level[None], params.slope])
+    bias2 = (mean - truth) ** 2
+    error = bias2 + variance + noise
+    # A fit follows the noise of its own rows, which lowers its error there.
+    train_error = error[:n] - 2 * leverage * noise[:n]
+    return Terms(bias2[n:], variance[n:], noise[n:], (bias2 + noise)[n:], error[n:], train_error)

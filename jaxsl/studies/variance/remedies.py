@@ -10,31 +10,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxsl.plan.grid import Axis
+from jaxsl.registry import Effect, all_learners
 
 Remedy = Literal["rows", "simplicity", "penalty"]
 
-SETTINGS: dict[str, tuple[Remedy, int]] = {
-    "n_train": ("rows", +1),
-    "l2": ("penalty", +1),
-    "l1": ("penalty", +1),
-    "shrinkage": ("penalty", +1),
-    "smoothing": ("penalty", +1),
-    "degree": ("simplicity", -1),
-    "count": ("simplicity", -1),
-    "hidden": ("simplicity", -1),
-    "n_features": ("simplicity", -1),
-    "k": ("simplicity", +1),
-    "size": ("simplicity", -1),
-    "width": ("simplicity", +1),
-    "max_depth": ("simplicity", -1),
-    "min_leaf": ("simplicity", +1),
-    "max_features": ("simplicity", -1),
-}
-"""By grid key: the remedy for variance that it sets, and whether a larger value gives more of it (+1) or less (-1)."""
-
-_NO_LIMIT = {"max_depth": np.inf, "max_features": np.inf, "min_leaf": 0}
-"""The number that `None` stands for."""
-
+SETTINGS = {"n_train": Effect("rows", +1), "n_features": Effect("simplicity", -1), **all_learners().effects}
+"""By grid key."""
+_PENALTIES = [key for key, effect in SETTINGS.items() if effect.remedy == "penalty"]
 _NOT_REMEDIES = {"noise_sd", "signal", "snr", "correlation", "n_test", "members"}
 """Keys that are known to change neither how simple the model is, nor the number of rows."""
 
@@ -53,23 +35,22 @@ def penalised(axes: Sequence[Axis], settings: Mapping[str, str]) -> np.ndarray:
 
     `settings` is the text of the models' fields by dotted path, which every saved study holds.
     """
-    penalties = [key for key, (remedy, _) in SETTINGS.items() if remedy == "penalty"]
     marked = np.zeros([len(axis.values) for axis in axes], dtype=bool)
     for index in np.ndindex(marked.shape):
         setting = {key: value for axis, i in zip(axes, index, strict=True) for key, value in axis.setting(i).items()}
         cell = {key.rpartition(".")[2]: value for key, value in setting.items()}
         model = f"model.{cell['model']}" if "model" in cell else "model"
         model += ".model" * (settings.get(model) == "Pipeline")
-        values = [cell.get(key, settings[path]) for key in penalties if (path := f"{model}.{key}") in settings]
+        values = [cell.get(key, settings[path]) for key in _PENALTIES if (path := f"{model}.{key}") in settings]
         values += [cell["l1"]] if "l1" in cell and f"{model}.intercept" in settings else []  # at 0, it is not written
         marked[index] = any(str(value) not in ("0", "0.0", "None") for value in values)
     return marked
 
 
 def takes_no_penalty(settings: Mapping[str, str]) -> bool:
-    """Whether the models are neighbours, subsets or trees, with none beside them that has a penalty."""
-    has_one = any(SETTINGS.get(path.rpartition(".")[2], ("",))[0] == "penalty" for path in settings)
-    return not has_one and not {"NearestNeighbors", "BestSubset", "Tree"}.isdisjoint(settings.values())
+    """Whether a model is known to take no penalty, and none beside it has one."""
+    has_one = any(path.rpartition(".")[2] in _PENALTIES for path in settings)
+    return not has_one and any(name in settings.values() for name in all_learners().unpenalised)
 
 
 def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, more: bool = True) -> list[Remedy]:
@@ -87,9 +68,10 @@ def allowed(remedies: Sequence[Remedy], evidence: Evidence, cells: np.ndarray, m
         key = axis.name.rpartition(".")[2]
         if len(axis.values) == 1 or key in _NOT_REMEDIES:
             continue
-        values = [_NO_LIMIT.get(key) if value is None else value for value in axis.values]
-        if key in SETTINGS and all(isinstance(value, int | float) for value in values):
-            remedy, sign = SETTINGS[key]
+        effect = SETTINGS.get(key)
+        values = [effect.none_means if effect and value is None else value for value in axis.values]
+        if effect and all(isinstance(value, int | float) for value in values):
+            remedy, sign, _ = effect
             tried.add(remedy)
             order = np.argsort(np.array(values, dtype=float) * (sign if more else -sign))
             if _fails(evidence, cells, position, order):

@@ -8,16 +8,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.base.fitter import Fitter
-from jaxsl.base.source import Source
+from jaxsl.base.source import Source, offers_of, pool_of
 from jaxsl.data.checks import check_seed, check_whole
 from jaxsl.engine.job import NO_REPLICATE, chunk_keys, replicate_key, streams
 from jaxsl.plan.groups import group_cells
-from jaxsl.plan.jobs import Unpadded, pool_of
+from jaxsl.plan.jobs import Unpadded
 from jaxsl.plan.planner import Plan
 from jaxsl.plan.sampling import check_source, draw, explain_tracing, training_shape
 from jaxsl.runtime.compiled import call_compiled, call_for
 from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
-from jaxsl.sources.resampled import Resampled
 from jaxsl.studies.fits.fit import fit_checked
 from jaxsl.studies.fits.result import Fit
 
@@ -63,6 +62,11 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
     """The training set of any replicate of any study with this source and seed, and a model's fit to it.
 
     The fit is returned whatever its status. `Study.replay` finds the source and the model of a cell for you.
+
+    >>> import jaxsl as sl
+    >>> again = sl.replay(sl.problems.sine(n_train=25), 7, sl.LinearRegression())
+    >>> again.x.shape, again.fit.status.value
+    ((25, 1), 'converged')
     """
     refuse_tracers(source, model, seed)
     number = check_whole("replicate", replicate, high=NO_REPLICATE - 1)
@@ -74,8 +78,8 @@ def replay(source: Any, replicate: int, model: Any = None, *, seed: int = 0, dty
         training_shape(source)  # refuses a training set that is too large to draw
         key = replicate_key(seed, number)
         data, (input_key, _, learner_key) = jax.device_get(call_compiled(draw, source, key)), streams(key)
-        knows_rows = isinstance(source, Resampled) and type(source).sample is Resampled.sample
-        rows = np.array(source.rows(input_key)) if isinstance(source, Resampled) and knows_rows else None
+        offers = offers_of(source)
+        rows = np.array(offers.resampling.rows(input_key)) if offers.resampling and offers.samples_its_rows else None
         schema = source.schema(data.x.shape[1])
         fit = None if model is None else fit_checked(model, learner_key, data, schema, source.classes, dtype)
     return Replicate(data.x, data.y, data.weights, rows, learner_key, fit)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsl.base.checked import as_model
 from jaxsl.base.fitter import Fitter
+from jaxsl.base.source import offers_of, pool_of, sets_per_replicate
 from jaxsl.base.status import Status
 from jaxsl.decision.losses import Loss
 from jaxsl.engine.job import Job, Keys
@@ -23,12 +24,11 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, Total
 from jaxsl.files.storage import FilePath
 from jaxsl.plan import probes
 from jaxsl.plan.cells import Cell
-from jaxsl.plan.jobs import Drawn, FittingJob, pool_of
+from jaxsl.plan.jobs import Drawn, FittingJob
 from jaxsl.plan.planner import Plan
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.sources.padded import Rows
-from jaxsl.sources.resampled import Resampled, sets_per_replicate
 from jaxsl.studies.single_precision import tried_run
 from jaxsl.studies.variance.variance_split import VarianceSplit
 
@@ -124,6 +124,11 @@ def variance_sources(
     A replicate makes eight fits: to two draws each of the inputs, the label noise and the learner's key. Real data
     have the two factors `rows` and `learner`, and four fits. The arguments are those of `bias_variance`, less `loss`
     and `rtol`.
+
+    >>> import jaxsl as sl
+    >>> split = sl.variance_sources(sl.LinearRegression(), sl.problems.sine(), replicates=100)
+    >>> list(split.terms)[:3]
+    ['inputs', 'noise', 'learner']
     """
     refuse_tracers(model, source, grid, seed)
     options = RunOptions(replicates, seed, chunk_size, progress, checkpoint, max_seconds=max_seconds, shard=shard)
@@ -162,7 +167,7 @@ def _factors(plan: Plan) -> tuple[str, ...]:
         raise ValueError(
             "Every fit of a replicate must be scored at the same points. Give Resampled X_test and y_test."
         )
-    real = {isinstance(cell.source, Resampled) for cell in plan.first_cells}
+    real = {offers_of(cell.source).resampling is not None for cell in plan.first_cells}
     if len(real) > 1:
         raise ValueError("source mixes real and simulated data, whose variances have other terms. Run two studies.")
     return ("rows", "learner") if real.pop() else ("inputs", "noise", "learner")

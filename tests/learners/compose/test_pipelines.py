@@ -30,7 +30,7 @@ def fold_errors(estimator, X, y):
     ],
 )
 def test_fold_errors_are_scikit_learns(ours, theirs, gaps):
-    X, y = mixed_table(gaps=gaps)
+    X, y = mixed_table(missing=gaps)
     cv = sl.cross_validate(sl.Pipeline(*STEPS, *ours), X, y, folds=FOLDS)
     np.testing.assert_allclose(cv.fold_errors, fold_errors(prepared(*theirs), X, y), rtol=1e-9)
     np.testing.assert_allclose(cv.fit.predict(X), prepared(*theirs).fit(X, y).predict(X), rtol=1e-9)
@@ -58,7 +58,7 @@ def test_each_replicate_learns_its_own_steps():
 
 
 def test_fixed_steps_keep_the_fast_path_and_the_coded_matrixs_answer():
-    X, y = mixed_table(gaps=False)
+    X, y = mixed_table(missing=False)
     coded, grid = prepared(scale=False).fit_transform(X).astype(float), {"l2": [0.1, 10.0]}
     model = sl.Pipeline(sl.Impute(), sl.OneHot(), sl.LinearRegression())
     for run in (

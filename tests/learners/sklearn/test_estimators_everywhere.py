@@ -85,13 +85,13 @@ def test_tuned_chooses_between_an_estimator_and_our_model(slope, winner):
 
 
 def test_whole_numbers_in_training_do_not_round_the_rows_to_predict():
-    X, y = mixed_table(gaps=False)
+    X, y = mixed_table(missing=False)
     fit = sl.fit(sl.Bagging(linear_model.LinearRegression(), 2, None), X[["age"]], y)
     assert fit.predict([[2.5]]) == pytest.approx(np.polyval(np.polyfit(X.age, y, 1), [2.5]))
 
 
 def test_an_ensemble_of_estimators_without_probabilities_gives_none():
-    X, y = mixed_table(gaps=False)
+    X, y = mixed_table(missing=False)
     fit = sl.fit(sl.Bagging(linear_model.RidgeClassifier(), 2), X[["load"]], y > np.median(y))
     with pytest.raises(ValueError, match="no probabilities"):
         fit.predict_proba(X)

@@ -21,12 +21,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.base.classifier import membership
+from jaxsl.base.classifier import class_count, membership
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
 from jaxsl.base.probabilities import log_probabilities
 from jaxsl.base.status import Status
 from jaxsl.base.training_sets import TrainingSets
-from jaxsl.base.traits import class_count
 from jaxsl.data.arrays import error_of
 from jaxsl.learners.linear.fitters.shared_frame import Reference, SharedColumns, shares_a_frame, true_width
 from jaxsl.learners.linear.logistic import LogisticRegression
