@@ -9,6 +9,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
+from jaxsl.engine.compiling import abstract
 from jaxsl.engine.job import chunk_keys
 from jaxsl.engine.tallies import GROUPS
 from jaxsl.runtime import devices
@@ -38,7 +39,7 @@ class Cost(NamedTuple):
     largest: int
     """Bytes in its largest array."""
     work: int
-    """As `core/effort.py` counts it."""
+    """As `runtime/effort.py` counts it."""
     systems: int = 0
     """The most matrices, or right-hand sides, that it adds to one call of a batched solver."""
     outputs: Any = None
@@ -69,7 +70,7 @@ def measure(signature: Hashable) -> Cost:
         job = join(arrays, skeleton)
         return job(job.draw(chunk_keys(0, numbers)), numbers)
 
-    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
+    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)(abstract(shapes))
     # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
     arrays = list(computed_arrays(traced.jaxpr, USUAL_TURNS))
     return Cost(

@@ -26,19 +26,10 @@ class Keys(NamedTuple):
     learner: Key[Array, "*chunk"]
 
 
-class Outcome(NamedTuple):
-    """What one call of a job's program gives back. The last two are NumPy, with the axes `(groups, places)`."""
-
-    tallies: Tallies
-    declined: Any
-    """`None` if no replicate was."""
-    kept: Any
-
-
 class Job(eqx.Module):
     """Three things to do with a chunk of replicates: draw their data, compute outputs, and tally those.
 
-    A short run compiles each apart, so that jobs which draw alike, or tally alike, share that program.
+    A short run compiles each apart, so that jobs which draw alike, or tally alike, share that compiled part.
     """
 
     draws: tuple[Callable[[Any], Any], ...] = eqx.field(default=(), kw_only=True)
@@ -83,15 +74,18 @@ class Job(eqx.Module):
 
 
 def root_key(seed: Any) -> PRNGKeyArray:
+    """The key from which all of a seed's randomness comes."""
     # Threefry's `fold_in` gives the same key whatever the chunk size or sharding. Other generators do not.
     return jax.random.key(seed, impl="threefry2x32")
 
 
 def replicate_key(seed: Any, number: Any) -> PRNGKeyArray:
+    """It depends on nothing else, so any process can compute any replicate, in any order."""
     return jax.random.fold_in(root_key(seed), number)
 
 
 def streams(key: PRNGKeyArray) -> Keys:
+    """Separate streams let a study redraw one source of variance, and hold the others fixed."""
     return Keys(*jax.random.split(key, 3))
 
 
@@ -101,7 +95,8 @@ def chunk_keys(seed: Any, numbers: UInt32[Any, "*chunk"]) -> Keys:
 
 
 def drawn_by(draws: tuple[Callable[[Any], Any], ...], keys: Keys) -> Any:
-    return functools.reduce(lambda drawn, step: step(drawn), draws, keys)
+    """What the last draw gives, when each is handed the result of the one before."""
+    return functools.reduce(lambda drawn, draw: draw(drawn), draws, keys)
 
 
 @functools.cache

@@ -24,6 +24,7 @@ class Evenly(NamedTuple):
 
     @staticmethod
     def of(share: Share, n_groups: int) -> "Evenly":
+        """Rows past `GROUPS` are empty. They only fill up the last slice of the groups."""
         groups, places = np.arange(n_groups), share.places
         first_place = places.start + (groups - places.start) % GROUPS
         length = np.where(groups < GROUPS, -((first_place - places.stop) // GROUPS), 0)
@@ -32,6 +33,7 @@ class Evenly(NamedTuple):
 
     @staticmethod
     def shapes(n_groups: int, _width: int) -> "Evenly":
+        """A stand-in to trace with."""
         return Evenly(*[jax.ShapeDtypeStruct((n_groups,), np.uint32)] * 3)
 
     @property
@@ -51,10 +53,13 @@ class Evenly(NamedTuple):
         return xp.where(places < self.length[:, None], numbers, np.uint32(NO_REPLICATE))
 
     def at(self, groups: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The numbers at these rows and places."""
         return self.first[groups] + places.astype(np.uint32) * self.step[groups]
 
 
 class Listed(NamedTuple):
+    """Each group's replicates, written out. The methods are those of `Evenly`."""
+
     table: UInt32[Any, "groups places"]
 
     @staticmethod

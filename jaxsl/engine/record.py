@@ -19,7 +19,7 @@ COLUMN_TYPES = "column types"
 
 
 class Share(NamedTuple):
-    """The replicates in `start..stop-1` that fall to shard `shard` of `shards`, which are dealt in runs of `GROUPS`."""
+    """The replicates in `start..stop-1` that fall to shard `shard` of `shards`, which take turns of `GROUPS` each."""
 
     shard: int
     shards: int

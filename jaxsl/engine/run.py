@@ -1,24 +1,27 @@
 """How every study is run: from its checkpoint, segment by segment, until it is done or told to stop."""
 
+import io
 import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxsl.engine.checkpoint import Checkpoint, postponed_signals
+from jaxsl.engine.checkpoint import Checkpoint, postponed_signals, stored_replicates_agree
 from jaxsl.engine.options import RunOptions
-from jaxsl.engine.processes import from_every_process
-from jaxsl.engine.recompute import stored_replicates_agree
 from jaxsl.engine.record import Record, Share, combine, warn_if_partly_checked
-from jaxsl.engine.runner import Chain, Jobs, start_chains
-from jaxsl.engine.schedule import Schedule
+from jaxsl.engine.runner import Chain, Jobs, Schedule, start_chains
 from jaxsl.engine.tallies import Tallies
+from jaxsl.files import storage
 from jaxsl.version import __version__
+
+Content = TypeVar("Content")
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Run:
         return replace(self._compute([share], replicates), shares=(share,))
 
     def _own_part(self, checkpoint: Checkpoint | None, relative_stderr: Callable[[Record], float] | None) -> Record:
+        """Run this process's share, from where its checkpoint ends."""
         options = self.options
         earlier = None if checkpoint is None else self._resumable(checkpoint)
         start = 0 if earlier is None else earlier.shares[0].stop
@@ -87,6 +91,7 @@ class Run:
             for goal in goals:
                 reason = reason_to_stop(goal)
                 if options.rtol is not None and relative_stderr is not None and not signals:
+                    # All processes judge the same records, so they stop together.
                     so_far = from_every_process(snapshot(reason))
                     reason = next((part.stopped_by for part in so_far if part.stopped_by), None)
                     reason = reason or ("rtol" if relative_stderr(combine(so_far)) <= options.rtol else None)
@@ -98,6 +103,7 @@ class Run:
         return record
 
     def _resumable(self, checkpoint: Checkpoint) -> Record | None:
+        """The checkpoint's record, if it has one. Raises unless this run can extend it."""
         if (saved := checkpoint.saved) is None:
             return None
         options = self.options
@@ -142,3 +148,20 @@ class Run:
             kept=[chain.kept() for chain in chains],
             fitted_by=dict(sum((chain.fitted_by for chain in chains), Counter())),
         )
+
+
+def from_every_process(content: Content) -> list[Content]:
+    """Each process's `content`, in order. All processes must call this together.
+
+    Under `jax.distributed`, each process computes a shard by itself, and this is all that they exchange.
+    """
+    if jax.process_count() == 1:
+        return [content]
+    # It travels as the bytes of a saved file, padded because a gather needs one shape.
+    storage.dump(content, buffer := io.BytesIO())
+    mine = np.frombuffer(buffer.getbuffer(), np.uint8)
+    sizes = multihost_utils.process_allgather(np.int64(len(mine)))
+    padded = multihost_utils.process_allgather(np.pad(mine, (0, sizes.max() - len(mine))))
+    return [
+        storage.parse(io.BytesIO(row[:size].tobytes()), "A message") for row, size in zip(padded, sizes, strict=True)
+    ]

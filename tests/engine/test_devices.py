@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
-from jaxsl.engine import checkpoint, program
-from jaxsl.engine.stage import Stage
+from jaxsl.engine import checkpoint
+from jaxsl.engine.program import Program
 from jaxsl.runtime.devices import local_devices
 
 
@@ -89,15 +89,15 @@ def test_two_processes_survive_a_kill_and_give_one_devices_result(n_devices, tmp
 
 
 def test_chunks_are_halved_when_memory_runs_out(monkeypatch):
-    expected, advance, sizes = study(3001), Stage.advance, []
+    expected, advance, sizes = study(3001), Program.advance, []
 
-    def small_device(stage, *arguments):
-        sizes.append(stage.chunk.size)
+    def small_device(program, *arguments):
+        sizes.append(program.chunk.size)
         if len(sizes) == 2:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return advance(stage, *arguments)
+        return advance(program, *arguments)
 
-    monkeypatch.setattr(Stage, "advance", small_device)
+    monkeypatch.setattr(Program, "advance", small_device)
     assert_same(study(3001), expected)
     assert sizes[2] <= sizes[1] // 2
 
@@ -127,8 +127,8 @@ def on_four_devices(folder):
     simulation().save(f"{folder}/rows.npz")
     assert len(local_devices()) == 4
 
-    busy, call = [], program.Fused.__call__
-    program.Fused.__call__ = lambda *all: (busy.append(all[3].length.reshape(4, -1).any(axis=1)), call(*all))[1]
+    busy, call = [], Program._call_fused
+    Program._call_fused = lambda *all: (busy.append(all[3].length.reshape(4, -1).any(axis=1)), call(*all))[1]
     sl.cross_validate(sl.LinearRegression(), np.arange(30), np.sin(np.arange(30)), folds=10)
     assert np.array_equal(busy, [[True] * 4]), "the folds are shared among all devices, in one call"
 

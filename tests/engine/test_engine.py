@@ -81,7 +81,7 @@ def test_compiled_programs_are_dropped_before_memory_maps_run_out(tmp_path):
     """In a process of its own, whose limit is made to seem a little above what one study needs."""
     code = f"""
 import pathlib, jaxsl as sl
-from jaxsl.core import code_space
+from jaxsl.runtime import code_space
 def maps_after(n):
     sl.simulate(lambda key, x, y, w: {{"mean": y.mean()}}, sl.problems.sine(n), replicates=2)
     return code_space.share_used() * int(code_space._LIMIT.read_text())

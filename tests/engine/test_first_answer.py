@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
-from jaxsl.engine import program, progress, runner, stepwise
+from jaxsl.engine import compiling, program, progress
 from jaxsl.runtime.effort import Effort
 
 RNG = np.random.default_rng(0)
@@ -32,14 +32,13 @@ def python(code, **environment):
 @pytest.fixture
 def efforts(monkeypatch):
     """Of each program that the engine compiles."""
-    seen = []
-    for module in program, stepwise:
+    seen, original = [], compiling.compile_later
 
-        def spy(traced, effort, platform, original=module.compile_later):
-            seen.append(effort)
-            return original(traced, effort, platform)
+    def spy(traced, effort, platform):
+        seen.append(effort)
+        return original(traced, effort, platform)
 
-        monkeypatch.setattr(module, "compile_later", spy)
+    monkeypatch.setattr(compiling, "compile_later", spy)
     return seen
 
 
@@ -70,7 +69,7 @@ def test_descent_counts_as_a_long_loop(efforts):
 def test_small_steps_and_one_optimised_program_agree_and_resume_each_other(study, monkeypatch, tmp_path):
     def fused(**options):
         with monkeypatch.context() as patch:
-            patch.setattr(runner, "_LONGEST_STEPWISE", 0)
+            patch.setattr(program, "_LONGEST_IN_PARTS", 0)
             return study(**options)
 
     expected = fused(replicates=256)

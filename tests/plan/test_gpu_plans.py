@@ -19,9 +19,9 @@ from jaxsl.engine import chunks, program
 from jaxsl.engine.compiling import Executable
 from jaxsl.engine.job import NO_REPLICATE
 from jaxsl.engine.numbers import Evenly
+from jaxsl.engine.program import Program
 from jaxsl.engine.record import Share
-from jaxsl.engine.schedule import Schedule
-from jaxsl.engine.stage import Stage
+from jaxsl.engine.runner import Schedule
 from jaxsl.runtime import devices
 from jaxsl.runtime.pytrees import signature
 
@@ -40,9 +40,9 @@ def gpu():
 
 
 @pytest.fixture
-def stages(monkeypatch):
-    made, start = [], Stage.__init__
-    monkeypatch.setattr(Stage, "__init__", lambda stage, *rest: (start(stage, *rest), made.append(stage))[0])
+def programs(monkeypatch):
+    made, start = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda one, *rest: (start(one, *rest), made.append(one))[0])
     return made
 
 
@@ -115,23 +115,23 @@ def test_a_run_that_stops_between_the_chunks_of_its_programs_holds_whole_results
     assert_same(resumed, sl.bias_variance(models, SINE, replicates=1000))
 
 
-def test_a_few_declined_replicates_get_a_small_chunk(gpu, stages):
+def test_a_few_declined_replicates_get_a_small_chunk(gpu, programs):
     study = sl.bias_variance(sl.LinearRegression(), with_a_rare_column(8), replicates=200_000)
     assert 0 < study.fitted_by["plain"] < 64
-    assert [stage.chunk.size for stage in stages[1:]] == [64] * (len(stages) - 1)
-    assert stages[0].chunk.size > 10_000
+    assert [one.chunk.size for one in programs[1:]] == [64] * (len(programs) - 1)
+    assert programs[0].chunk.size > 10_000
 
 
-def test_a_fallback_gets_larger_chunks_when_many_reach_it(stages, monkeypatch):
+def test_a_fallback_gets_larger_chunks_when_many_reach_it(programs, monkeypatch):
     def study():
         return sl.bias_variance(sl.LinearRegression(), with_a_rare_column(2), replicates=20_000, chunk_size=1024)
 
     expected = study()
-    stages.clear()
-    monkeypatch.setattr("jaxsl.engine.schedule._SEGMENT_SECONDS", 10**6)  # one chunk, and then all the rest
+    programs.clear()
+    monkeypatch.setattr("jaxsl.engine.runner._SEGMENT_SECONDS", 10**6)  # one chunk, and then all the rest
     with h100.planning():
         found = study()
-    assert [stage.chunk.size for stage in stages if stage.job.fitter.name == "plain"] == [256, 1024]
+    assert [one.chunk.size for one in programs if one.job.fitter.name == "plain"] == [256, 1024]
     assert found.fitted_by == expected.fitted_by
     assert_same(found, expected)
 

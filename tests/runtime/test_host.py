@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxsl as sl
-from jaxsl.engine.stage import Stage
+from jaxsl.engine.program import Program
 from jaxsl.runtime import cores, memory
 from jaxsl.runtime.precision import full_precision
 
@@ -92,8 +92,8 @@ def test_a_limit_makes_chunks_smaller_and_leaves_the_result(limit, monkeypatch):
         source = PROBLEMS.linear(2000, 10, n_test=5)
         return sl.simulate(lambda key, x, y, weights: {"mean": y.mean()}, source, replicates=512).mean["mean"]
 
-    planned, start = [], Stage.__init__
-    monkeypatch.setattr(Stage, "__init__", lambda stage, *rest: (start(stage, *rest), planned.append(stage.chunk))[0])
+    planned, start = [], Program.__init__
+    monkeypatch.setattr(Program, "__init__", lambda new, *rest: (start(new, *rest), planned.append(new.chunk))[0])
     free = study()
     limit(files={"memory.max": GIB + 2**25})
     assert_allclose(study(), free, rtol=1e-9)
@@ -127,7 +127,7 @@ def test_blas_is_restored_when_the_first_thread_to_limit_it_is_not_the_last_to_l
 import os, threading
 os.environ["OPENBLAS_NUM_THREADS"] = "2"
 import threadpoolctl
-from jaxsl.core.cores import one_blas_thread
+from jaxsl.runtime.cores import one_blas_thread
 def threads():
     return [library["num_threads"] for library in threadpoolctl.threadpool_info()]
 entered, left, before = threading.Event(), threading.Event(), threads()
@@ -157,7 +157,7 @@ def test_work_side_by_side_reuses_its_threads_and_can_be_nested():
 def test_work_side_by_side_runs_in_a_forked_child():
     result = python("""
 import os, signal
-from jaxsl.core.cores import side_by_side
+from jaxsl.runtime.cores import side_by_side
 side_by_side(abs, range(100))
 if os.fork() == 0:
     signal.alarm(60)
