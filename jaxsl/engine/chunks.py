@@ -117,9 +117,9 @@ def plan(cost: Cost, replicates: int, limit: int | None) -> Chunk:
     else:
         size = _gpu_size(cost, memory, limit)
         members = max(size // groups, 1)
-        members -= members % _WARP if members > _WARP else 0
+        members -= members % _WARP if members > _WARP else 0  # whole warps leave no thread idle
     needed = math.ceil(replicates / GROUPS)
-    if needed < 8 * members:
+    if needed < 8 * members:  # with so few chunks, a last one that is mostly padding would be a large part of the work
         members = _even_share(needed, members)
     slices = min(cpu_cores(), 8) if devices.on_one_cpu() else 1
     rounds = math.ceil(groups / max(1, size // members) / slices)  # in each, every core takes one slice of the groups
@@ -127,6 +127,7 @@ def plan(cost: Cost, replicates: int, limit: int | None) -> Chunk:
 
 
 def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    """The most replicates in a chunk on a CPU."""
     footprint = _LIVE_ARRAYS * cost.largest
     # Every core holds a chunk. The memory that is left varies a little between calls, and a new chunk size would
     # compile again, so the share is rounded down to a power of two.
@@ -139,12 +140,14 @@ def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
 
 
 def _gpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    """The most replicates in a chunk on a GPU: enough to keep it busy, within a quarter of its memory."""
     size = limit or min(_GPU_CHUNK, max(_GPU_WORK // cost.work, _GPU_BUSY_BYTES // cost.largest))
     size = min(size, _GPU_SYSTEMS // cost.systems) if cost.systems else size
     return min(size, memory // 4 // (_LIVE_ARRAYS * cost.largest))
 
 
 def check_replicate(needed: int, memory: int) -> None:
+    """Raise if even a chunk of one replicate, which needs this many bytes, would not fit."""
     if needed > memory:
         raise ValueError(f"One replicate needs {against(needed, memory)}. Use fewer rows, columns or test points.")
 

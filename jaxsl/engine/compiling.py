@@ -86,7 +86,7 @@ class Part:
     values of their arrays share one trace and one compilation, also across studies.
     """
 
-    def __init__(self, call: Call, inputs: PyTree, device: jax.Device) -> None:
+    def __init__(self, call: Call, inputs: PyTree, device: Any) -> None:
         leaves, structure = jax.tree.flatten(inputs)
         self._arrays = split(call)[0]
         self._key = signature(call), structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device

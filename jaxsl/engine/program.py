@@ -229,11 +229,14 @@ class Program:
     def _call(self, seed: int, tallies: Tallies | None, window: Numbers, shared: SharedDraws) -> _Outcome:
         """Add the replicates of one call to a slice's tallies.
 
+        `tallies` is `None` only on the host, before the first call.
+
         Each mode waits for its results before it fetches them. Waiting raises an error if memory ran out, where
         fetching at once would abort the process.
         """
         with full_precision():
             if self.mode is Mode.FUSED:
+                assert tallies is not None
                 return self._call_fused(seed, tallies, window)
             numbers = window.columns(0, self.chunk.members)
             with np.errstate(all="ignore"):  # a failed fit's NaN is reported through its status
@@ -242,10 +245,10 @@ class Program:
                 else:
                     found = self._call_on_host(seed, numbers)
                 new, done, kept = jax.device_get(jax.block_until_ready(found))
-                tallies = new if tallies is None else merge([tallies, new])
-            return _Outcome(tallies, (numbers != NO_REPLICATE) & ~done, kept)
+                merged: Tallies = new if tallies is None else merge([tallies, new])
+            return _Outcome(merged, (numbers != NO_REPLICATE) & ~done, kept)
 
-    def _call_fused(self, seed: int, tallies: Tallies | None, window: Numbers) -> _Outcome:
+    def _call_fused(self, seed: int, tallies: Tallies, window: Numbers) -> _Outcome:
         (loop,) = self._executables
         inputs = np.int64(seed), tallies, window, np.int32(math.ceil(window.longest / self.chunk.members))
         if len(self._devices) > 1:  # under `jax.distributed`, code on several devices refuses NumPy arrays
@@ -330,7 +333,7 @@ def count_uses(jobs: Sequence[Job]) -> Counter[Hashable]:
     return Counter(map(signature, [*jobs, *calls.values()]))
 
 
-def _trace_parts(job: Job, chunk: Chunk, drawn_at_once: int, device: jax.Device) -> list[Part]:
+def _trace_parts(job: Job, chunk: Chunk, drawn_at_once: int, device: Any) -> list[Part]:
     """The keys, each draw, the outputs and the tallies, each traced for what the one before gives."""
     *draws, compute, tally = _calls(job)
     seed, packed, numbers = abstract([((), np.int64), ((drawn_at_once,), np.uint32), (tuple(chunk), np.uint32)])
@@ -346,7 +349,7 @@ def _trace_parts(job: Job, chunk: Chunk, drawn_at_once: int, device: jax.Device)
 
 
 def trace(
-    signature: Hashable, chunk: Chunk, devices: tuple[jax.Device, ...], platform: str, form: type[Numbers] = Evenly
+    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], platform: str, form: type[Numbers] = Evenly
 ) -> tuple[jax.stages.Traced, Tallies, int]:
     """The fused loop of a job with this signature, ready to be lowered for `platform`.
 
@@ -396,7 +399,7 @@ def trace(
 
 
 @functools.cache
-def _input_shardings(devices: tuple[jax.Device, ...]) -> tuple[jax.NamedSharding, ...]:
+def _input_shardings(devices: tuple[Any, ...]) -> tuple[jax.NamedSharding, ...]:
     """Every device has the whole job and seed, its own groups' tallies and numbers, and the number of chunks."""
     mesh = jax.sharding.Mesh(devices, ("groups",), axis_types=(jax.sharding.AxisType.Auto,))
     whole, divided = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("groups"))
@@ -405,7 +408,7 @@ def _input_shardings(devices: tuple[jax.Device, ...]) -> tuple[jax.NamedSharding
 
 @functools.lru_cache(maxsize=256)
 def _compile_loop(
-    signature: Hashable, chunk: Chunk, devices: tuple[jax.Device, ...], form: type[Numbers]
+    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], form: type[Numbers]
 ) -> tuple[Future[Compiled], Tallies, int]:
     platform = devices[0].platform
     traced, empty, most_chunks = trace(signature, chunk, devices, platform, form)

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import Ridge
 
 import jaxsl as sl
 from jaxsl.engine import progress
@@ -35,6 +36,13 @@ def test_the_chunk_size_does_not_matter_when_some_training_sets_are_declined():
     assert_allclose(
         [small.error, small.variance, small.stderr.error], [large.error, large.variance, large.stderr.error]
     )
+
+
+def test_work_on_the_host_is_done_once_for_each_replicate_and_never_for_padding(monkeypatch):
+    sizes, fit, x = [], Ridge.fit, np.arange(31.0)
+    monkeypatch.setattr(Ridge, "fit", lambda self, X, y: (sizes.append(len(y)), fit(self, X, y))[1])
+    sl.cross_validate(Ridge(), x, np.sin(x), folds=3)
+    assert sorted(size for size in sizes if size in (20, 21)) == [20, 21, 21]
 
 
 def test_a_seed_gives_the_same_bits_and_another_seed_gives_others():
