@@ -17,7 +17,6 @@ def coefficients_of(fitted: Fitted, X: Any) -> dict[str, np.ndarray]:
     last = fitted.estimator[-1] if is_pipeline else fitted.estimator
     if not isinstance(coef := getattr(last, "coef_", None), np.ndarray) or coef.ndim not in (1, 2):
         return {}
-    X = np.asarray(X, float) if fitted.takes_arrays else X
     for _, step in fitted.estimator.steps[:-1] if is_pipeline else ():
         X = step.transform(X) if hasattr(step, "transform") else X  # a step may be "passthrough"
     try:

@@ -40,7 +40,6 @@ Wanted = Literal["votes", "best"]
 class Fitted(NamedTuple):
     estimator: Any
     """Or the only class of a training set, since many estimators refuse one."""
-    takes_arrays: bool = False
 
 
 def fit_one(
@@ -67,7 +66,7 @@ def fit_and_predict(
 
 def outputs_of(fitted: Fitted, X: Any, classes: np.ndarray | None, wanted: Wanted) -> np.ndarray:
     """Predictions, or log-probabilities."""
-    estimator, X = fitted.estimator, np.asarray(X, float) if fitted.takes_arrays else X
+    estimator = fitted.estimator
     if classes is None:
         return np.asarray(estimator.predict(X), float).reshape(len(X))
     if isinstance(estimator, np.ndarray):
@@ -83,41 +82,31 @@ def outputs_of(fitted: Fitted, X: Any, classes: np.ndarray | None, wanted: Wante
 def _fitted(
     estimator: Any, seeds: np.random.SeedSequence, data: tuple[Any, ...], classes: np.ndarray | None
 ) -> tuple[Fitted, bool]:
+    from sklearn.exceptions import ConvergenceWarning
+
     X, y, weights = data
     if classes is not None and len(present := np.unique(y)) == 1:
         return Fitted(classes[present]), True
-    y = y.copy() if classes is None else classes[y]
-    try:
-        fitted, converged = _fit(estimator, seeds, copy.deepcopy(X), y, weights)
-    except Exception as error:
-        # In an array, a column of category type would silently be taken for a quantity.
-        if not hasattr(X, "columns") or any(str(kind) == "category" for kind in X.dtypes):
-            raise
-        # A user's function in the estimator may index its input as an array, as in `X[:, 0]`.
-        try:
-            fitted, converged = _fit(estimator, seeds, np.array(X, float), y, weights)
-        except Exception:
-            raise error from error.__cause__
-        return Fitted(fitted, takes_arrays=True), converged
-    return Fitted(fitted), converged
-
-
-def _fit(
-    estimator: Any, seeds: np.random.SeedSequence, x: np.ndarray, y: np.ndarray, weights: np.ndarray
-) -> tuple[Any, bool]:
-    from sklearn.exceptions import ConvergenceWarning
+    # An estimator may write to its inputs, which other fits share.
+    X, y = copy.deepcopy(X), y.copy() if classes is None else classes[y]
 
     fitted = seeded_clone(estimator, seeds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
-        if (weights != 1).any():
-            fit_weighted(fitted, estimator, x, y, weights)
-        else:
-            fitted.fit(x, y)
+        try:
+            if (weights != 1).any():
+                fit_weighted(fitted, estimator, X, y, weights)
+            else:
+                fitted.fit(X, y)
+        except Exception as error:
+            if hasattr(X, "columns"):  # a frame's own error for `X[:, 0]` does not say what is wrong
+                error.add_note("The estimator was given your data frame. If it needs an array, pass X.to_numpy().")
+            raise
+    # A ConvergenceWarning becomes the fit's status, and the other warnings go on to the user.
     others = [one for one in caught if not issubclass(one.category, ConvergenceWarning)]
     for one in others:
         warnings.showwarning(one.message, one.category, one.filename, one.lineno)
-    return fitted, len(others) == len(caught)
+    return Fitted(fitted), len(others) == len(caught)
 
 
 def _by_class(proba: np.ndarray, known: np.ndarray, classes: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn import linear_model, model_selection, svm, tree
+from sklearn import linear_model, model_selection, pipeline, preprocessing, svm, tree
 
 import jaxsl as sl
 from tests.mixed_tables import mixed_table, prepared
@@ -22,6 +22,15 @@ def test_an_estimator_gets_the_frame_and_the_same_folds_as_our_models():
     np.testing.assert_allclose(cv.out_of_fold({"model": "theirs"}), cv.out_of_fold({"model": "ours"}), rtol=1e-9)
     study = sl.bias_variance(models, sl.Resampled(X, y), replicates=8)
     np.testing.assert_allclose(*study.variance, rtol=1e-8)
+
+
+def test_an_estimator_that_needs_an_array_raises_its_own_error_with_the_remedy():
+    X, y = mixed_table()
+    X = X.select_dtypes("number").fillna(0)
+    model = pipeline.make_pipeline(preprocessing.FunctionTransformer(lambda X: X[:, :1]), linear_model.Ridge())
+    with pytest.raises(Exception, match=r"(?s)slice.*pass X\.to_numpy\(\)"):
+        sl.fit(model, X, y)
+    assert sl.fit(model, X.to_numpy(), y).coef.shape == (1,)
 
 
 def test_a_grid_over_an_estimators_parameter_is_grid_search():
