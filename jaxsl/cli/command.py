@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import io
 import itertools
 import sys
 import warnings
@@ -14,7 +15,6 @@ import typer
 from typer.core import TyperCommand
 
 import jaxsl as sl
-from jaxsl.runtime.disk_cache import heal
 
 INTERRUPTED = 130
 
@@ -51,6 +51,8 @@ class _Sectioned(TyperCommand):
 
 @contextmanager
 def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on standard error, escape what the encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = _show_warning
@@ -71,8 +73,10 @@ def _plain_messages(checkpoint: Path | None) -> Iterator[None]:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    if not heal(str(message)):
-        _say("Warning", message)
+    # A killed run or a full disk can leave an entry cut short. JAX then compiles again, but never replaces the entry.
+    if "reading persistent compilation cache entry" in str(message):
+        message = f"{message}. The results are not affected. Delete the cache folder, which `jaxsl info` names."
+    _say("Warning", message)
 
 
 def _say(kind: str, message: Any) -> None:

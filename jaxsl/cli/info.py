@@ -4,20 +4,24 @@ import platform
 import re
 from importlib import metadata
 
-from jaxsl.cli.nvidia import unused_gpu
 from jaxsl.version import __version__
 
 _LIBRARIES = (
     *("jax", "jaxlib", "equinox", "optax", "jaxtyping", "numpy", "scipy"),
     *("pandas", "matplotlib", "typer", "scikit-learn", "pyarrow"),
 )
+_NO_GPU = """
+JAX sees no GPU. To use an NVIDIA card, which needs Linux or WSL2:
+  pip install --upgrade "jaxsl[cuda]"    or "jaxsl[cuda12]", if nvidia-smi shows a driver older than 580
+  JAX_PLATFORMS=cuda jaxsl info          shows JAX's own error, if the card is still not listed
+Check also that JAX_PLATFORMS and CUDA_VISIBLE_DEVICES do not hide it."""
 
 
 def info() -> None:
     """Show versions, devices and the compilation cache.
 
-    If there is an NVIDIA GPU that JAX cannot use, this says so, and what to do: mostly, to install jaxsl[cuda], or
-    jaxsl[cuda12] for a driver older than 580.
+    If JAX sees no GPU, this says how to get one working: mostly, by installing jaxsl[cuda], or jaxsl[cuda12] for a
+    driver older than 580.
 
     \b
     Will a study run on the GPU?
@@ -50,8 +54,8 @@ def info() -> None:
     settings = jax.config.values
     folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     print(f"Compilation cache: {folder or 'off'}")
-    if all(device.platform != "gpu" for device in devices) and (advice := unused_gpu(plugins, versions["jaxlib"])):
-        print(f"\n{advice}")
+    if all(device.platform != "gpu" for device in devices):
+        print(_NO_GPU)
 
 
 def _section(title: str, rows: dict[str, str]) -> None:

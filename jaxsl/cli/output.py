@@ -11,7 +11,6 @@ from typing import Any
 
 from jaxsl.cli.options import OutputOptions, flag
 
-_IN_ASCII = {"±": "+/-", "²": "^2"}
 _FORMULA_STARTS = "=", "+", "-", "@"
 _SIGNED_NUMBER = re.compile(r"[-+][0-9.,]*[0-9]([eE][-+]?[0-9]+)?%?")
 _SAVED = "out", "save_fit"
@@ -44,7 +43,7 @@ def report(result: Any, options: OutputOptions, out: Path | None = None) -> None
         if out:
             result.save(out)
     finally:
-        print(json.dumps(result.to_dict(), allow_nan=False) if options.json else _text(result.table()), flush=True)
+        print(json.dumps(result.to_dict(), allow_nan=False) if options.json else result.table().text(), flush=True)
     if options.csv:
         write_csv(result.to_frame(), options.csv)
     if options.latex:
@@ -61,7 +60,7 @@ def write_csv(frame: Any, path: Path) -> None:
 def print_csv(frame: Any) -> None:
     from jaxsl.report.table import printable
 
-    shown = _with_text(frame, lambda text: _encodable(printable(_inert(text))))
+    shown = _with_text(frame, lambda text: printable(_inert(text)))
     shown.to_csv(sys.stdout, index=False, lineterminator="\n")
     sys.stdout.flush()
 
@@ -93,23 +92,6 @@ def _problem(path: Path, is_plot: bool, taken: Mapping[str, list[Path]]) -> str 
 
 def _same(one: Path, other: Path) -> bool:
     return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
-
-
-def _text(table: Any) -> str:
-    """The table in characters that standard output can encode."""
-    encoding = sys.stdout.encoding or "utf-8"
-    spelled = {ord(char): plain for char, plain in _IN_ASCII.items() if not char.encode(encoding, "ignore")}
-
-    def fit(text: str) -> str:
-        return _encodable(text.translate(spelled))
-
-    columns = {fit(name): list(map(fit, cells)) for name, cells in table.columns.items()}
-    return table._replace(title=fit(table.title), columns=columns, notes=list(map(fit, table.notes))).text()
-
-
-def _encodable(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _inert(cell: str) -> str:

@@ -1,9 +1,7 @@
 """JAX's persistent compilation cache, which lets a repeated command or script skip compiling."""
 
 import os
-import re
 import sys
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,33 +37,6 @@ def keep_compilations() -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-
-
-def heal(warning: str) -> bool:
-    """If this is JAX's warning of an unreadable entry, delete the entry, and say whether that was done.
-
-    A killed run or a full disk leaves an entry cut short, and JAX never overwrites one. It warns before it compiles
-    the program again, so the same run writes a good entry.
-    """
-    unreadable = re.match(r"Error reading persistent compilation cache entry for '([\w.-]+)'", warning)
-    if not unreadable or not (folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")):
-        return False
-    with suppress(OSError):
-        # The warning gives only the program's name, which many entries share.
-        damaged = [entry for entry in Path(folder).glob(f"{unreadable[1]}-*-cache") if not _is_whole(entry)]
-        for entry in damaged:
-            entry.unlink(missing_ok=True)
-        return bool(damaged)
-    return False
-
-
-def _is_whole(entry: Path) -> bool:
-    """Where JAX compresses with zstd, no entry passes, and those that were whole are compiled once more."""
-    try:
-        zlib.decompress(entry.read_bytes())
-    except (zlib.error, OSError):
-        return False
-    return True
 
 
 def _user_cache() -> Path:

@@ -1,9 +1,9 @@
 import os
 import platform
 import signal
-import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, LeaveOneGroupOut, LeaveOneOut, PredefinedSplit, cross_val_score
 
 import jaxsl as sl
-from jaxsl.cli import nvidia
 from jaxsl.cli.dataset import read_datasets
 from jaxsl.cli.models import Models
 from jaxsl.cli.options import DataOptions, ModelOptions
@@ -22,7 +21,6 @@ from tests.cli_runs import as_json, error_of, run
 
 SINE = "bias-variance --problem sine --n-train 30 --n-test 20 --noise-sd 0.2 --grid degree=1,2 --chunk-size 64"
 RIDGE = "cv data.csv --target y --features a,b --grid l2=0.1,10"
-linux = pytest.mark.skipif(sys.platform != "linux", reason="JAX supports CUDA only on Linux")
 
 
 @pytest.fixture(autouse=True)
@@ -211,52 +209,18 @@ def test_bad_input_exits_2_with_one_line_and_writes_nothing(line, message):
     assert os.listdir() == ["data.csv"]
 
 
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """A machine with no sign of a GPU, and a function that puts a fake nvidia-smi on its PATH."""
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(nvidia, "_DRIVER_FOLDER", tmp_path / "driver")
+def test_info_lists_versions_devices_and_the_cache(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices("cpu"))
-    for name in "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
-        monkeypatch.delenv(name, raising=False)
-
-    def install(text, status=0):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{text}'\nexit {status}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-
-    return install
-
-
-def test_info_lists_versions_devices_and_the_cache(nvidia_smi):
     text = " ".join(run("info").stdout.split())
     assert f"Python {platform.python_version()} jaxsl {sl.__version__} jax {jax.__version__}" in text
     assert all(f"{name} {metadata.version(name)}" in text for name in ("jaxlib", "numpy", "scikit-learn"))
-    assert "cpu:0" in text and "GiB" in text and "Compilation cache:" in text and "NVIDIA" not in text
+    assert "cpu:0" in text and "GiB" in text and "Compilation cache:" in text
 
 
-@linux
-def test_info_says_when_jax_cannot_use_a_gpu(nvidia_smi, monkeypatch):
-    Path("driver/gpus/0000:01:00.0").mkdir(parents=True)
-    assert "An NVIDIA GPU is present (at 0000:01:00.0), but JAX cannot use it." in run("info").stdout
-    nvidia_smi("NVIDIA H100, 580.65.06")
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_info_says_when_jax_cannot_use_a_gpu(kind, monkeypatch):
+    device = SimpleNamespace(platform=kind, id=0, device_kind="NVIDIA H100", memory_stats=lambda: None)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
     text = run("info").stdout
-    assert "(NVIDIA H100), but JAX cannot use it." in text and "JAX_PLATFORMS=cpu" in text and "hides the GPU" in text
-
-
-@linux
-@pytest.mark.parametrize(
-    ("answer", "status", "plugin", "remedy"),
-    [
-        ("T4, 580.65", 0, None, '"jaxsl[cuda]"'),
-        ("T4, 580.65", 0, "0.9.0", '"jaxsl[cuda]"'),
-        ("T4, 580.65", 0, "0.11.2", "did not start"),
-        ("T4, 550.54.15", 0, "0.11.2", '"jaxsl[cuda12]"'),
-        ("T4, 470.1", 0, None, "too old"),
-        ("Driver/library version mismatch", 18, None, "(Driver/library version mismatch). Reinstall"),
-    ],
-)
-def test_the_remedy_fits_the_fault(nvidia_smi, answer, status, plugin, remedy):
-    nvidia_smi(answer, status)
-    assert remedy in nvidia.unused_gpu({"jax-cuda13-plugin": plugin} if plugin else {}, "0.11.2")
+    for advice in "JAX sees no GPU", '"jaxsl[cuda]"', '"jaxsl[cuda12]"', "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES":
+        assert (advice in text) == (kind == "cpu")
