@@ -9,6 +9,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
+from jaxsl.engine.compiling import abstract
 from jaxsl.engine.job import chunk_keys
 from jaxsl.engine.tallies import GROUPS
 from jaxsl.runtime import devices
@@ -38,7 +39,7 @@ class Cost(NamedTuple):
     largest: int
     """Bytes in its largest array."""
     work: int
-    """As `core/effort.py` counts it."""
+    """As `runtime/effort.py` counts it."""
     systems: int = 0
     """The most matrices, or right-hand sides, that it adds to one call of a batched solver."""
     outputs: Any = None
@@ -69,7 +70,7 @@ def measure(signature: Hashable) -> Cost:
         job = join(arrays, skeleton)
         return job(job.draw(chunk_keys(0, numbers)), numbers)
 
-    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)([jax.ShapeDtypeStruct(*s) for s in shapes])
+    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)(abstract(shapes))
     # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
     arrays = list(computed_arrays(traced.jaxpr, USUAL_TURNS))
     return Cost(
@@ -116,9 +117,9 @@ def plan(cost: Cost, replicates: int, limit: int | None) -> Chunk:
     else:
         size = _gpu_size(cost, memory, limit)
         members = max(size // groups, 1)
-        members -= members % _WARP if members > _WARP else 0
+        members -= members % _WARP if members > _WARP else 0  # whole warps leave no thread idle
     needed = math.ceil(replicates / GROUPS)
-    if needed < 8 * members:
+    if needed < 8 * members:  # with so few chunks, a last one that is mostly padding would be a large part of the work
         members = _even_share(needed, members)
     slices = min(cpu_cores(), 8) if devices.on_one_cpu() else 1
     rounds = math.ceil(groups / max(1, size // members) / slices)  # in each, every core takes one slice of the groups
@@ -126,6 +127,7 @@ def plan(cost: Cost, replicates: int, limit: int | None) -> Chunk:
 
 
 def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    """The most replicates in a chunk on a CPU."""
     footprint = _LIVE_ARRAYS * cost.largest
     # Every core holds a chunk. The memory that is left varies a little between calls, and a new chunk size would
     # compile again, so the share is rounded down to a power of two.
@@ -138,12 +140,14 @@ def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
 
 
 def _gpu_size(cost: Cost, memory: int, limit: int | None) -> int:
+    """The most replicates in a chunk on a GPU: enough to keep it busy, within a quarter of its memory."""
     size = limit or min(_GPU_CHUNK, max(_GPU_WORK // cost.work, _GPU_BUSY_BYTES // cost.largest))
     size = min(size, _GPU_SYSTEMS // cost.systems) if cost.systems else size
     return min(size, memory // 4 // (_LIVE_ARRAYS * cost.largest))
 
 
 def check_replicate(needed: int, memory: int) -> None:
+    """Raise if even a chunk of one replicate, which needs this many bytes, would not fit."""
     if needed > memory:
         raise ValueError(f"One replicate needs {against(needed, memory)}. Use fewer rows, columns or test points.")
 
