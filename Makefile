@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-all lint bench docs
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxsl bias-variance --problem sine --n-train 100 --model linear --grid degree=0..9 \
 		--replicates 100000 --plot sine.png
 
 test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(TESTS)
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.installed-dev

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsl.learners.sklearn.fitting import Fitted
 
 
-def coefficients_of(fitted: Fitted, X: Any) -> dict[str, np.ndarray]:
+def linear_coefficients(fitted: Fitted, X: Any) -> dict[str, np.ndarray]:
     """`coef` and `intercept`, if `X @ coef + intercept` can give `predict` on these rows. Otherwise empty."""
     is_pipeline = hasattr(fitted.estimator, "steps")
     last = fitted.estimator[-1] if is_pipeline else fitted.estimator

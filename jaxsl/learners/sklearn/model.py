@@ -13,7 +13,7 @@ from jaxsl.base.host import HostModel
 from jaxsl.base.status import Info, Status
 from jaxsl.base.tags import Coefficients, Tags
 from jaxsl.data.schema import Schema
-from jaxsl.learners.sklearn.coefficients import coefficients_of
+from jaxsl.learners.sklearn.coefficients import linear_coefficients
 from jaxsl.learners.sklearn.fitting import Wanted, fit_one, outputs_of
 from jaxsl.learners.sklearn.parts import cloned, seeded_parameters, takes_pairs, validating_parts
 from jaxsl.runtime.pytrees import is_traced, replace
@@ -99,7 +99,7 @@ class Estimator(HostModel):
 
     def describe(self, params: _Held, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """A linear estimator's coefficients. Those at the end of a pipeline are for the columns that reach it."""
-        return coefficients_of(params.estimator, self.inputs(np.asarray(x)[np.asarray(weights) > 0]))
+        return linear_coefficients(params.estimator, self.inputs(np.asarray(x)[np.asarray(weights) > 0]))
 
     def explain_coefficients(self) -> Coefficients:
         return Coefficients(names=lambda _: None) if hasattr(self.estimator, "steps") else Coefficients()
