@@ -1,9 +1,9 @@
-"""Monte Carlo studies of any statistic: the engine's public face."""
+"""Monte Carlo studies of any function of a training set."""
 
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
 import jax
@@ -25,17 +25,21 @@ from jaxsl.plan.grid import Axis, Grid, fields_of, keys_of_grid
 from jaxsl.plan.provenance import provenance_of
 from jaxsl.plan.sampling import check_source, explain_tracing, sample
 from jaxsl.report.curves import GridPlot
-from jaxsl.report.table import Table, estimates, numbers, show, strict_json
+from jaxsl.report.table import estimates, numbers, show
 from jaxsl.runtime.code_space import check_programs
 from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.runtime.memory import host_memory
 from jaxsl.runtime.precision import check_dtype, full_precision, refuse_tracers
 from jaxsl.runtime.pytrees import Stack, alike, cast, replace, signature
 from jaxsl.sources.resampled import Resampled
-from jaxsl.studies.result import GridResult, Series, beside
+from jaxsl.studies.result import ByName, Columns, GridResult, Series, beside
 from jaxsl.studies.uncertainty import total
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _LEAST_FOR_A_CONSTANT = 2**16
+"""With fewer replicates, an entry that has never varied may be a rare event not yet seen."""
 
 
 class _Arguments(eqx.Module):
@@ -45,6 +49,8 @@ class _Arguments(eqx.Module):
 
 
 class _Statistics(Job):
+    """Draws each replicate's training set from one source, and computes the statistic for a stack of cells."""
+
     statistic: Callable[..., Any]
     cells: Stack
     source: Source
@@ -62,6 +68,7 @@ class _Statistics(Job):
         return Fingerprint.of(["statistic"], lambda number, job: job.replicate(streams(replicate_key(0, number))), self)
 
     def tally(self, outputs: dict[str, Array], used: Array, numbers: Array) -> Tallies:
+        # One infinite value would turn the moments into NaN, so those of each sign are counted apart.
         return {
             name: (
                 Moments.of(values, aligned(used, values) & jnp.isfinite(values)),
@@ -78,6 +85,7 @@ class _Statistics(Job):
 
 
 def _named(result: Any) -> dict[str, Array]:
+    """What the statistic returned, checked to be real arrays by name."""
     if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) for name in result):
         raise ValueError(
             "statistic must return a dict of arrays by name, such as {'mean': y.mean()}, "
@@ -90,81 +98,100 @@ def _named(result: Any) -> dict[str, Array]:
 
 
 class Simulation(GridResult):
-    """Dicts by name, of arrays with the grid's axes and then the statistic's own.
+    """What `simulate` returns: the mean and variance of each entry of the statistic.
+
+    Each attribute is a dict with the statistic's names, of arrays with the grid's axes and then the entry's own. For
+    an entry named `slope`, read `stderr["slope"]` or `stderr.slope`.
 
     Attributes:
         mean: Over the replicates.
         variance: Over the replicates, with divisor `R - 1`.
-        stderr: The standard error of the mean.
-        used: The number of replicates behind each entry. Those that gave NaN are left out.
+        stderr: The standard error of the mean, `sqrt(variance / R)`.
+        used: The number `R` of replicates behind each entry. Those that gave NaN are left out.
         values: With `keep=True`, every replicate's value, on an axis after the grid's. Otherwise `None`.
     """
 
+    _IN_JSON = "mean", "variance", "stderr", "used", "replicates", "seed"
+
+    @np.errstate(all="ignore")
     def __init__(self, record: Record, axes: list[Axis] | None = None) -> None:
-        super().__init__(axes or [Axis(*axis) for axis in record.settings["axes"]])
-        self._record, self.replicates, self.seed = record, record.replicates, record.seed
-        self.mean, self.variance, self.stderr, self.used = {}, {}, {}, {}
+        super().__init__(record, axes)
+        self.replicates = record.replicates
+
+        def onto_grid(by_job: list[Any]) -> Any:
+            return take(jax.tree.map(lambda *parts: np.concatenate(parts), *by_job), record.arrays["index"])
+
+        self.mean, self.variance, self.stderr, self.used = ByName(), ByName(), ByName(), ByName()
         for name in record.tallies[0]:
-            moments, infinite = self._onto_grid([total(tallies[name]) for tallies in record.tallies])
-            above, below = np.moveaxis(infinite.value, -1, 0)
-            with np.errstate(all="ignore"):
-                beyond = np.where(above > 0, np.inf, 0) + np.where(below > 0, -np.inf, 0)
-                self.used[name] = np.asarray(moments.n + above + below).astype(int)
-                self.mean[name] = np.where(self.used[name] > 0, moments.mean + beyond, np.nan)
-                self.variance[name] = np.where(
-                    (moments.n > 1) & (beyond == 0), moments.squares / (moments.n - 1), np.nan
-                )
-                self.stderr[name] = np.asarray(np.sqrt(self.variance[name] / moments.n))
-        self.values: Any = None
+            finite, infinite = onto_grid([total(tallies[name]) for tallies in record.tallies])
+            n_above, n_below = np.moveaxis(infinite.value, -1, 0)
+            # What the infinite values add to the mean: 0 if there are none, and NaN if they have both signs.
+            beyond = np.where(n_above > 0, np.inf, 0) + np.where(n_below > 0, -np.inf, 0)
+            self.used[name] = np.asarray(finite.n + n_above + n_below).astype(int)
+            self.mean[name] = np.where(self.used[name] > 0, finite.mean + beyond, np.nan)
+            self.variance[name] = np.where((finite.n > 1) & (beyond == 0), finite.squares / (finite.n - 1), np.nan)
+            self.stderr[name] = np.asarray(np.sqrt(self.variance[name] / finite.n))
+
+        self.values: ByName | None = None
         if record.kept[0] is not None:
-            rows = {name: [np.swapaxes(kept[name], 0, 1) for kept in record.kept] for name in self.mean}
-            self.values = {name: self._onto_grid(parts) for name, parts in rows.items()}
+            self.values = ByName()
+            for name in self.mean:  # they were kept with the replicates before the cells
+                self.values[name] = onto_grid([np.swapaxes(kept[name], 0, 1) for kept in record.kept])
 
-    def _onto_grid(self, blocks: list[Any]) -> Any:
-        return take(jax.tree.map(lambda *parts: np.concatenate(parts), *blocks), self._record.arrays["index"])
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the numbers. The table ends with these."""
+        notes = [*self._record.notes(), "± is one standard error."]
+        if self._leaves_some_out():
+            notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
+        return notes
 
-    def _entries(self) -> list[tuple[str, str, tuple[Any, ...]]]:
-        """A heading, a name and an index for each number that the statistic returns."""
-        own = {name: mean.shape[len(self.shape) :] for name, mean in self.mean.items()}
-        return [(name + str(list(i) or ""), name, (..., *i)) for name, shape in own.items() for i in np.ndindex(shape)]
+    def _leaves_some_out(self) -> bool:
+        return any((used < self.replicates).any() for used in self.used.values())
 
-    def _series(self) -> Series:
-        return {heading: (self.mean[name][index], self.stderr[name][index]) for heading, name, index in self._entries()}
-
-    def _grid_plot(self, series: Series) -> GridPlot:
-        # The entries of one statistic share a scale, and different statistics need not.
-        levels = None if len({name.partition("[")[0] for name in series}) == 1 < len(series) else {}
-        return GridPlot(self._title(), "mean", self._labels(), series, self._mask([]), self._mask([]), levels)
+    def _scalars(self) -> list[tuple[str, str, tuple[Any, ...]]]:
+        """For each number that the statistic returns: a label such as `coef[1]`, its entry's name, and its index."""
+        scalars = []
+        for name, mean in self.mean.items():
+            for index in np.ndindex(mean.shape[len(self.shape) :]):
+                label = f"{name}{list(index)}" if index else name
+                scalars.append((label, name, (..., *index)))
+        return scalars
 
     def _title(self) -> str:
         return f"Simulation with {self.replicates:,} replicates"
 
-    def _wide_frame(self) -> Any:
-        """One row per cell and statistic."""
+    def _series(self) -> Series:
+        return {label: (self.mean[name][index], self.stderr[name][index]) for label, name, index in self._scalars()}
+
+    def _wide_frame(self) -> "pd.DataFrame":
+        """A row for each cell and number of the statistic."""
         import pandas as pd
 
-        def rows(heading: str, name: str, index: tuple[Any, ...]) -> Any:
+        frames = []
+        for label, name, index in self._scalars():
             columns = {part: getattr(self, part)[name][index] for part in ("mean", "variance", "stderr", "used")}
-            return self._frame({"statistic": np.full(self.shape, heading, dtype=object)} | columns)
+            frames.append(self._frame({"statistic": np.full(self.shape, label, dtype=object)} | columns))
+        return pd.concat(frames).sort_index(kind="stable").reset_index(drop=True)  # each cell's rows together
 
-        return pd.concat([rows(*entry) for entry in self._entries()]).sort_index(kind="stable").reset_index(drop=True)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes, less `values`, as strict JSON."""
-        names = "mean", "variance", "stderr", "used", "replicates", "seed"
-        return strict_json({"axes": self._labels()} | {name: getattr(self, name) for name in names})
-
-    def table(self) -> Table:
+    def _columns(self) -> Columns:
         frame = self.to_frame()
-        cells = {name: list(map(show, frame.iloc[:, i].tolist())) for i, name in enumerate(self._cell_columns())}
-        columns = {"statistic": list(map(show, frame["statistic"]))}
-        columns["mean"] = estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy())
-        columns["sd"] = numbers(np.sqrt(frame["variance"].to_numpy()))
-        notes = [*self._record.notes(), "± is one standard error."]
-        if (frame["used"] < self.replicates).any():
+        # By position, since the frame renames a key that is named like one of its own columns.
+        keys = {key: list(map(show, frame.iloc[:, i].tolist())) for i, key in enumerate(self._key_columns())}
+        columns = {
+            "statistic": list(map(show, frame["statistic"])),
+            "mean": estimates(frame["mean"].to_numpy(), frame["stderr"].to_numpy()),
+            "sd": numbers(np.sqrt(frame["variance"].to_numpy())),
+        }
+        if self._leaves_some_out():
             columns["left out"] = [f"{self.replicates - used:,}" for used in frame["used"]]
-            notes.append("Replicates that gave NaN are left out, so those means hold only for the rest.")
-        return Table(self._title(), beside(cells, columns), notes)
+        return beside(keys, columns)
+
+    def _adjust_plot(self, plot: GridPlot) -> GridPlot:
+        # The numbers of one entry share a scale, and so a panel. Different entries need not, and get a panel each.
+        entries = {label.partition("[")[0] for label in plot.series}
+        one_panel = len(entries) == 1 and len(plot.series) > 1
+        return plot._replace(quantity="mean", levels=None if one_panel else {})
 
 
 def simulate(
@@ -211,6 +238,8 @@ def simulate(
     for one in sources:
         if isinstance(one, Resampled):
             one._refuse_missing()
+
+    # The grid's keys that are no fields of a source are arguments of the statistic.
     of_source = {path[-1] for one in sources for path, _ in fields_of(one)}
     own = [key for key in keys_of_grid(grid) if str(key).split(".")[-1] not in of_source]
     if unknown := [key for key in own if not _accepts(statistic, key)]:
@@ -218,13 +247,14 @@ def simulate(
             f"The grid key {unknown[0]!r} is neither an argument of the statistic nor a field of the source."
         )
     expanded = Grid(_Arguments(dict.fromkeys(own)), source, grid)
-    # A key with any float among its values is traced throughout, so that [0, 0.5] compiles once.
     passed = {
         key: (i, _floats_together(values))
         for i, axis in enumerate(expanded.axes)
         for key, values in axis.by_key().items()
         if axis.name in (grid or {}) and _accepts(statistic, key)
     }
+
+    # Cells of one source that can share a compiled program make one job. `index` is each cell's place among all.
     jobs, index, count = [], np.zeros(expanded.source_index.shape, dtype=int), 0
     for s, one in enumerate(expanded.sources):
         places = [tuple(place) for place in np.argwhere(expanded.source_index == s)]
@@ -234,6 +264,7 @@ def simulate(
             for i in block:
                 index[places[i]], count = count, count + 1
     check_programs(len(set(map(signature, jobs))))
+
     with options.progress, full_precision(), explain_tracing():
         # The sources come first, so that a change in one is not laid to the statistic, which is traced with it.
         of_sources, of_jobs = probes.of_sources(expanded.sources), [job.fingerprint() for job in jobs]
@@ -248,6 +279,7 @@ def simulate(
 
 
 def _relative_stderr(record: Record) -> float:
+    """The largest ratio of a standard error to its mean, which is what `rtol` bounds."""
     result = Simulation(dataclasses.replace(record, kept=[None]))
     parts = result.mean, result.variance, result.stderr
     mean, variance, stderr = (np.concatenate([np.ravel(values) for values in part.values()]) for part in parts)
@@ -260,6 +292,7 @@ def _relative_stderr(record: Record) -> float:
 
 
 def _accepts(statistic: Callable[..., Any], name: str) -> bool:
+    """Whether the statistic takes this keyword, after its four positional arguments."""
     try:
         inspect.signature(statistic).bind_partial(None, None, None, None, **{name: None})
     except TypeError:
@@ -268,11 +301,13 @@ def _accepts(statistic: Callable[..., Any], name: str) -> bool:
 
 
 def _floats_together(values: list[Any]) -> list[Any]:
+    """Floats are traced and integers are static, so a mixture such as `[0, 0.5]` compiles once only as floats."""
     kinds = {type(value) for value in values}
     return [float(value) for value in values] if kinds == {int, float} else values
 
 
 def _check_outputs(jobs: list[_Statistics], n_kept: int) -> None:
+    """Refuse, before anything runs, outputs that differ between cells, or that are too large to keep."""
     outputs = [measure(signature(job)).outputs for job in jobs]
     shapes = [{name: array.shape[2:] for name, array in output.items()} for output in outputs]
     if different := [shape for shape in shapes if shape != shapes[0]]:

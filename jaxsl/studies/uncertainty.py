@@ -1,4 +1,8 @@
-"""Standard errors: over replicates from the tallies of their groups, and over test points."""
+"""Standard errors: over replicates, from the tallies of their groups; and over test points.
+
+A run keeps no single replicate, only a tally for each of 64 groups of them. Wherever an argument is called `groups`,
+its first axis runs over those.
+"""
 
 from collections.abc import Iterator
 
@@ -8,30 +12,46 @@ import scipy
 
 from jaxsl.engine.tallies import AnyTally, Moments, aligned, merge, take
 
+_TWO_SIDED, _ONE_SIDED = 1.96, 1.645
+"""The normal quantiles of a 95% interval and of a 95% limit."""
+
 
 def total(groups: AnyTally) -> AnyTally:
-    """The merge of all groups, by halves."""
+    """The merge of all groups. Merging one half with the other takes six array operations, not 63."""
     while (count := len(jax.tree.leaves(groups)[0])) > 1:
         groups = merge([take(groups, slice(count // 2)), take(groups, slice(count // 2, count))])
     return take(groups, 0)
 
 
 def all_but_one(groups: AnyTally) -> AnyTally:
-    """For each group, the merge of all the others. Subtracting it from the total would cancel under heavy tails."""
+    """For each group, the merge of all the others.
+
+    Subtracting a group from the total would cancel under heavy tails, where one group can be nearly all of it. So
+    the groups are paired, and a group's others are its partner and all the other pairs.
+    """
     count = len(jax.tree.leaves(groups)[0])
     if count == 2:
         return take(groups, [1, 0])
     half = count // 2
-    other_pairs = all_but_one(merge([take(groups, slice(half)), take(groups, slice(half, count))]))
+    pairs = merge([take(groups, slice(half)), take(groups, slice(half, count))])
     everyone = np.arange(count)
-    return merge([take(other_pairs, everyone % half), take(groups, (everyone + half) % count)])
+    other_pairs = take(all_but_one(pairs), everyone % half)
+    partners = take(groups, (everyone + half) % count)
+    return merge([other_pairs, partners])
+
+
+def mean_and_stderr(moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and its standard error, `sd / sqrt(n)`. Each is NaN where there are too few values."""
+    n, mean, squares = moments
+    return np.where(n > 0, mean, np.nan), np.sqrt(squares / (n - 1) / n)
 
 
 def jackknife(estimate: np.ndarray, without: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The standard error of `estimate`, given its value without each group, and the groups' sizes.
 
-    Groups may differ in size (Busing, Meijer and van der Leeden's delete-m jackknife). For a mean over groups of
-    one, this is the usual `sd / sqrt(n)`.
+    Groups may differ in size (Busing, Meijer and van der Leeden's delete-m jackknife). With `h = n / size - 1` and
+    `d = h * (estimate - without)`, the variance is the mean over groups of `(d - mean d)^2 / h`, where `mean d` is
+    weighted by size. For a mean over groups of one, this gives the usual `sd / sqrt(n)`.
     """
     present, n = sizes > 0, sizes.sum(axis=0)
     ratio = np.where(present, n / np.maximum(sizes, 1) - 1, 1)
@@ -48,22 +68,28 @@ def widened_for_skew(stderr: np.ndarray, groups: Moments, whole: Moments, weight
     little of the bias lies in that span, as for least squares scored on its own rows, it is skewed, and the jackknife
     is smallest just when the estimate is too low. So the interval is made to reach the exact one-sided 95% limit.
     """
+    # What each group adds to the mean prediction's noise, with the axes (cells, groups, points and classes).
     scale = aligned(np.sqrt(weights / weights.sum(axis=-1, keepdims=True)), whole.mean)
     parts = (groups.mean - whole.mean) * (groups.n * (scale / np.maximum(whole.n, 1)))
     parts = np.moveaxis(parts.reshape(*parts.shape[:2], -1), 0, 1)
-    mean = (
-        np.where(scale > 0, scale**2 * whole.squares / (whole.n * (whole.n - 1)), 0).reshape(len(parts), -1).sum(axis=1)
-    )
+
+    # Satterthwaite's method: match the mean and variance of that noise's square with `unit * chi2(freedom)`.
+    # Products of two different groups estimate the variance, since a group with itself would add a bias.
+    mean_by_point = np.where(scale > 0, scale**2 * whole.squares / (whole.n * (whole.n - 1)), 0)
+    mean = mean_by_point.reshape(len(parts), -1).sum(axis=1)
     half_variance = 2 * (np.triu(parts @ parts.mT, 1) ** 2).sum(axis=(1, 2))
-    freedom = np.fmax(np.fmin(mean**2 / half_variance, 1e6), 1)  # Satterthwaite's
+    freedom = np.fmax(np.fmin(mean**2 / half_variance, 1e6), 1)
     unit = mean / freedom
+
+    # The jackknife's variance is about `4 unit^2` times the value that the chi-square variable took.
     seen = (stderr / (2 * unit)) ** 2
     if not (seen < 100).any():  # as on most real data, which then need not wait for SciPy's import
         return stderr
-    seen = np.maximum(seen, scipy.special.chdtri(freedom, 0.9499))
+    seen = np.maximum(seen, scipy.special.chdtri(freedom, 0.9499))  # below the central 5% point there is no limit
     skewed = seen < 100  # past that, the jackknife's own interval reaches further
     limit = scipy.special.chndtrinc(np.where(skewed, seen, 1), np.where(skewed, freedom, 1), 0.05)
-    return np.where(skewed, np.maximum(stderr, unit * (limit - seen + freedom) / 1.96), stderr)
+    reach = unit * (limit - seen + freedom)  # from the estimated noncentrality, `seen - freedom`, up to its limit
+    return np.where(skewed, np.maximum(stderr, reach / _TWO_SIDED), stderr)
 
 
 def widened_for_bias(stderr: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -71,13 +97,14 @@ def widened_for_bias(stderr: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
     A biased estimate misses on one side only, so the interval must reach the bias plus the one-sided 95% limit.
     """
-    return np.maximum(stderr, (bias + 1.645 * stderr) / 1.96)
+    return np.maximum(stderr, (bias + _ONE_SIDED * stderr) / _TWO_SIDED)
 
 
 def resampled_means(groups: Moments, draws: int = 256, at_once: int = 64) -> Iterator[Moments]:
-    """Counts and means over groups drawn with replacement, `at_once` draws to an array."""
+    """A bootstrap over the groups: the counts and means of `draws` resamples, `at_once` to an array to bound memory."""
     present = groups.n.reshape(len(groups.n), -1).any(axis=1)
-    sums, rng = groups.n * groups.mean, np.random.default_rng(0)
+    sums = groups.n * groups.mean
+    rng = np.random.default_rng(0)  # fixed, so that a saved study opens with the same standard errors
     for _ in range(draws // at_once):
         times = rng.multinomial(present.sum(), present / max(present.sum(), 1), size=at_once).astype(float)
         n = np.tensordot(times, groups.n, axes=1)
@@ -90,7 +117,10 @@ def over_points(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def stderr_over_points(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The standard error of `over_points`, if the points are a random sample."""
+    """The standard error of `over_points`, if the points are a random sample.
+
+    For `n` points whose weights `w` sum to 1, its square is `n / (n - 1) * sum(w^2 (value - mean)^2)`.
+    """
     count = (weights > 0).sum(axis=-1)
     squares = weights * (values - over_points(values, weights)[..., None]) ** 2
     return np.sqrt(over_points(squares, weights) / weights.sum(axis=-1) * count / (count - 1))

@@ -1,8 +1,9 @@
-"""The result of cross-validation."""
+"""The result of cross-validation, and the paired difference between two of its cells."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +17,18 @@ from jaxsl.decision.losses import loss_title
 from jaxsl.engine.record import Record
 from jaxsl.plan.grid import Axis, index_of, least
 from jaxsl.report.curves import GridPlot
-from jaxsl.report.table import Table, estimates, numbers, strict_json
+from jaxsl.report.table import estimates, numbers
 from jaxsl.runtime.fingerprints import Fingerprint
 from jaxsl.studies.fits.fit import FitError, announce
 from jaxsl.studies.fits.result import Fit
-from jaxsl.studies.result import GridResult, Series
-from jaxsl.studies.selection.comparison import FoldComparison
+from jaxsl.studies.result import Columns, GridResult, Index, Result, Series
 from jaxsl.studies.selection.validation import Validation, by_fold
-from jaxsl.studies.statuses import SEPARATED_NOTE, separated, status_notes
+from jaxsl.studies.statuses import Counts, Doubts, keeps_separated, status_notes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ONE_SPLIT = "A single split has no spread of folds, so it gives no standard error."
 
 
 class Live(NamedTuple):
@@ -42,7 +47,7 @@ class Live(NamedTuple):
 
 
 class CrossValidation(GridResult):
-    """The error on held-out rows, for each cell of the grid.
+    """What `cross_validate` returns: the error on held-out rows, for each cell of the grid.
 
     Attributes:
         error: The mean of `fold_errors`, in which a fold counts by the mean weight of its rows. NaN if any fold's fit
@@ -58,60 +63,97 @@ class CrossValidation(GridResult):
         unreliable: True where a fold failed, or where separated fits enter a log or Brier loss.
         folds: The number of folds, over all repeats.
         classes: A classifier's labels, in the order of the probabilities' columns.
+
+    >>> import jaxsl as sl
+    >>> x = np.linspace(0, 1, 12)
+    >>> cv = sl.cross_validate(sl.LinearRegression(), x[:, None], 3 * x, grid={"l2": [0.01, 10.0]}, folds=3)
+    >>> cv.best, cv.fold_errors.shape, cv.stderr.shape
+    ({'l2': 0.01}, (2, 3), (2,))
     """
 
+    _IN_JSON = (
+        *("error", "stderr", "train_error", "fold_errors", "counts", "unreliable"),
+        *("folds", "seed", "loss", "fitted_by", "notes"),
+    )
+    stderr: np.ndarray
+
     def __init__(self, record: Record, live: Live | None = None) -> None:
-        super().__init__(live.axes if live else [Axis(*axis) for axis in record.settings["axes"]])
-        self._record, self._live = record, live
-        self.folds, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
+        super().__init__(record, live.axes if live else None)
+        self._live = live
+        self.folds, self.loss = record.replicates, record.settings["loss"]
         self.classes = None if record.settings["labels"] is None else np.array(record.settings["labels"])
+
+        # Repeats bring no new rows, so the standard error counts only the folds of one.
+        held = record.arrays["held"]
+        times_held = np.bincount(held[held != UNUSED])
+        self._repeats = int(times_held.max())
+        self._folds_per_repeat = self.folds / times_held[times_held > 0].mean()
+        equal = np.ones(self.folds)
+        self._fold_weights = record.arrays.get("fold_weights", equal)  # older files have none
 
         status = by_fold(record, "status")
         failed = status >= Status.SINGULAR.code
         self.fold_errors = np.where(failed, np.nan, by_fold(record, "error"))
         train_errors = np.where(failed, np.nan, by_fold(record, "train_error"))
-        times_held = np.bincount(record.arrays["held"][record.arrays["held"] != UNUSED])
-        self._repeats = int(times_held.max())
-        self._independent = independent = self.folds / times_held[times_held > 0].mean()  # repeats bring no new rows
-        equal = np.ones(self.folds)
-        self._fold_weights = fold_weights = record.arrays.get("fold_weights", equal)  # older files have none
-        self.error, self.stderr = _mean_and_stderr(self.fold_errors, fold_weights, independent)
-        self.train_error, self._train_stderr = _mean_and_stderr(train_errors, equal, independent)
-        self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
-        self._failed = np.asarray(failed.any(axis=-1))
-        self._overconfident = separated(self.counts, self.loss)
-        self.unreliable = np.asarray(self._failed | self._overconfident)
-        self._best = least(self.error, self._failed, self._axes)
-        self._simplest = self._within_one_stderr()
-        self.best, self.simplest = self._choices(self._best), self._choices(self._simplest)
+        self.error, self.stderr = self._over_folds(self.fold_errors, self._fold_weights)
+        self.train_error, self._train_stderr = self._over_folds(train_errors, equal)
 
-    def _within_one_stderr(self) -> list[tuple[int, ...]]:
-        if not self._best or not np.isfinite(self.stderr[best := self._best[0]]):
+        self.counts = {kind: np.asarray((status == kind.code).sum(axis=-1)) for kind in Status}
+        self._doubts = Doubts(
+            left_out=np.asarray(failed.any(axis=-1)),
+            heavy_tail=self._mask([]),  # a few folds cannot show one
+            separated=keeps_separated(self.counts, loss=self.loss),
+        )
+        self.unreliable = self._doubts.cells()
+        best = least(self.error, self._doubts.left_out, self._axes)
+        simplest = self._simplest_near(best[0]) if best else []
+        self._chosen = {"best": best, "simplest": simplest}
+        self.best, self.simplest = self._settings(best), self._settings(simplest)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _over_folds(self, errors: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weighted mean over the last axis, and its standard error.
+
+        For `K` folds whose weights `v` sum to 1, `stderr^2 = K / (K - 1) * sum(v^2 (error - mean)^2)`, times the
+        number of repeats.
+        """
+        mean = (weights * errors).sum(axis=-1, keepdims=True) / weights.sum()
+        squares = ((weights / weights.sum() * (errors - mean)) ** 2).sum(axis=-1)
+        variance = squares * (self.folds / (self.folds - 1) if self.folds > 1 else np.nan)
+        return mean[..., 0], np.asarray(np.sqrt(variance * self.folds / self._folds_per_repeat))
+
+    def _simplest_near(self, best: Index) -> list[Index]:
+        """The one-standard-error rule: a list of the simplest cell within that of the best, or an empty one."""
+        if not np.isfinite(self.stderr[best]):
             return []
         near = np.flatnonzero(self.error <= self.error[best] + self.stderr[best])
+        # A column for each measure of complexity. One counts only if all these models state it.
         measures = self._record.arrays["complexity"][self._record.arrays["model_index"].flat[near]]
         stated = ~np.isnan(measures).any(axis=0)
         if len(near) > 1 and not stated.any():
             return []
-        first = near[np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])[0]]
-        return [tuple(map(int, np.unravel_index(first, self.shape)))]
+        order = np.lexsort([self.error.flat[near], *measures.T[stated][::-1]])  # its last key decides first
+        return [tuple(map(int, np.unravel_index(near[order[0]], self.shape)))]
 
-    def compare(self, a: Any, b: Any) -> FoldComparison:
+    def compare(self, a: Any, b: Any) -> "FoldComparison":
         """The error of cell `a` less that of cell `b`, with the standard error of their differences fold by fold.
 
         A cell is a setting such as `{"model": "ridge", "l2": 1}`, or just the value if there is one axis.
         """
-        first, second = (index_of(self._axes, cell) for cell in (a, b))
-        with np.errstate(invalid="ignore"):
-            gaps = self.fold_errors[first] - self.fold_errors[second]
-        error, stderr = map(float, _mean_and_stderr(gaps, self._fold_weights, self._independent))
-        title = f"Paired difference: ({self._describe(first)}) less ({self._describe(second)})"
-        return FoldComparison(title, error, stderr, gaps, bool(self.unreliable[first] or self.unreliable[second]))
+        first, second = index_of(self._axes, a), index_of(self._axes, b)
+        with np.errstate(invalid="ignore"):  # both errors may be infinite
+            differences = self.fold_errors[first] - self.fold_errors[second]
+        error, stderr = self._over_folds(differences, self._fold_weights)
+        cells = self._describe(first), self._describe(second)
+        unreliable = bool(self.unreliable[first] or self.unreliable[second])
+        return FoldComparison(cells, float(error), float(stderr), differences, unreliable)
 
     def _model_number(self, cell: Mapping[str, Any] | None) -> int:
-        if cell is None and not self._best:
+        """The number of the model with this setting, or else of the best."""
+        best = self._chosen["best"]
+        if cell is None and not best:
             raise why_no_best(self.counts)
-        index = self._best[0] if cell is None else index_of(self._axes, cell)
+        index = best[0] if cell is None else index_of(self._axes, cell)
         return int(self._record.arrays["model_index"][index])
 
     def _alive(self) -> Live:
@@ -160,49 +202,33 @@ class CrossValidation(GridResult):
         values = np.concatenate([read(group) for group in record.kept], axis=1)[:, place].astype(float)
         status = np.concatenate([group["status"] for group in record.kept], axis=1)[:, place]
         values[status >= Status.SINGULAR.code] = np.nan
+
+        # Sorted stably by row, each row's values stand in the order of the repeats.
         held = record.arrays["held"]
         rows, values = held[held != UNUSED], values[held != UNUSED]
         order = np.argsort(rows, kind="stable")
-        wanted = order[np.arange(len(rows)) - np.searchsorted(rows[order], rows[order]) == repeat]
+        earlier_times = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+        wanted = order[earlier_times == repeat]
         result = np.full((record.settings["rows"], *values.shape[1:]), np.nan)
         result[rows[wanted]] = values[wanted]
         return result
-
-    def _title(self) -> str:
-        return f"Cross-validation under {loss_title(self.loss)}, {self.folds:,} fold{'s' * (self.folds > 1)}"
-
-    def _marked(self, cells: list[tuple[int, ...]]) -> np.ndarray:
-        """The cells to point out: none unless two or more models were compared, and one has a finite error."""
-        compared = np.unique(self._record.arrays["model_index"][~np.isnan(self.error)])
-        return self._mask(cells if len(compared) > 1 and np.isfinite(self.error).any() else [])
-
-    def table(self) -> Table:
-        columns = {"error": estimates(self.error, self.stderr)}
-        columns["training error"] = numbers(self.train_error)
-        marks = {"best": self._marked(self._best), "simplest": self._marked(self._simplest)}
-        marks["unreliable"] = self.unreliable
-        columns[""] = [", ".join(name for name in marks if marks[name].flat[i]) for i in range(self.error.size)]
-        return Table(self._title(), self._with_cells(columns), self.notes)
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
         notes = ["± is one standard error, from the spread of the folds. They share training rows, so it is rough."]
         if self.folds == 1:
-            notes = ["A single split has no spread of folds, so it gives no standard error."]
-        if self._marked(self._simplest).any():
+            notes = [_ONE_SPLIT]
+        if self._marks("simplest").any():
             notes.append("simplest is the simplest setting whose error is within one standard error of the best.")
-        if self._marked(self._best).any():
+        if self._marks("best").any():
             notes.append("The least of several errors is optimistic. Cross-validate a Tuned model for a fair estimate.")
         if "Tuned(" in self._record.provenance.get("model", ""):
             notes.append("For a Tuned model this is nested: each fold chooses its settings on its own training rows.")
         notes += status_notes(self.counts)
-        if self._failed.any():
-            notes.append(
-                "unreliable: a fold's fit failed. A mean of the other folds would flatter it, so none is given."
-            )
-        if self._overconfident.any():
-            notes.append(SEPARATED_NOTE)
+        notes += self._doubts.notes(
+            left_out="a fold's fit failed. A mean of the other folds would flatter it, so none is given."
+        )
         if self.loss == "log" and np.isposinf(self.error).any():
             notes.append(
                 "Where the error is infinite, a fit gave probability 0 to the class of a held-out row. A fit that "
@@ -210,39 +236,75 @@ class CrossValidation(GridResult):
             )
         return notes
 
-    def _wide_frame(self) -> Any:
-        columns = {name: getattr(self, name) for name in ("error", "stderr", "train_error", "unreliable")}
-        return self._frame(columns | {str(status): count for status, count in self.counts.items()})
-
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes, less the fit and the predictions, as strict JSON."""
-        names = (
-            "error",
-            "stderr",
-            "train_error",
-            "fold_errors",
-            "counts",
-            "unreliable",
-            "folds",
-            "seed",
-            "loss",
-            "fitted_by",
-            "notes",
-        )
-        chosen = {"best": self._choices(self._best, True), "simplest": self._choices(self._simplest, True)}
-        return strict_json({"axes": self._labels()} | chosen | {name: getattr(self, name) for name in names})
-
     @property
     def provenance(self) -> dict[str, Any]:
         """The `model`, `source`, `grid` and `seed` that this was computed from, and the libraries' `versions`."""
         return {"folds" if name == "replicates" else name: value for name, value in super().provenance.items()}
 
+    def _title(self) -> str:
+        folds = "1 fold" if self.folds == 1 else f"{self.folds:,} folds"
+        return f"Cross-validation under {loss_title(self.loss)}, {folds}"
+
     def _series(self) -> Series:
         return {"error": (self.error, self.stderr), "train_error": (self.train_error, self._train_stderr)}
 
-    def _grid_plot(self, series: Series) -> GridPlot:
-        best = self._marked(self._best if next(iter(series)) == "error" else [])
-        return GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
+    def _compares_models(self) -> bool:
+        """Whether two or more models gave an error, and one of those is finite."""
+        compared = np.unique(self._record.arrays["model_index"][~np.isnan(self.error)])
+        return len(compared) > 1 and bool(np.isfinite(self.error).any())
+
+    def _columns(self) -> Columns:
+        columns = self._estimates("error") | {"training error": numbers(self.train_error)}
+        return self._with_keys(columns | {"": self._remarks(rules=["best", "simplest"])})
+
+    def _wide_frame(self) -> "pd.DataFrame":
+        columns = {name: getattr(self, name) for name in ("error", "stderr", "train_error", "unreliable")}
+        return self._frame(columns | self.counts)
+
+    def _adjust_plot(self, plot: GridPlot) -> GridPlot:
+        return plot._replace(quantity=loss_title(self.loss))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FoldComparison(Result):
+    """What `CrossValidation.compare` returns: the first cell's error less the second's, on the same folds.
+
+    Attributes:
+        error: The difference. Below 0, the first cell is better.
+        stderr: Its standard error, from the spread of `fold_errors`.
+        fold_errors: The difference in each fold.
+        unreliable: Whether either cell is.
+    """
+
+    _IN_JSON = "error", "stderr", "fold_errors", "unreliable", "notes"
+
+    _cells: tuple[str, str]
+    error: float
+    stderr: float
+    fold_errors: np.ndarray
+    unreliable: bool
+
+    @property
+    def notes(self) -> list[str]:
+        """What the standard error leaves out. The table ends with these."""
+        notes = [
+            f"± is one standard error, from the differences in {len(self.fold_errors):,} folds. It treats them as "
+            "independent, though they share training rows. So it leaves out how the fits would change with another "
+            "sample of rows, and tends to be too small. It also leaves out any choice of these two cells by their "
+            "errors."
+        ]
+        if len(self.fold_errors) == 1:
+            notes = [_ONE_SPLIT]
+        if self.unreliable:
+            notes.append("A cell is unreliable, and so is the difference. Its notes say why.")
+        return notes
+
+    def _title(self) -> str:
+        first, second = self._cells
+        return f"Paired difference: ({first}) less ({second})"
+
+    def _columns(self) -> Columns:
+        return {"": ["error"], "difference": estimates(np.array(self.error), np.array(self.stderr))}
 
 
 def _votes(group: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -250,17 +312,6 @@ def _votes(group: Mapping[str, np.ndarray]) -> np.ndarray:
     return group["votes"] if "votes" in group else winner(group["predictions"])
 
 
-def why_no_best(counts: Mapping[Status, np.ndarray]) -> FitError:
+def why_no_best(counts: Counts) -> FitError:
     """The error for a cross-validation in which every cell had a fold that failed."""
     return FitError(Status.DIVERGED if counts[Status.DIVERGED].any() else Status.SINGULAR)
-
-
-def _mean_and_stderr(errors: np.ndarray, weights: np.ndarray, independent: float) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted mean over the last axis, and its standard error. One repeat has `independent` folds."""
-    folds = len(weights)
-    with np.errstate(invalid="ignore", over="ignore"):
-        mean = (weights * errors).sum(axis=-1, keepdims=True) / weights.sum()
-        variance = (folds / (folds - 1) if folds > 1 else np.nan) * (
-            (weights / weights.sum() * (errors - mean)) ** 2
-        ).sum(axis=-1)
-        return mean[..., 0], np.asarray(np.sqrt(variance * folds / independent))

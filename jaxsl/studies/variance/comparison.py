@@ -14,15 +14,15 @@ from jaxsl.engine.record import Record
 from jaxsl.engine.runner import start_chains
 from jaxsl.engine.tallies import Tallies, take
 from jaxsl.plan.planner import Plan, chains_of
-from jaxsl.report.table import Table, Tabular, estimates, numbers, strict_json
+from jaxsl.report.table import estimates, numbers
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.pytrees import replace
-from jaxsl.studies.result import HEADINGS
+from jaxsl.studies.result import ByName, Columns, Result, heading
 from jaxsl.studies.uncertainty import all_but_one, jackknife, stderr_over_points, total
 from jaxsl.studies.variance.disjoint import study_job
 from jaxsl.studies.variance.predictions import Outputs, Predictions
-from jaxsl.studies.variance.terms import Terms, difference, estimate, standard_errors
+from jaxsl.studies.variance.terms import ByTerm, Terms, details_of, difference, estimate, standard_errors
 
 
 class Side(NamedTuple):
@@ -36,69 +36,89 @@ class Side(NamedTuple):
     unreliable: bool
 
 
-class Comparison(Tabular):
-    """The first cell's terms less the second's, over the replicates usable in both.
+class Comparison(Result):
+    """What `Study.compare` returns: the first cell's terms less the second's, over the replicates usable in both.
+
+    Both cells saw the same training sets, so the standard error is that of the differences, group by group. It is
+    usually well below `hypot` of the cells' own.
 
     Attributes:
         bias2, variance, noise, bias2_plus_noise, error, train_error: The differences, or `None` where unknown.
-        stderr: Their standard errors from having finitely many replicates.
+        stderr: Their standard errors from having finitely many replicates, such as `stderr.error`.
         test_stderr: Those from having finitely many test points, if both cells have the same random ones.
         details, details_stderr: As for a `Study`.
         used: The number of replicates usable in both.
         unreliable: Whether either cell is.
     """
 
+    _IN_JSON = *Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "used", "unreliable"
+
     @np.errstate(all="ignore")
     def __init__(self, a: Side, b: Side, record: Record, plan: Plan | None) -> None:
-        self._title, self.unreliable = f"Paired difference: ({a.text}) less ({b.text})", a.unreliable or b.unreliable
+        self._cells = a.text, b.text
+        self.unreliable = a.unreliable or b.unreliable
+
         tallies = [take(record.tallies[cell.source], (slice(None), [cell.model])) for cell in (a, b)]
         if any(part["train_error"].n.sum() < record.replicates for part in tallies):
             tallies = _on_common_replicates(a, b, record, plan)
-        sizes = tallies[0]["train_error"].n
-        self.used, self._left_out = int(sizes.sum()), record.replicates - int(sizes.sum())
+        train_a, train_b = (part["train_error"] for part in tallies)
+        sizes = train_a.n
+        self.used = int(sizes.sum())
+        self._left_out = record.replicates - self.used
 
-        first, second = (estimate(part, cell.test, cell.loss) for part, cell in zip(tallies, (a, b), strict=True))
-        gap = difference(first, second)
-        train = [[merged(part["train_error"]).mean for part in tallies] for merged in (total, all_but_one)]
-        terms = gap.terms | {"train_error": np.subtract(*train[0])}
-        stderr = standard_errors(gap, sizes) | {
-            "train_error": jackknife(terms["train_error"], np.subtract(*train[1]), sizes)
-        }
+        first, second = estimate(tallies[0], a.test, a.loss), estimate(tallies[1], b.test, b.loss)
+        paired = difference(first, second)
+        terms, stderr = dict(paired.terms), standard_errors(paired, sizes)
+        terms["train_error"] = total(train_a).mean - total(train_b).mean
+        without = all_but_one(train_a).mean - all_but_one(train_b).mean
+        stderr["train_error"] = jackknife(terms["train_error"], without, sizes)
 
-        unknown = ["bias2", "noise"] * (a.test.observed or b.test.observed)
-        unknown += ["train_error"] * bool(np.isnan(terms["train_error"]).all())
+        known = set(Terms._fields)
+        if a.test.observed or b.test.observed:
+            known -= {"bias2", "noise"}
+        if np.isnan(terms["train_error"]).all():
+            known -= {"train_error"}
 
-        def shown(values: dict[str, Any]) -> Terms:
-            return Terms(*(None if n in unknown or n not in values else values[n].item() for n in Terms._fields))
+        def floats(arrays: ByTerm) -> Terms:
+            return Terms(*(arrays[name].item() if name in known and name in arrays else None for name in Terms._fields))
 
-        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = shown(terms)
-        self.stderr, self.test_stderr = shown(stderr), None
-        self.details = {name: value.item() for name, value in terms.items() if name not in Terms._fields}
-        self.details_stderr = {name: stderr[name].item() for name in self.details}
+        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = floats(terms)
+        self.stderr = floats(stderr)
+        self.details = ByName({name: value.item() for name, value in details_of(terms).items()})
+        self.details_stderr = ByName({name: stderr[name].item() for name in self.details})
+        self.test_stderr = None
         if a.test.random and np.array_equal(a.test.x, b.test.x) and np.array_equal(first.weights, second.weights):
             by_point = jax.tree.map(np.subtract, first.pointwise, second.pointwise)
-            self.test_stderr = shown({name: stderr_over_points(v, first.weights) for name, v in by_point.items()})
+            self.test_stderr = floats({name: stderr_over_points(v, first.weights) for name, v in by_point.items()})
 
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes as strict JSON."""
-        names = *Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "used", "unreliable"
-        return strict_json({name: getattr(self, name) for name in names})
-
-    def table(self) -> Table:
-        names = [name for name in Terms._fields if getattr(self, name) is not None]
-        names = [name for name in names if name != "bias2_plus_noise" or self.bias2 is None]
-        values = (np.array([getattr(part, name) for name in names]) for part in (self, self.stderr))
-        columns = {"": [HEADINGS.get(name, name) for name in names], "difference": estimates(*values)}
+    @property
+    def notes(self) -> list[str]:
+        """What to know before trusting the numbers. The table ends with these."""
         notes = [f"± is one standard error, from {self.used:,} paired replicates."]
         if self.test_stderr is not None:
-            spreads = (getattr(self.test_stderr, name) for name in names)
-            columns["test ±"] = numbers([np.nan if spread is None else spread for spread in spreads], digits=2)
             notes.append("test ± is the standard error from having finitely many test points.")
         if self._left_out:
             notes.append(f"{self._left_out:,} replicates that either cell left out are left out of both.")
         if self.unreliable:
             notes.append("A cell is unreliable, and so is the difference. The study's notes say why.")
-        return Table(self._title, columns, notes)
+        return notes
+
+    def _title(self) -> str:
+        first, second = self._cells
+        return f"Paired difference: ({first}) less ({second})"
+
+    def _columns(self) -> Columns:
+        names = [name for name in Terms._fields if getattr(self, name) is not None]
+        if self.bias2 is not None:
+            names.remove("bias2_plus_noise")
+
+        def column(terms: "Comparison | Terms") -> np.ndarray:
+            return np.array([getattr(terms, name) for name in names], dtype=float)  # None becomes NaN
+
+        columns = {"": [heading(name) for name in names], "difference": estimates(column(self), column(self.stderr))}
+        if self.test_stderr is not None:
+            columns["test ±"] = numbers(column(self.test_stderr), digits=2)
+        return columns
 
 
 class _Both(Job):

@@ -24,54 +24,64 @@ from jaxsl.plan.planner import Plan
 from jaxsl.plan.provenance import provenance_of
 from jaxsl.plan.sampling import explain_tracing
 from jaxsl.report.curves import GridPlot
-from jaxsl.report.table import Table, numbers, strict_json
+from jaxsl.report.table import numbers, strict_json
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.precision import full_precision, refuse_tracers
 from jaxsl.runtime.pytrees import replace
 from jaxsl.runtime.users_code import users_code
 from jaxsl.sources.simulated import Simulated
-from jaxsl.studies.result import HEADINGS, GridResult, Series, pad_and_stack
+from jaxsl.studies.result import Columns, GridResult, heading, pad_and_stack
 from jaxsl.studies.variance.terms import Terms
 
 
 class ExactStudy(GridResult):
-    """The terms, `pointwise` and `best` of a `Study`, with no Monte Carlo error."""
+    """What `exact_bias_variance` returns: the terms, `pointwise` and `best` of a `Study`, with no Monte Carlo error.
+
+    `error = bias2 + variance + noise` for each cell of the grid, and every `stderr.<name>` is 0.
+    """
+
+    _IN_JSON = *Terms._fields, "stderr"
 
     def __init__(self, plan: Plan, pointwise: Terms) -> None:
-        super().__init__(plan.grid.axes)
+        self._axes = list(plan.grid.axes)  # nothing was run, so there is no record to give the base class
         self._texts = provenance_of(plan.grid.given)
-        self.pointwise = pointwise._replace(train_error=None)
+        self.pointwise = pointwise._replace(train_error=None)  # that one is by training row, not by test point
         means = Terms(*(np.asarray(np.nanmean(term, axis=-1)) for term in pointwise))
         self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = means
-        self.best = self._choices(least(self.error, np.zeros(self.shape, dtype=bool), self._axes))
+        self.stderr = Terms(*(np.zeros(self.shape) for _ in means))
+        self.unreliable = self._mask([])
+        self._chosen = {"best": least(self.error, self.unreliable, self._axes)}
+        self.best = self._settings(self._chosen["best"])
 
     @property
     def fitted_by(self) -> dict[str, int]:
+        """Empty, since no training set was drawn."""
         return {}
-
-    def save(self, path: Any) -> None:
-        raise ValueError("An exact study has no replicates to keep. Compute it again, or save its to_frame().")
 
     @property
     def provenance(self) -> dict[str, Any]:
+        """The `model`, `source` and `grid` that this was computed from, and the libraries' `versions`."""
         return self._texts | {"grid": strict_json(self._labels()), "seed": None, "versions": libraries()}
 
-    def _series(self) -> Series:
-        return {name: (getattr(self, name), np.zeros(self.shape)) for name in Terms._fields}
+    def save(self, path: Any) -> None:
+        """Always an error: a file holds replicates, and an exact study has none."""
+        raise ValueError("An exact study has no replicates to keep. Compute it again, or save its to_frame().")
 
-    def _usual_terms(self) -> list[str]:
-        return ["error", "bias2", "variance", "noise", "train_error"]
+    def _title(self) -> str:
+        return "Exact bias and variance under squared loss"
 
-    def _grid_plot(self, series: Series) -> GridPlot:
-        return GridPlot(self.table().title, "squared loss", self._labels(), series, self._mask([]), self._mask([]))
+    def _columns(self) -> Columns:
+        names = [name for name in Terms._fields if name != "bias2_plus_noise"]
+        return self._with_keys({heading(name): numbers(getattr(self, name)) for name in names})
 
     def _wide_frame(self) -> Any:
         return self._frame({name: getattr(self, name) for name in Terms._fields})
 
-    def table(self) -> Table:
-        names = [name for name in Terms._fields if name != "bias2_plus_noise"]
-        columns = {HEADINGS.get(name, name): numbers(getattr(self, name)) for name in names}
-        return Table("Exact bias and variance under squared loss", self._with_cells(columns))
+    def _plotted_terms(self) -> list[str]:
+        return ["error", "bias2", "variance", "noise", "train_error"]
+
+    def _adjust_plot(self, plot: GridPlot) -> GridPlot:
+        return plot._replace(quantity="squared loss", best=self._mask([]))
 
 
 def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | None = None) -> ExactStudy:

@@ -1,7 +1,7 @@
 """The result of a bias-variance study."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,32 +11,36 @@ from jaxsl.data.checks import check_whole
 from jaxsl.decision.losses import loss_title
 from jaxsl.engine.record import Record
 from jaxsl.engine.tallies import take
-from jaxsl.plan.grid import Axis, index_of, least
+from jaxsl.plan.grid import index_of, least
 from jaxsl.plan.planner import Plan
 from jaxsl.report.canvas import Target
 from jaxsl.report.curves import GridPlot
 from jaxsl.report.fits import plot_fits
-from jaxsl.report.table import Table, estimates, numbers, strict_json
-from jaxsl.studies.result import HEADINGS, GridResult, Series, pad_and_stack
-from jaxsl.studies.statuses import status_counts
+from jaxsl.report.table import Table, numbers
+from jaxsl.studies import statuses
+from jaxsl.studies.result import ByName, Columns, GridResult, Index, Series, suffixed
 from jaxsl.studies.variance.comparison import Comparison, Side
-from jaxsl.studies.variance.diagnosis import diagnose, reading
+from jaxsl.studies.variance.diagnosis import advice_on_tails, diagnose, reading
 from jaxsl.studies.variance.disjoint import disjoint_notes, splitters
-from jaxsl.studies.variance.notes import Doubts, notes
 from jaxsl.studies.variance.remedies import penalised
 from jaxsl.studies.variance.replay import Replicate, replay, sample_fits
-from jaxsl.studies.variance.terms import Summary, Terms, summarise
+from jaxsl.studies.variance.terms import Summary, Terms, details_of, summarise
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class Study(GridResult):
-    """`error = bias2 + variance + noise`, for each cell of the grid.
+    """What `bias_variance` returns: `error = bias2 + variance + noise`, for each cell of the grid.
 
     The terms `bias2`, `variance`, `noise`, `bias2_plus_noise` and `error` are averages over the test points, and
     `train_error` over the training rows. On real data nothing can tell bias from noise, so `bias2` and `noise` are
     `None`.
 
     Attributes:
-        stderr: The terms' standard errors from having finitely many replicates.
+        stderr: The terms' standard errors from having finitely many replicates, such as `stderr.variance`.
         test_stderr: Those from having finitely many test points, or `None` if the points are not a random sample.
         pointwise: The terms at each test point, on a last axis.
         central: The prediction that bias is measured from, at each test point.
@@ -51,121 +55,171 @@ class Study(GridResult):
         worst_replicate: The number of the replicate with the largest test error, or -1. See `extremes`.
         unreliable: True where many fits were left out, or the variance is heavy-tailed.
         best: The setting of least error. If the source varies too, a list with one for each of its settings.
+
+    >>> import jaxsl as sl
+    >>> study = sl.decompose([[1.0], [3.0], [5.0]], truth=[0.0])
+    >>> study.error.round(2).item(), study.stderr.error.round(2).item()
+    (11.67, 7.06)
     """
 
-    def __init__(self, record: Record, plan: Plan | None = None) -> None:
-        super().__init__(plan.grid.axes if plan else [Axis(*axis) for axis in record.settings["axes"]])
-        self._record, self._plan = record, plan
-        self._tests = [TestSet(**fields) for fields in record.arrays["tests"]]
-        self.replicates, self.seed, self.loss = record.replicates, record.seed, record.settings["loss"]
+    _IN_JSON = (
+        *Terms._fields,
+        *("stderr", "test_stderr", "details", "details_stderr", "unreliable", "largest_share", "counts", "used"),
+        *("dropped_points", "worst_replicate", "diagnosis", "replicates", "seed", "loss", "fitted_by", "notes"),
+    )
+    stderr: Terms
 
+    def __init__(self, record: Record, plan: Plan | None = None) -> None:
+        super().__init__(record, plan.grid.axes if plan else None)
+        self.replicates, self.loss = record.replicates, record.settings["loss"]
+        self._plan = plan
+        self._tests = [TestSet(**fields) for fields in record.arrays["tests"]]
         self._splitters = splitters(record.settings, len(self._tests))
-        parts = [summarise(*source) for source in zip(record.tallies, self._tests, self._splitters, strict=True)]
-        summary: Summary = jax.tree.map(self._onto_grid, *parts)
-        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = self._terms(
-            summary.terms
-        )
-        self.stderr, self.pointwise = self._terms(summary.stderr), self._terms(summary.pointwise)
-        self.test_stderr = self._terms(summary.test_stderr) if any(test.random for test in self._tests) else None
-        self.central, self.used, self.dropped_points = summary.central, summary.used, summary.dropped_points
-        self.counts, self.largest_share = status_counts(summary.counts), summary.largest_share
-        self.worst_replicate = summary.worst_replicate
-        self.details = {name: values for name, values in summary.terms.items() if name not in Terms._fields}
-        self.details_stderr = {name: summary.stderr[name] for name in self.details}
+        by_source = [summarise(*source) for source in zip(record.tallies, self._tests, self._splitters, strict=True)]
+        summary: Summary = jax.tree.map(self._onto_grid, *by_source)
+
+        terms = self._known(summary.terms)
+        self.bias2, self.variance, self.noise, self.bias2_plus_noise, self.error, self.train_error = terms
+        self.stderr = self._known(summary.stderr)
+        self.test_stderr = self._known(summary.test_stderr) if any(test.random for test in self._tests) else None
+        self.details, self.details_stderr = ByName(details_of(summary.terms)), ByName(details_of(summary.stderr))
+
+        self.pointwise, self.central = self._known(summary.pointwise), summary.central
+        self.dropped_points = summary.dropped_points
         points = [test.x for test in self._tests]
         self.x_test = points[0] if all(np.array_equal(x, points[0]) for x in points) else points
 
-        self._doubts = Doubts.of(self, record.settings["exclude"])
-        self.unreliable = np.asarray(np.any(self._doubts, axis=0))
-        self._best = least(self.error, self._doubts.left_out, self._axes)
-        self.best = self._choices(self._best)
+        self.counts, self.used = statuses.status_counts(summary.counts), summary.used
+        self.largest_share, self.worst_replicate = summary.largest_share, summary.worst_replicate
+        self._doubts = statuses.Doubts(
+            left_out=statuses.many_left_out(self.used, self.replicates),
+            heavy_tail=statuses.heavy_tailed(self.largest_share, self.used),
+            separated=statuses.keeps_separated(self.counts, record.settings["exclude"], self.loss),
+        )
+        self.unreliable = self._doubts.cells()
+        self._chosen = {"best": least(self.error, self._doubts.left_out, self._axes)}
+        self.best = self._settings(self._chosen["best"])
 
-    def _onto_grid(self, *by_source: np.ndarray) -> np.ndarray:
-        index = self._record.arrays["source_index"], self._record.arrays["model_index"]
-        return np.asarray(pad_and_stack(by_source)[index])
-
-    def _terms(self, by_name: Mapping[str, Any]) -> Terms:
-        terms = Terms(*map(by_name.get, Terms._fields))
-        terms = terms if self._record.settings.get("trained", True) else terms._replace(train_error=None)
-        return terms._replace(bias2=None, noise=None) if all(test.observed for test in self._tests) else terms
-
-    def _series(self) -> Series:
-        series = {
-            name: (values, getattr(self.stderr, name))
-            for name in Terms._fields
-            if (values := getattr(self, name)) is not None
-        }
-        return series | {name: (values, self.details_stderr[name]) for name, values in self.details.items()}
-
-    def _shown(self) -> list[str]:
-        names = ["bias2"] * (self.bias2 is not None) + ["bias2_plus_noise"] * any(t.observed for t in self._tests)
-        names += ["variance", *["noise"] * (self.noise is not None), "error"]
-        return names + ["train_error"] * (self.train_error is not None)
-
-    def _usual_terms(self) -> list[str]:
-        return list(dict.fromkeys(["error", *self._shown()]))
-
-    def _grid_plot(self, series: Series) -> GridPlot:
-        best = self._marked(self._best if next(iter(series)) == "error" else [])
-        return GridPlot(self._title(), loss_title(self.loss), self._labels(), series, best, self.unreliable)
-
-    def _title(self) -> str:
-        return f"Bias and variance under {loss_title(self.loss)}, {self.replicates:,} replicates"
-
-    def table(self) -> Table:
-        names = self._shown() + [name for name in ("disagreement", "diversity") if name in self.details]
-        columns = {HEADINGS.get(name, name): estimates(*pair) for name, pair in self._chosen(names).items()}
-        if self.test_stderr is not None:
-            columns["test ±"] = numbers(self.test_stderr.error, digits=2)
-        if (self.used < self.replicates).any():
-            columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
-        marks = zip(self._marked(self._best).flat, self.unreliable.flat, strict=True)
-        columns[""] = [", ".join(["best"] * int(best) + ["unreliable"] * int(bad)) for best, bad in marks]
-        return Table(self._title(), self._with_cells(columns), [note for note in (self.reading, *self.notes) if note])
+    def _known(self, by_name: Mapping[str, np.ndarray]) -> Terms:
+        """The main terms, with `None` for those that no cell of this study can know."""
+        terms = Terms(*(by_name.get(name) for name in Terms._fields))
+        if not self._record.settings.get("trained", True):
+            terms = terms._replace(train_error=None)
+        if all(test.observed for test in self._tests):
+            terms = terms._replace(bias2=None, noise=None)
+        return terms
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
-        observed = any(test.observed for test in self._tests)
         settings = self._record.settings
-        own = notes(self, self._labelled_axes(), self._doubts, observed, settings)
-        return self._record.notes() + own + disjoint_notes(settings)
+
+        # What the numbers mean.
+        notes = self._record.notes()
+        notes.append("± is one standard error, from having finitely many replicates.")
+        if self.test_stderr is not None:
+            notes.append("test ± is the standard error of the error from having finitely many test points.")
+        if settings.get("integrate_noise"):
+            notes.append(
+                "The label noise is integrated exactly, so a replicate draws only the inputs and the learner's key."
+            )
+        if any(test.observed for test in self._tests):
+            notes.append(
+                "On real data the truth is unknown, so nothing can split bias from noise. Both standard errors hold "
+                "for this one data set: another sample of rows would give other values."
+            )
+        notes += [note.strip() for note in settings["source_notes"]]
+
+        # What went wrong.
+        notes += statuses.status_notes(self.counts, settings["exclude"])
+        heavy = self._doubts.heavy_tail
+        share = np.max(self.largest_share, where=heavy, initial=0)
+        advice = advice_on_tails(self, [axis.labelled() for axis in self._axes], heavy) if heavy.any() else ""
+        notes += self._doubts.notes(
+            left_out=f"over {statuses.MOST_LEFT_OUT:.0%} of a cell's fits were left out, and the rest are a biased "
+            "sample.",
+            heavy_tail=f"one replicate carries up to {share:.1%} of a cell's variance. The variance is heavy-tailed "
+            f"and may be infinite, so its standard error means little. {advice}",
+        )
+        if self.loss == "log" and np.isposinf(self.error).any():
+            notes.append(
+                "Where the error is infinite, some fit gave probability 0 to a class that can occur, so bias and "
+                "variance are undefined. A fit that lacks a class does that: use stratify=True, or loss='brier'."
+            )
+        if self.loss == "poisson" and np.isposinf(self.error).any():
+            notes.append(
+                "Where the error is infinite, some fit predicted 0 or less, so bias and variance are undefined. Use "
+                "PoissonRegression, or loss='squared'."
+            )
+
+        # What only some studies have.
+        if "diversity" in self.details:
+            notes.append(
+                "diversity is the members' spread about their ensemble. One member alone has the variance plus that."
+            )
+        if self.loss == "zero_one":
+            notes.append(
+                "Under zero-one loss, variance is what scatter adds to the error, and can be negative. disagreement "
+                "is the share of predictions that differ from the most common one."
+            )
+        if dropped := self.dropped_points.max():
+            notes.append(f"Up to {dropped:,} test points had fewer than two usable fits, and were dropped.")
+        return notes + disjoint_notes(settings)
 
     @property
     def diagnosis(self) -> np.ndarray:
-        """For each cell, "underfits" where bias dominates, "overfits" where variance does, and otherwise ""."""
+        """For each cell, "underfits" where bias dominates, "overfits" where variance does, and otherwise "".
+
+        A term dominates if it is over twice the other, and larger by over two standard errors. A cell gets no label
+        if the other cells show that acting on it would not lower the error.
+        """
         model_axes = tuple(i for i, axis in enumerate(self._axes) if not axis.varies_source)
-        return diagnose(self, model_axes, self._mask(self._best))
+        return diagnose(self, model_axes, self._mask(self._chosen["best"]))
 
     @property
     def reading(self) -> str:
         """The diagnosis in plain words. Empty if neither term is seen to dominate in any cell."""
-        axes, names = self._labelled_axes(), [self._describe(index) for index in np.ndindex(self.shape)]
+        axes = [axis.labelled() for axis in self._axes]
+        names = [self._describe(index) for index in np.ndindex(self.shape)]
         return reading(self, axes, names, penalised(axes, self._record.identity.settings))
 
+    def table(self) -> Table:
+        """The title, columns and notes that printing shows. The `reading` comes before the notes."""
+        table, advice = super().table(), self.reading
+        return table._replace(notes=[advice, *table.notes]) if advice else table
+
     def compare(self, a: Any, b: Any) -> Comparison:
-        """The terms of cell `a` less those of cell `b`, with the standard errors that their pairing earns.
+        """The terms of cell `a` less those of cell `b`, with the standard errors of that paired difference.
 
         A cell is a setting such as `{"model": "lda", "n_train": 50}`, or just the value if there is one axis.
         Where either cell left out replicates, both are fitted again on those usable in both.
-        """
 
-        def cell(setting: Any) -> Side:
+        >>> import jaxsl as sl
+        >>> study = sl.decompose({"steady": [[1.0], [1.0], [1.0]], "wild": [[1.0], [3.0], [5.0]]}, truth=[0.0])
+        >>> study.compare("wild", "steady").variance
+        4.0
+        """
+        sides = []
+        for setting in a, b:
             index = index_of(self._axes, setting)
             source, model = self._place(index)
-            facts = self._tests[source], self._splitters[source], self._describe(index), bool(self.unreliable[index])
-            return Side(source, model, *facts)
-
-        return Comparison(cell(a), cell(b), self._record, self._plan)
+            test, loss = self._tests[source], self._splitters[source]
+            sides.append(Side(source, model, test, loss, self._describe(index), bool(self.unreliable[index])))
+        return Comparison(sides[0], sides[1], self._record, self._plan)
 
     def extremes(self, cell: Mapping[str, Any] | None = None, count: int = 5) -> dict[int, float]:
         """The numbers and test errors of a cell's worst replicates, the very worst first. `replay` shows them.
 
         The study keeps the worst of each of its 64 groups. `cell` is as for `plot_fits`.
+
+        >>> import jaxsl as sl
+        >>> sl.decompose([[1.0], [5.0], [3.0]], truth=[0.0]).extremes(count=2)
+        {1: 25.0, 2: 9.0}
         """
         source, model = self._place(self._index(cell))
-        found, errors, numbers, _ = take(self._record.tallies[source]["worst"], (slice(None), model))
-        ranked = sorted(zip(numbers[found].tolist(), errors[found].tolist(), strict=True), key=lambda r: (-r[1], r[0]))
+        worst = take(self._record.tallies[source]["worst"], (slice(None), model))
+        pairs = zip(worst.replicate[worst.found].tolist(), worst.score[worst.found].tolist(), strict=True)
+        ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))  # a tie goes to the lower number
         return dict(ranked[: check_whole("count", count, low=1)])
 
     def replay(self, replicate: int, cell: Mapping[str, Any] | None = None) -> Replicate:
@@ -183,38 +237,13 @@ class Study(GridResult):
             dtype=self._plan.dtype,
         )
 
-    def _index(self, cell: Mapping[str, Any] | None) -> tuple[int, ...]:
-        return self._best[0] if cell is None and self._best else index_of(self._axes, cell or {})
-
-    def _place(self, index: tuple[int, ...]) -> tuple[int, int]:
-        return int(self._record.arrays["source_index"][index]), int(self._record.arrays["model_index"][index])
-
-    def _sample_fits(self, source: int, model: int, count: int) -> np.ndarray:
-        if self._plan is None:
-            return np.empty((0, len(self._tests[source].x)))
-        return sample_fits(self._plan, source, model, count)
-
-    def _wide_frame(self) -> Any:
-        columns = {name: getattr(self, name) for name in Terms._fields}
-        for kind in "stderr", "test_stderr":
-            if (terms := getattr(self, kind)) is not None:
-                columns |= {f"{name}_{kind}": values for name, values in terms._asdict().items()}
-        counts = {str(status): count for status, count in self.counts.items()}
-        return self._frame(columns | self.details | {"unreliable": self.unreliable, "used": self.used} | counts)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes, less those with an axis over test points, as strict JSON."""
-        names = [*Terms._fields, "stderr", "test_stderr", "details", "details_stderr", "unreliable", "largest_share"]
-        names += ["counts", "used", "dropped_points", "worst_replicate", "diagnosis", "replicates", "seed", "loss"]
-        values = {name: getattr(self, name) for name in (*names, "fitted_by", "notes")}
-        return strict_json({"axes": self._labels(), "best": self._choices(self._best, labelled=True)} | values)
-
     def plot_fits(
-        self, path: Target = None, *, cell: Mapping[str, Any] | None = None, count: int = 20, ax: Any = None
-    ) -> Any:
+        self, path: Target = None, *, cell: Mapping[str, Any] | None = None, count: int = 20, ax: "Axes | None" = None
+    ) -> "Figure":
         """For a regression on one input, draw `count` fits with the mean and spread of all, and the truth.
 
-        `cell` is a setting such as `{"degree": 3}`, by default the best.
+        `cell` is a setting such as `{"degree": 3}`, by default the best. A study opened from a file holds no models,
+        so it draws no single fits.
         """
         index = self._index(cell)
         source, model = self._place(index)
@@ -223,12 +252,13 @@ class Study(GridResult):
             raise ValueError(
                 f"plot_fits needs a regression on one input, and this study has {test.x.shape[1]}. Use plot()."
             )
-        points = slice(len(test.x))
+        n_points = len(test.x)  # another source may have more, and then this one's arrays end in NaN
+        fits = np.empty((0, n_points)) if self._plan is None else sample_fits(self._plan, source, model, count)
         return plot_fits(
             test.x[:, 0],
-            self._sample_fits(source, model, count),
-            self.central[index][points],
-            np.sqrt(self.pointwise.variance[index][points]),
+            fits,
+            self.central[index][:n_points],
+            np.sqrt(self.pointwise.variance[index][:n_points]),
             test.target,
             observed=test.observed,
             title=self._describe(index),
@@ -236,3 +266,48 @@ class Study(GridResult):
             path=path,
             ax=ax,
         )
+
+    def _index(self, cell: Mapping[str, Any] | None) -> Index:
+        """The index of the cell with this setting, or else of the best."""
+        best = self._chosen["best"]
+        return best[0] if cell is None and best else index_of(self._axes, cell or {})
+
+    def _place(self, index: Index) -> tuple[int, int]:
+        """The number of a cell's source, and of its model among that source's."""
+        return int(self._record.arrays["source_index"][index]), int(self._record.arrays["model_index"][index])
+
+    def _title(self) -> str:
+        return f"Bias and variance under {loss_title(self.loss)}, {self.replicates:,} replicates"
+
+    def _series(self) -> Series:
+        details = {name: (values, self.details_stderr[name]) for name, values in self.details.items()}
+        return super()._series() | details
+
+    def _main_terms(self) -> list[str]:
+        """The terms of the table. Bias and noise are summed only if some source cannot tell them apart."""
+        names = ["bias2", "bias2_plus_noise", "variance", "noise", "error", "train_error"]
+        if not any(test.observed for test in self._tests):
+            names.remove("bias2_plus_noise")
+        return [name for name in names if getattr(self, name) is not None]
+
+    def _columns(self) -> Columns:
+        details = [name for name in ("disagreement", "diversity") if name in self.details]
+        columns = self._estimates(self._main_terms() + details)
+        if self.test_stderr is not None:
+            columns["test ±"] = numbers(self.test_stderr.error, digits=2)
+        if (self.used < self.replicates).any():
+            columns["left out"] = [f"{self.replicates - used:,}" for used in self.used.flat]
+        return self._with_keys(columns | {"": self._remarks(rules=["best"])})
+
+    def _wide_frame(self) -> "pd.DataFrame":
+        columns = {name: getattr(self, name) for name in Terms._fields}
+        columns |= suffixed(self.stderr._asdict(), "stderr")
+        if self.test_stderr is not None:
+            columns |= suffixed(self.test_stderr._asdict(), "test_stderr")
+        return self._frame(columns | self.details | {"unreliable": self.unreliable, "used": self.used} | self.counts)
+
+    def _plotted_terms(self) -> list[str]:
+        return ["error", *(name for name in self._main_terms() if name != "error")]
+
+    def _adjust_plot(self, plot: GridPlot) -> GridPlot:
+        return plot._replace(quantity=loss_title(self.loss))

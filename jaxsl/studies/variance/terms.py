@@ -1,5 +1,6 @@
-"""From the tallies of one source setting to its terms, standard errors and flags. NumPy throughout."""
+"""From the tallies of one setting of the source to its terms and their standard errors. NumPy throughout."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
 from jaxsl.studies.uncertainty import (
     all_but_one,
     jackknife,
+    mean_and_stderr,
     over_points,
     resampled_means,
     stderr_over_points,
@@ -19,9 +21,11 @@ from jaxsl.studies.uncertainty import (
 )
 from jaxsl.studies.variance.close_votes import own_bias
 
+ByTerm = dict[str, np.ndarray]
+
 
 class Terms(NamedTuple):
-    """One array per term, or `None` where the term is not known."""
+    """One array per main term, or `None` where the term is not known. In a comparison, they are floats."""
 
     bias2: Any
     variance: Any
@@ -31,141 +35,59 @@ class Terms(NamedTuple):
     train_error: Any
 
 
-class Estimates(NamedTuple):
-    """Dicts by term, after the weights of the test points."""
+def details_of(terms: Mapping[str, Any]) -> dict[str, Any]:
+    """The terms beside the main ones, which only some losses and models have."""
+    return {name: values for name, values in terms.items() if name not in Terms._fields}
 
-    weights: Any
-    pointwise: dict[str, Any]
-    terms: dict[str, Any]
-    without: dict[str, Any]
-    """The terms without each group, on a first axis."""
-    draws: dict[str, Any]
-    """Those that jump, on resamples of the groups."""
-    own_bias: dict[str, Any]
+
+class Estimates(NamedTuple):
+    """The terms of each cell, with what their standard errors are computed from."""
+
+    weights: np.ndarray
+    """Those of the test points, `(cells, points)`. A point with fewer than two usable fits has 0."""
+    pointwise: ByTerm
+    terms: ByTerm
+    without: ByTerm
+    """The terms without each group, on a first axis, for the jackknife."""
+    draws: ByTerm
+    """The terms on resamples of the groups. Only for those that jump when a vote turns, which a jackknife misses."""
+    own_bias: ByTerm
     """For those that jump, the size of the bias that the estimate itself may have."""
 
 
 class Summary(NamedTuple):
-    """Arrays with a first axis over cells. The first four are dicts by term."""
+    """What a `Study` shows of one source, under the same names. Arrays have a first axis over cells."""
 
-    terms: dict[str, Any]
-    stderr: dict[str, Any]
-    test_stderr: dict[str, Any]
-    pointwise: dict[str, Any]
-    central: Any
-    counts: Any
-    used: Any
-    dropped_points: Any
-    largest_share: Any
-    worst_replicate: Any
-
-
-def heavy_tail_limit(replicates: Any) -> Any:
-    """The share of the variance above which one replicate shows a heavy tail: 1% at 100,000 replicates.
-
-    With a finite fourth moment the largest share falls faster than `1 / sqrt(R)`, as the standard error assumes.
-    At this limit, one replicate moves the variance by over two of a Gaussian's standard errors.
-    """
-    return np.sqrt(10 / np.maximum(replicates, 1))
-
-
-@np.errstate(all="ignore")
-def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
-    groups: Moments = tallies["predictions"]
-    whole = total(groups)
-    weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)
-
-    def split(moments: Moments) -> dict[str, np.ndarray]:
-        terms = loss.split(moments, test.target, np.asarray(test.noise))
-        return terms | {"bias2_plus_noise": terms["bias2"] + terms["noise"]}
-
-    pointwise = split(whole)
-    terms = {name: over_points(values, weights) for name, values in pointwise.items()}
-
-    def variants(moments: Moments) -> dict[str, np.ndarray]:
-        """The terms on other selections of the groups. A point left with too few fits keeps its full estimate."""
-        thin = _per_point(moments.n, test, axes=2) < 2
-        return {
-            name: over_points(np.where(thin, pointwise[name], values) if thin.any() else values, weights)
-            for name, values in split(moments).items()
-        }
-
-    def resample(moments: Moments) -> dict[str, np.ndarray]:
-        """A bootstrap adds its noise to that of the estimate, so it flips modes that are not close, and overstates
-        the error of the split up to 1.7 times. The flips are therefore taken from noise of half the variance. Their
-        number is in proportion to the noise's spread, which is what their effect is scaled back up by.
-        """
-        found, nearer = variants(moments), moments._replace(mean=whole.mean + (moments.mean - whole.mean) * 0.5**0.5)
-        shift = terms["bias2"] + (variants(nearer)["bias2"] - terms["bias2"]) * 2**0.25 - found["bias2"]
-        signs = {"bias2": 1, "bias2_plus_noise": 1, "variance": -1}
-        return {name: found[name] + signs.get(name, 0) * shift for name in loss.jumps}
-
-    resamples = [resample(moments) for moments in resampled_means(groups)] if loss.jumps else []
-    draws = {name: np.concatenate([resample[name] for resample in resamples]) for name in loss.jumps}
-    bias = {}
-    if loss.jumps:
-        bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
-    without = variants(all_but_one(groups))
-    if "noise" in tallies:  # the predictions are means over the label noise, whose own variance comes on top
-        from_noise = total(tallies["noise"]).value / whole.n
-        others = all_but_one(tallies["noise"]).value / (whole.n - groups.n)
-        added = from_noise, over_points(from_noise, weights), over_points(others, weights)
-        for part, values in zip((pointwise, terms, without), added, strict=True):
-            part.update(variance=part["variance"] + values, error=part["error"] + values)
-    if "diversity" in tallies:
-        diversity, others = total(tallies["diversity"]).mean, all_but_one(tallies["diversity"])
-        found = (
-            diversity,
-            over_points(diversity, weights),
-            over_points(np.where(others.n > 0, others.mean, diversity), weights),
-        )
-        for part, values in zip((pointwise, terms, without), found, strict=True):
-            part.update(diversity=values, member_variance=part["variance"] + values)
-    return Estimates(weights, pointwise, terms, without=without, draws=draws, own_bias=bias)
-
-
-def difference(first: Estimates, second: Estimates) -> Estimates:
-    """The first estimates less the second, which come from the same replicates. It has no pointwise terms."""
-
-    def less(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-        return {name: a[name] - b[name] for name in a}
-
-    draws, bias = less(first.draws, second.draws), {}
-    for name, gap in draws.items():
-        # The biases may have either sign, so their sizes add. But cells that vote alike make the same mistakes, so
-        # the sum is reduced by the factor by which pairing reduces the resamples' spread.
-        unpaired = np.hypot(first.draws[name].std(axis=0), second.draws[name].std(axis=0))
-        bias[name] = (first.own_bias[name] + second.own_bias[name]) * np.fmin(gap.std(axis=0) / unpaired, 1)
-        bias[name] = np.where(gap.any(axis=0), bias[name], 0)
-    terms, without = less(first.terms, second.terms), less(first.without, second.without)
-    return Estimates(first.weights, {}, terms, without=without, draws=draws, own_bias=bias)
-
-
-def standard_errors(found: Estimates, sizes: np.ndarray) -> dict[str, Any]:
-    """From having finitely many replicates, in groups of these sizes."""
-    stderr = {name: jackknife(found.terms[name], values, sizes) for name, values in found.without.items()}
-    stderr |= {
-        name: widened_for_bias(values.std(axis=0, ddof=1), found.own_bias[name]) for name, values in found.draws.items()
-    }
-    stderr = {name: np.where(sizes.sum(axis=0) > 2, values, np.nan) for name, values in stderr.items()}
-    return stderr | {"noise": np.where(np.isnan(found.terms["noise"]), np.nan, 0.0)}
+    terms: ByTerm
+    stderr: ByTerm
+    test_stderr: ByTerm
+    pointwise: ByTerm
+    central: np.ndarray
+    counts: np.ndarray
+    used: np.ndarray
+    dropped_points: np.ndarray
+    largest_share: np.ndarray
+    worst_replicate: np.ndarray
 
 
 @np.errstate(all="ignore")
 def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
+    """Everything that a study reports of the cells of one source."""
     whole, train, worst = (total(tallies[name]) for name in ("predictions", "train_error", "worst"))
     found = estimate(tallies, test, loss)
-    weights, pointwise, terms = found.weights, found.pointwise, found.terms
+    weights, terms = found.weights, found.terms
+
     stderr = standard_errors(found, tallies["train_error"].n)
     if loss.squares_the_mean:
         stderr["bias2"] = widened_for_skew(stderr["bias2"], tallies["predictions"], whole, weights)
         stderr["bias2_plus_noise"] = stderr["bias2"]
-    unknown = np.full(train.n.shape, np.nan)
-    test_stderr = {name: stderr_over_points(v, weights) if test.random else unknown for name, v in pointwise.items()}
-    terms["train_error"] = np.where(train.n > 0, train.mean, np.nan)
-    stderr["train_error"] = np.sqrt(train.squares / (train.n - 1) / train.n)
-    pointwise = {name: np.where(weights > 0, values, np.nan) for name, values in pointwise.items()}
-    if test.observed:
+    terms["train_error"], stderr["train_error"] = mean_and_stderr(train)
+
+    test_stderr, pointwise = {}, {}
+    for name, values in found.pointwise.items():
+        test_stderr[name] = stderr_over_points(values, weights) if test.random else np.full(train.n.shape, np.nan)
+        pointwise[name] = np.where(weights > 0, values, np.nan)
+    if test.observed:  # the observed label stood in for the truth, so only the sum of these two means anything
         for part in terms, stderr, test_stderr, pointwise:
             part.update({name: np.full_like(part[name], np.nan) for name in ("bias2", "noise")})
 
@@ -175,13 +97,102 @@ def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
         stderr,
         test_stderr,
         pointwise,
-        np.where(aligned(weights > 0, central), central, np.nan),
-        counts=np.rint(tallies["status"].value.sum(axis=0)).astype(int),
+        central=np.where(aligned(weights > 0, central), central, np.nan),
+        counts=tallies["status"].value.sum(axis=0),
         used=train.n.astype(int),
         dropped_points=((weights == 0) & (test.weights > 0)).sum(axis=-1),
         worst_replicate=np.where(worst.found, worst.replicate.astype(int), -1),
         largest_share=_largest_share(tallies, whole, loss, weights, terms["variance"]),
     )
+
+
+@np.errstate(all="ignore")
+def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
+    """The terms from all replicates, and from the selections of them that give their standard errors."""
+    groups: Moments = tallies["predictions"]
+    whole = total(groups)
+    weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)  # a variance needs two fits
+
+    def split(moments: Moments) -> ByTerm:
+        terms = loss.split(moments, test.target, np.asarray(test.noise))
+        return terms | {"bias2_plus_noise": terms["bias2"] + terms["noise"]}
+
+    pointwise = split(whole)
+    terms = {name: over_points(values, weights) for name, values in pointwise.items()}
+
+    def terms_of(selections: Moments) -> ByTerm:
+        """The terms on other selections of the groups. A point left with too few fits keeps its full estimate."""
+        too_few = _per_point(selections.n, test, axes=2) < 2
+        found = split(selections)
+        if too_few.any():
+            found = {name: np.where(too_few, pointwise[name], values) for name, values in found.items()}
+        return {name: over_points(values, weights) for name, values in found.items()}
+
+    without = terms_of(all_but_one(groups))
+
+    draws, bias = {}, {}
+    if loss.jumps:
+        batches = []
+        for resamples in resampled_means(groups):
+            # A bootstrap adds its noise to that of the estimate, so it turns votes that are not close, and overstates
+            # the error of the split up to 1.7 times. The turns are therefore taken from noise of half the variance.
+            # Their number is in proportion to the noise's spread, so the spread of their effect is in proportion to
+            # the root of that, and is scaled back up by `2^(1/4)`.
+            found = terms_of(resamples)
+            nearer = resamples._replace(mean=whole.mean + (resamples.mean - whole.mean) * 0.5**0.5)
+            shift = terms["bias2"] + (terms_of(nearer)["bias2"] - terms["bias2"]) * 2**0.25 - found["bias2"]
+            signs = {"bias2": 1, "bias2_plus_noise": 1, "variance": -1}  # so that the terms still sum to the error
+            batches.append({name: found[name] + signs.get(name, 0) * shift for name in loss.jumps})
+        draws = {name: np.concatenate([batch[name] for batch in batches]) for name in loss.jumps}
+        bias = own_bias(groups, loss.central(whole), np.asarray(test.target), weights, draws["bias2"].std(axis=0))
+
+    if "noise" in tallies:  # the predictions are means over the label noise, whose own variance comes on top
+        from_noise = total(tallies["noise"]).value / whole.n
+        from_others = all_but_one(tallies["noise"]).value / (whole.n - groups.n)
+        for name in "variance", "error":
+            pointwise[name] = pointwise[name] + from_noise
+            terms[name] = terms[name] + over_points(from_noise, weights)
+            without[name] = without[name] + over_points(from_others, weights)
+
+    if "diversity" in tallies:
+        diversity, others = total(tallies["diversity"]).mean, all_but_one(tallies["diversity"])
+        pointwise["diversity"] = diversity
+        terms["diversity"] = over_points(diversity, weights)
+        without["diversity"] = over_points(np.where(others.n > 0, others.mean, diversity), weights)
+        for part in pointwise, terms, without:
+            part["member_variance"] = part["variance"] + part["diversity"]
+    return Estimates(weights, pointwise, terms, without=without, draws=draws, own_bias=bias)
+
+
+def difference(first: Estimates, second: Estimates) -> Estimates:
+    """The first estimates less the second, which come from the same replicates. It has no pointwise terms."""
+
+    def less(a: ByTerm, b: ByTerm) -> ByTerm:
+        return {name: a[name] - b[name] for name in a}
+
+    draws, bias = less(first.draws, second.draws), {}
+    for name, differences in draws.items():
+        # The biases may have either sign, so their sizes add. But cells that vote alike make the same mistakes, so
+        # the sum is reduced by the factor by which pairing reduces the resamples' spread.
+        unpaired = np.hypot(first.draws[name].std(axis=0), second.draws[name].std(axis=0))
+        reduction = np.fmin(differences.std(axis=0) / unpaired, 1)
+        summed = first.own_bias[name] + second.own_bias[name]
+        bias[name] = np.where(differences.any(axis=0), summed * reduction, 0)
+    terms, without = less(first.terms, second.terms), less(first.without, second.without)
+    return Estimates(first.weights, {}, terms, without=without, draws=draws, own_bias=bias)
+
+
+def standard_errors(found: Estimates, sizes: np.ndarray) -> ByTerm:
+    """The standard errors from having finitely many replicates, in groups of these sizes."""
+    stderr = {}
+    for name, without in found.without.items():
+        if name in found.draws:
+            spread = widened_for_bias(found.draws[name].std(axis=0, ddof=1), found.own_bias[name])
+        else:
+            spread = jackknife(found.terms[name], without, sizes)
+        stderr[name] = np.where(sizes.sum(axis=0) > 2, spread, np.nan)  # without one of two fits, there is no variance
+    stderr["noise"] = np.where(np.isnan(found.terms["noise"]), np.nan, 0.0)  # it does not depend on the fits
+    return stderr
 
 
 def _per_point(n: np.ndarray, test: TestSet, axes: int = 1) -> np.ndarray:
@@ -192,12 +203,14 @@ def _per_point(n: np.ndarray, test: TestSet, axes: int = 1) -> np.ndarray:
 def _largest_share(
     tallies: Tallies, whole: Moments, loss: Loss, weights: np.ndarray, variance: np.ndarray
 ) -> np.ndarray:
-    """The most that one replicate adds to the variance, among each group's replicate of largest test error."""
+    """The largest share of the variance that one replicate carries, among each group's of largest test error."""
     worst: Largest = tallies["worst"]
     added = over_points(np.nan_to_num(loss.share(worst.values, whole), nan=0, posinf=np.inf), weights)
     if "noisiest" in tallies:
         added = np.maximum(added, tallies["noisiest"].score / whole.n[..., 0])
-    size = np.nan_to_num(loss.central(whole) ** 2).reshape(len(variance), -1).mean(axis=1)
-    mere_rounding = variance <= 1e-24 * size
     share = np.where(worst.found, added, 0).max(axis=0) / variance
-    return np.where(mere_rounding, 0, np.where(np.isposinf(variance), 1, share))
+    share = np.where(np.isposinf(variance), 1, share)
+
+    # Fits that agree to 12 digits differ by rounding alone, and one of them may well carry all of that.
+    size = np.nan_to_num(loss.central(whole) ** 2).reshape(len(variance), -1).mean(axis=1)
+    return np.where(variance <= 1e-24 * size, 0, share)

@@ -1,6 +1,6 @@
 """The result of splitting the variance by its source."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -8,79 +8,87 @@ import numpy as np
 from jaxsl.engine.record import Record
 from jaxsl.plan.grid import Axis
 from jaxsl.report.curves import GridPlot
-from jaxsl.report.table import Table, estimates, strict_json
-from jaxsl.studies.result import GridResult, Series
-from jaxsl.studies.statuses import MOST_LEFT_OUT, SEPARATED_NOTE, separated, status_counts, status_notes
-from jaxsl.studies.uncertainty import total
-from jaxsl.studies.variance.terms import heavy_tail_limit
+from jaxsl.studies import statuses
+from jaxsl.studies.result import ByName, Columns, GridResult, Series, suffixed
+from jaxsl.studies.uncertainty import mean_and_stderr, total
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class VarianceSplit(GridResult):
-    """`variance = sum(terms.values())`, for each cell of the grid.
+    """What `variance_sources` returns: `variance = sum(terms.values())`, for each cell of the grid.
 
     Attributes:
         terms: By name: `inputs`, `noise` and `learner`, and their interactions such as `inputs:noise`. On real data,
             `rows`, `learner` and `rows:learner`. Each is unbiased, so one near zero may come out below it.
         variance: Their sum, which estimates the `variance` of `bias_variance`.
-        stderr: The standard error of each term, and of `variance`, by name.
+        stderr: The standard error of each term, and of `variance`. Read it, like `terms`, as `stderr.noise` or
+            `stderr["inputs:noise"]`.
         counts: The number of fits by status.
         used: The number of replicates with no fit left out.
         unreliable: True where many replicates were left out, the variance is heavy-tailed, or separated fits enter.
+
+    >>> import jaxsl as sl
+    >>> split = sl.variance_sources(sl.LinearRegression(), sl.problems.sine(), replicates=64)
+    >>> bool(split.terms.inputs > 2 * split.stderr.inputs)
+    True
     """
+
+    _IN_JSON = "terms", "variance", "stderr", "counts", "used", "unreliable", "replicates", "seed", "notes"
 
     @np.errstate(all="ignore")
     def __init__(self, record: Record, axes: list[Axis] | None = None) -> None:
-        super().__init__(axes or [Axis(*axis) for axis in record.settings["axes"]])
-        self._record, self.replicates, self.seed = record, record.replicates, record.seed
-        index = record.arrays["source_index"], record.arrays["model_index"]
-        whole = jax.tree.map(lambda *cases: np.asarray(np.stack(cases)[index]), *map(total, record.tallies))
-        n, mean, squares = whole["terms"]
-        mean, stderr = np.where(n > 0, mean, np.nan), np.sqrt(squares / (n - 1) / n)
+        super().__init__(record, axes)
+        self.replicates = record.replicates
+        whole = jax.tree.map(self._onto_grid, *map(total, record.tallies))
+
+        # The last axis holds the terms, and then their sum.
         names = record.settings["terms"]
-        self.terms, self.variance = {name: mean[..., i] for i, name in enumerate(names)}, mean[..., -1]
-        self.stderr = {name: stderr[..., i] for i, name in enumerate([*names, "variance"])}
-        self.counts, self.used = status_counts(np.rint(whole["status"].value).astype(int)), n[..., 0].astype(int)
-        self._left_out = self.used < (1 - MOST_LEFT_OUT) * self.replicates
-        self._heavy = whole["worst"].score / self.used > heavy_tail_limit(self.used) * self.variance
-        self._separated = separated(self.counts, record.settings["loss"], record.settings["exclude"])
-        self.unreliable = np.asarray(self._left_out | self._heavy | self._separated)
+        mean, stderr = mean_and_stderr(whole["terms"])
+        self.terms = ByName({name: mean[..., i] for i, name in enumerate(names)})
+        self.variance = mean[..., -1]
+        self.stderr = ByName({name: stderr[..., i] for i, name in enumerate([*names, "variance"])})
 
-    def _series(self) -> Series:
-        return {name: (v, self.stderr[name]) for name, v in ({"variance": self.variance} | self.terms).items()}
-
-    def _title(self) -> str:
-        return f"Variance by source, {self.replicates:,} replicates"
+        self.counts = statuses.status_counts(whole["status"].value)
+        self.used = whole["terms"].n[..., 0].astype(int)
+        # Rounding can leave a variance of 0 just below it, which must not turn the share's sign.
+        largest_share = whole["worst"].score / self.used / np.maximum(self.variance, 0)
+        self._doubts = statuses.Doubts(
+            left_out=statuses.many_left_out(self.used, self.replicates),
+            heavy_tail=statuses.heavy_tailed(largest_share, self.used),
+            separated=statuses.keeps_separated(self.counts, record.settings["exclude"], record.settings["loss"]),
+        )
+        self.unreliable = self._doubts.cells()
 
     @property
     def notes(self) -> list[str]:
         """What to know before trusting the numbers. The table ends with these."""
+        settings = self._record.settings
         notes = ["± is one standard error. The terms add up to the variance, and a:b is the interaction of a and b."]
-        notes += [*self._record.notes(), *self._record.settings["source_notes"]]
-        notes += status_notes(self.counts, self._record.settings["exclude"])
+        notes += self._record.notes()
+        notes += settings["source_notes"]
+        notes += statuses.status_notes(self.counts, settings["exclude"])
         if (self.used < self.replicates).any():
             notes.append("A fit that is left out takes the other fits of its replicate with it.")
-        if self._left_out.any():
-            notes.append(f"unreliable: over {MOST_LEFT_OUT:.0%} of a cell's replicates were left out.")
-        if self._heavy.any():
-            notes.append("unreliable: one replicate carries much of a cell's variance, which may be infinite.")
-        if self._separated.any():
-            notes.append(SEPARATED_NOTE)
-        return notes
+        return notes + self._doubts.notes(
+            left_out=f"over {statuses.MOST_LEFT_OUT:.0%} of a cell's replicates were left out.",
+            heavy_tail="one replicate carries much of a cell's variance, which may be infinite.",
+        )
 
-    def table(self) -> Table:
-        columns = {name: estimates(*term) for name, term in self._series().items()}
-        columns[""] = ["unreliable" * int(bad) for bad in self.unreliable.flat]
-        return Table(self._title(), self._with_cells(columns), self.notes)
+    def _title(self) -> str:
+        return f"Variance by source, {self.replicates:,} replicates"
 
-    def _wide_frame(self) -> Any:
-        columns = {name: values for name, (values, _) in self._series().items()}
-        columns |= {f"{name}_stderr": values for name, values in self.stderr.items()}
+    def _series(self) -> Series:
+        terms = {"variance": self.variance} | self.terms
+        return {name: (values, self.stderr[name]) for name, values in terms.items()}
+
+    def _columns(self) -> Columns:
+        return self._with_keys(self._estimates(self._series()) | {"": self._remarks(rules=[])})
+
+    def _wide_frame(self) -> "pd.DataFrame":
+        columns = {"variance": self.variance} | self.terms | suffixed(self.stderr, "stderr")
         return self._frame(columns | {"unreliable": self.unreliable, "used": self.used})
 
-    def to_dict(self) -> dict[str, Any]:
-        """The attributes as strict JSON."""
-        names = "terms", "variance", "stderr", "counts", "used", "unreliable", "replicates", "seed", "notes"
-        return strict_json({"axes": self._labels()} | {name: getattr(self, name) for name in names})
-
-    def _grid_plot(self, series: Series) -> GridPlot:
-        return GridPlot(self._title(), "variance", self._labels(), series, self._mask([]), self.unreliable)
+    def _adjust_plot(self, plot: GridPlot) -> GridPlot:
+        return plot._replace(quantity="variance")
