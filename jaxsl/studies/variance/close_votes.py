@@ -50,6 +50,7 @@ def own_bias(
 
 
 def _contests(groups: Moments, mode: np.ndarray) -> Contests:
+    """Each lead is a mean over the groups, so its standard error comes from their spread."""
     n, votes = groups.n, groups.mean
     if votes.ndim > mode.ndim + 1:  # partitions tally their mean vote and then its variance, on a last axis
         n, votes = n[..., 0], votes[..., 0]
@@ -60,21 +61,24 @@ def _contests(groups: Moments, mode: np.ndarray) -> Contests:
     spread = np.sqrt((deviations**2).sum(axis=0))
     n_groups = np.maximum((n > 0).sum(axis=0), 2)
     stderr = spread * np.sqrt(n_groups / (n_groups - 1))
-    varies = spread > 1e-12
+    varies = spread > 1e-12  # less is the rounding of a vote that is the same in every group
     lead = np.where(varies, margin / np.where(varies, stderr, 1), np.inf)
     return Contests(lead, stderr, noise=deviations / np.where(varies, spread, np.inf))
 
 
 def _summed(values: np.ndarray) -> np.ndarray:
+    """The sum over test points and classes."""
     return values.sum(axis=(-2, -1))
 
 
 def _from_wrong_leaders(contests: Contests, stakes: np.ndarray) -> np.ndarray:
-    """The bias of `bias2` and `variance`: the most that can be at stake in the votes that chance overturned one way.
+    """The bias of `bias2` and `variance`: the most that can be at stake in votes that chance overturned one way.
 
-    Close votes have two sides: those led by the better class, and those led by the worse. Chance takes a vote to the
-    wrong side no more often than it leaves it close on its own side. So the stake on each side limits how much of the
-    other is there by chance. That holds point by point, and hence for any mixture of vote shares.
+    Sort the close votes into two sides: those led by the class that is more probable at their point, and the others.
+    A vote that chance has overturned is on the side where it does not belong. Noise is symmetric, so a vote is at
+    least as likely to end up close on its true side as close on the other. Hence, on average, the stake that chance
+    moved to one side is at most the stake seen on the other. That holds point by point, and so for any mixture of
+    vote shares.
     """
     close = stakes * (contests.lead < _CLOSE)
     sides = np.stack([np.maximum(close, 0), np.maximum(-close, 0)])
@@ -108,6 +112,7 @@ def _from_lucky_leaders(contests: Contests, shares: np.ndarray) -> np.ndarray:
     The bias falls as `1 / sqrt(R)`, so it equals the expected change from keeping a quarter of the replicates: the mean
     of `max(noise - lead, 0)`.
     """
+    # The mean of `max(Z - z, 0)` for a standard normal `Z`. It is 0 beyond 10, and an infinite lead would give NaN.
     z = np.minimum(contests.lead / _QUARTER, 10)
     overshoot = np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - z * scipy.special.ndtr(-z)
     drift = _summed(shares * _QUARTER * contests.stderr * np.where(z < 10, overshoot, 0))

@@ -27,6 +27,8 @@ _NOTE = "The predictions were made elsewhere. Each row of them is taken to come 
 
 
 class _Given(Predictions):
+    """A job that looks its predictions up, so that they are tallied just as those of a study's own fits."""
+
     outputs: Float[Any, "replicates cells points *K"]
 
     def __call__(self, keys: Any, numbers: Array) -> tuple[Outputs, Array]:
@@ -49,6 +51,8 @@ def decompose(
     weights: Any = None,
 ) -> Study:
     """Split the error of your own predictions, one row of them for each training set.
+
+    The result is a `Study` with `error = bias2 + variance + noise`, as from `bias_variance`, but no `train_error`.
 
     Args:
         predictions: `(replicates, test points)` numbers, or labels with `loss="zero_one"`; or
@@ -75,8 +79,9 @@ def decompose(
             "predictions must have one shape, (replicates, test points) or (replicates, test points, K), "
             f"got {', '.join(map(str, shapes))}."
         )
-    given, points = np.stack(arrays, axis=1), arrays[0].shape[1]
+    given, points = np.stack(arrays, axis=1), arrays[0].shape[1]  # (replicates, models, points, *classes)
     options = RunOptions(len(given), 0, None, False)
+
     classify = given.ndim == 4 or given.dtype.kind in "USO" or (loss in LOSSES and LOSSES[loss].classifies)
     rule = choose_loss(loss, classify)
     if noise_sd is not None and (classify or truth is None):
@@ -91,14 +96,21 @@ def decompose(
         target = read_numbers(y_test, "y_test", points) if truth is None else read_numbers(truth, "truth", points)
     noise = np.zeros(points) if noise_sd is None else _noise(noise_sd, points)
     x, observed = np.arange(points, dtype=float)[:, None], truth is None
-    test = TestSet(x, target, noise, observed, observed, read_weights(weights, points))
+    test = TestSet(x, target, noise, observed=observed, random=observed, weights=read_weights(weights, points))
     test = rule.test_set(test, None)
 
-    axes = [["model", [label(name) for name in named], False]] if named is predictions else []
+    # The record of a study with one source, and a model for each array.
+    axes = [["model", [label(name) for name in named], False]] if isinstance(predictions, Mapping) else []
     index = np.arange(len(named)).reshape([-1] * len(axes))
-    settings = {"axes": axes, "loss": rule.name, "exclude": [], "source_notes": [_NOTE], "inputs": ["test point"]}
-    settings |= {"trained": False}
-    facts = {"tests": [test._asdict()], "source_index": 0 * index, "model_index": index}
+    settings = {
+        "axes": axes,
+        "loss": rule.name,
+        "exclude": [],
+        "source_notes": [_NOTE],
+        "inputs": ["test point"],
+        "trained": False,
+    }
+    facts = {"tests": [test._asdict()], "source_index": np.zeros_like(index), "model_index": index}
     blank = Record("bias_variance", settings, facts, identity=Identity.of({"predictions": outputs}))
     absent: Any = None  # nothing is drawn or fitted
     job = _Given(fitter=absent, test=test, loss=rule, excluded=excluded_statuses(()), outputs=outputs)
@@ -107,6 +119,7 @@ def decompose(
 
 
 def _noise(noise_sd: Any, points: int) -> np.ndarray:
+    """The noise's variance at each test point."""
     check_real("noise_sd", noise_sd, low=0, ndim=1)
     return (read_numbers(noise_sd, "noise_sd", points) if np.ndim(noise_sd) else np.full(points, noise_sd)) ** 2.0
 
@@ -124,13 +137,15 @@ def _finite(name: str, values: np.ndarray) -> np.ndarray:
 def _probabilities(name: str, values: np.ndarray) -> np.ndarray:
     values = _finite(name, values)
     check_probabilities(name, values, tolerance=1e-4)
-    return values / values.sum(axis=-1, keepdims=True)
+    return values / values.sum(axis=-1, keepdims=True)  # they may have been rounded, or computed in float32
 
 
 def _classes(given: np.ndarray, y_test: Any, truth: Any, classes: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Log-probabilities, and the target's probabilities."""
+    """The predictions as log-probabilities, and the target as probabilities. A label is a probability of 1."""
     points = given.shape[2]
     labels = read_vector(y_test, "y_test", points) if truth is None else np.array([], given.dtype)
+
+    # The number of classes is known if either the predictions or the truth are probabilities.
     if given.ndim == 3:
         guesses = read_vector(given.ravel(), "predictions")
         if truth is None and (guesses.dtype == object) != (labels.dtype == object):

@@ -1,7 +1,7 @@
 """Which cells of a study underfit or overfit, and the sentences that say so."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,51 +11,61 @@ from jaxsl.studies.variance.remedies import Evidence, Remedy, allowed, takes_no_
 if TYPE_CHECKING:
     from jaxsl.studies.variance.result import Study
 
+# What each remedy is called, in the order in which it is advised.
 _FOR_BIAS: dict[Remedy, str] = {"simplicity": "flexibility", "penalty": "a smaller penalty"}
 _FOR_VARIANCE: dict[Remedy, str] = {"rows": "more rows", "simplicity": "a simpler model", "penalty": "a larger penalty"}
 _FOR_TAILS: dict[Remedy, str] = {"penalty": "a penalty", "simplicity": "a simpler model", "rows": "more training rows"}
 
 
+@np.errstate(invalid="ignore")
 def diagnose(study: "Study", model_axes: tuple[int, ...], best: np.ndarray) -> np.ndarray:
-    """Whether bias or variance is over twice the other, and larger by over two standard errors.
+    """Label each cell "underfits" if bias dominates, "overfits" if variance does, and otherwise "".
 
-    On real data, bias is known only as the excess over the least biased cell. That can show a cell to underfit,
-    but it shows one to overfit only if another cell has a lower error. A `best` cell gets no label if another cell
-    has less of its larger term, since lowering that term was tried and raised the error. Nor does any cell whose
-    label the other settings fail to bear out.
+    A term dominates if it is over twice the other, and larger by over two standard errors. A label is advice to lower
+    that term, so it is withheld where other cells show that doing so does not help. A cell is compared only with
+    those of the same source, along `model_axes`. `best` marks the cells of least error.
     """
 
-    def least(values: Any) -> np.ndarray:
+    def least(values: np.ndarray) -> np.ndarray:
         return np.fmin.reduce(values, axis=model_axes, keepdims=True)
 
-    known = np.zeros(study.shape, dtype=bool) if study.bias2 is None else ~np.isnan(study.bias2)
-    bias: Any = np.where(
-        known, study.bias2 if known.any() else 0, study.bias2_plus_noise - least(study.bias2_plus_noise)
-    )
+    # On real data, bias is known only as the excess over the least biased cell.
+    variance, bias = study.variance, study.bias2_plus_noise - least(study.bias2_plus_noise)
+    bias_is_known = np.zeros(study.shape, dtype=bool)
+    if study.bias2 is not None:
+        bias_is_known = ~np.isnan(study.bias2)
+        bias = np.where(bias_is_known, study.bias2, bias)
+
+    # An unreliable cell's standard error may be as large as its variance, so it need not clear the margin.
     margin = 2 * np.hypot(study.stderr.bias2_plus_noise, study.stderr.variance)
-    with np.errstate(invalid="ignore"):
-        underfit = (bias > np.maximum(2 * study.variance, 0)) & (bias - study.variance > margin)
-        clear = (study.variance - bias > margin) | study.unreliable
-        overfit = (study.variance > np.maximum(2 * bias, 0)) & clear
-        underfit &= ~(best & (bias > least(bias)))
-        overfit &= ~best | (known & ~(study.variance > least(study.variance)))
-        underfit &= ~_lowered_in_vain(study, bias, model_axes, closer=True)
-        overfit &= ~_lowered_in_vain(study, study.variance, model_axes, closer=False)
-    return np.where(underfit, "underfits", np.where(overfit, "overfits", ""))
+    underfits = (bias > np.maximum(2 * variance, 0)) & (bias - variance > margin)
+    overfits = (variance > np.maximum(2 * bias, 0)) & ((variance - bias > margin) | study.unreliable)
+
+    # If another cell has a lower term than the best one, then lowering the term was tried, and it raised the error.
+    underfits &= ~(best & (bias > least(bias)))
+    overfits &= ~(best & (variance > least(variance)))
+    # The excess understates the bias, so on real data only a cell of lower error can show that one overfits.
+    overfits &= ~best | bias_is_known
+
+    underfits &= ~_lowered_in_vain(study, bias, model_axes, closer=True)
+    overfits &= ~_lowered_in_vain(study, variance, model_axes, closer=False)
+    return np.where(underfits, "underfits", np.where(overfits, "overfits", ""))
 
 
 def _lowered_in_vain(study: "Study", term: np.ndarray, axes: tuple[int, ...], closer: bool) -> np.ndarray:
-    """The cells where changing one setting lowers `term`, but no such change bears out the cell's label.
+    """Mark the cells where changing one setting lowers `term`, but no such change confirms the cell's label.
 
-    To bear it out, a change must lower the error too, and must not go against the label's remedy: a `closer` fit for
+    To confirm it, a change must lower the error too, and must not go against the label's remedy: a `closer` fit for
     underfitting, or a looser one for overfitting. Whatever the grid's keys mean, the training error tells how closely
     a cell fits.
     """
-    unknown = np.zeros(study.shape)
-    train, stderr = (unknown, unknown) if study.train_error is None else (study.train_error, study.stderr.train_error)
-    lowered, borne_out = np.zeros(study.shape, dtype=bool), np.zeros(study.shape, dtype=bool)
+    train, stderr = study.train_error, study.stderr.train_error
+    if train is None:  # then no change is seen to go against the remedy
+        train = stderr = np.zeros(study.shape)
+    lowered, confirmed = np.zeros(study.shape, dtype=bool), np.zeros(study.shape, dtype=bool)
     for axis in axes:
         for i in range(study.shape[axis]):
+            # Each cell against the one that differs from it only in having value `i` on this axis.
             other_term, other_error, other_train, other_stderr = (
                 np.take(values, [i], axis=axis) for values in (term, study.error, train, stderr)
             )
@@ -63,12 +73,12 @@ def _lowered_in_vain(study: "Study", term: np.ndarray, axes: tuple[int, ...], cl
             margin = 2 * np.hypot(stderr, other_stderr) + 1e-9 * np.abs(other_error)
             against_remedy = other_train > train + margin if closer else other_train < train - margin
             lowered |= other_term < term
-            borne_out |= (other_term < term) & (other_error < study.error) & ~against_remedy
-    return lowered & ~borne_out
+            confirmed |= (other_term < term) & (other_error < study.error) & ~against_remedy
+    return lowered & ~confirmed
 
 
 def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: np.ndarray) -> str:
-    """The diagnosis in words, with the remedies that the table allows.
+    """The diagnosis in words, with the usual remedies that the study's own cells do not speak against.
 
     `names` describes the cells in flat order, and `penalised` marks those that have a penalty to make smaller.
     """
@@ -88,7 +98,10 @@ def reading(study: "Study", axes: Sequence[Axis], names: list[str], penalised: n
             applicable.remove("penalty")
         remedies = allowed(applicable, evidence, cells, more=label == "overfits")
         if remedies:
-            sentences.append(f"{_either([wording[r] for r in remedies])} lower{'s' * ('rows' not in remedies)} it.")
+            verb = "lower" if "rows" in remedies else "lowers"
+            sentences.append(f"{_either([wording[remedy] for remedy in remedies])} {verb} it.")
+
+        # In place of a remedy that cannot be advised, point to the cell that does have the least of the term.
         if len(remedies) < len(applicable) and not np.isnan(evidence.values).all():
             lowest = int(np.nanargmin(evidence.values))
             if not study.unreliable.flat[lowest] and np.flatnonzero(cells).tolist() != [lowest]:
@@ -111,6 +124,7 @@ def _evidence(study: "Study", axes: Sequence[Axis], term: str) -> Evidence:
 
 
 def _where(cells: np.ndarray, names: list[str]) -> str:
+    """Such as " at degree = 0; degree = 1". Empty for a study without a grid."""
     places = np.flatnonzero(cells)
     found = [names[place] for place in places]
     if len(found) <= 4:
