@@ -10,6 +10,7 @@ from jaxsl.runtime.precision import refuse_tracers
 
 
 def read_proba(proba: Any, name: str = "proba") -> np.ndarray:
+    """An array of floats, checked to be probabilities that sum to 1 over the last axis."""
     refuse_tracers(proba)
     check_probabilities(name, proba)
     return np.asarray(proba, dtype=float)
@@ -31,7 +32,11 @@ def action_costs(n_classes: int, costs: Any, reject_cost: float | None) -> np.nd
 
 
 def posterior(likelihood: Any, prior: Any) -> np.ndarray:
-    """`P(k | x)` from the densities `p(x | k)` and the priors `P(k)`.
+    """Apply Bayes' rule: `P(k | x) = p(x | k) P(k) / p(x)`, where the evidence `p(x)` makes them sum to 1.
+
+    Args:
+        likelihood: The densities `p(x | k)`, as `(n, K)`, or `(K,)` for one case.
+        prior: The probabilities `P(k)` of the `K` classes.
 
     >>> posterior([0.2, 0.6], [2 / 3, 1 / 3]).round(9)
     array([0.4, 0.6])
@@ -41,6 +46,9 @@ def posterior(likelihood: Any, prior: Any) -> np.ndarray:
     if likelihood.shape[-1:] != prior.shape[-1:]:
         raise ValueError(f"likelihood must have a last axis of {prior.shape[-1]} classes, got {likelihood.shape}.")
     check_real("likelihood", likelihood, low=0, ndim=likelihood.ndim)
+
+    # Densities can be small enough to underflow in a product, so each row is scaled by its largest. A class that
+    # cannot occur must not set that scale.
     likelihood = np.where(prior > 0, likelihood, 0)
     largest = likelihood.max(axis=-1, keepdims=True)
     if not largest.all():
@@ -53,13 +61,21 @@ def posterior(likelihood: Any, prior: Any) -> np.ndarray:
 
 
 def conditional_risk(proba: Any, costs: Any = None, reject_cost: float | None = None) -> np.ndarray:
-    """The expected cost of deciding each class; and of rejecting, in a last column, if that has a cost."""
+    """The expected cost of deciding each class `j`, which is the sum over `i` of `proba[i] * costs[i, j]`.
+
+    With a `reject_cost`, a last column is for rejecting. The arguments are those of `decide`.
+
+    >>> conditional_risk([0.75, 0.25], costs=[[0, 1], [10, 0]], reject_cost=0.5).tolist()
+    [2.5, 0.75, 0.5]
+    """
     proba = read_proba(proba)
     return proba @ action_costs(proba.shape[-1], costs, reject_cost)
 
 
 def decide(proba: Any, costs: Any = None, reject_cost: float | None = None) -> np.ndarray:
-    """The class number of least risk, or K for a rejection. A tie, to within rounding, goes to the first.
+    """Make the Bayes decision: the number of the class of least `conditional_risk`, or `K` for a rejection.
+
+    A tie, to within rounding, goes to the first.
 
     Args:
         proba: `(n, K)` posterior probabilities, or `(K,)` for one case.
@@ -71,10 +87,17 @@ def decide(proba: Any, costs: Any = None, reject_cost: float | None = None) -> n
     """
     proba = read_proba(proba)
     table = action_costs(proba.shape[-1], costs, reject_cost)
-    risks, rounding = proba @ table, proba @ np.abs(table) * (2 * np.finfo(float).eps)
+    risks = proba @ table
+
+    # Risks that are equal on paper may differ in their last bits, so take the first that could be the least.
+    rounding = proba @ np.abs(table) * (2 * np.finfo(float).eps)
     return np.argmax(risks - rounding <= (risks + rounding).min(axis=-1, keepdims=True), axis=-1)
 
 
 def error_probability(proba: Any) -> np.ndarray:
-    """`P(error | x)` when the most probable class is decided."""
+    """The chance of an error when the most probable class is decided: `P(error | x) = 1 - max(proba)`.
+
+    >>> error_probability([[0.75, 0.25], [0.5, 0.5]]).tolist()
+    [0.25, 0.5]
+    """
     return np.sort(read_proba(proba), axis=-1)[..., :-1].sum(axis=-1)  # 1 - max would lose the small values

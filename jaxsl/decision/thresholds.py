@@ -31,9 +31,20 @@ class Threshold(NamedTuple):
 
 
 def rejection_curve(proba: Any, y: Any = None, weights: Any = None, classes: Any = None) -> RejectionCurve:
-    """Error against rejection. Without `y`, it is the error that the probabilities themselves expect.
+    """How the error rate falls as the least certain cases are rejected (Chow's rule).
 
-    `y` holds class numbers, or labels if `classes` lists the label of each column.
+    At each `reject_cost`, a case is rejected if its `P(error | x) = 1 - max(proba)` is above that.
+
+    Args:
+        proba: `(n, K)` posterior probabilities.
+        y: The true class numbers, or labels if `classes` is given. Without `y`, the error is that which the
+            probabilities themselves expect.
+        weights: How many cases each row stands for.
+        classes: The label of each column of `proba`.
+
+    >>> curve = rejection_curve([[0.875, 0.125], [0.625, 0.375]], y=[0, 1])
+    >>> curve.reject_cost.tolist(), curve.rejected.tolist(), curve.error.tolist()
+    ([0.375, 0.125], [0.0, 0.5], [0.5, 0.0])
     """
     check_same_rows(proba=proba, y=y, weights=weights)
     proba = read_proba(proba)
@@ -46,12 +57,16 @@ def rejection_curve(proba: Any, y: Any = None, weights: Any = None, classes: Any
         if len(classes) != n_classes or not set(labels.tolist()) <= set(classes):
             raise ValueError(f"y must hold class numbers 0..{n_classes - 1}, or give classes: one label per column.")
         wrong = decide(proba) != encode(labels, classes, "y")
-    levels, kept = _running_totals(doubt, np.column_stack([np.ones(n), wrong]), read_weights(weights, n))
-    return RejectionCurve(levels[::-1], 1 - kept[::-1, 0] / kept[-1, 0], kept[::-1, 1] / kept[::-1, 0])
+    levels, totals = _running_totals(doubt, np.column_stack([np.ones(n), wrong]), read_weights(weights, n))
+    kept, errors = totals[::-1].T  # from keeping every case to keeping the surest
+    return RejectionCurve(levels[::-1], rejected=1 - kept / kept[0], error=errors / kept)
 
 
 def best_threshold(x: Any, y: Any, costs: Any = None, weights: Any = None) -> Threshold:
-    """The cut on one feature with the least mean cost on two-class data, midway between neighbouring values.
+    """Separate two classes by one feature: the cut with the least mean of `costs[true class, decided class]`.
+
+    The cut lies midway between neighbouring values of `x`. Classes are in sorted order, and by default each error
+    costs 1.
 
     >>> best_threshold([1, 2, 4, 5], ["salmon", "salmon", "bass", "bass"])
     Threshold(value=3.0, below='salmon', above='bass', risk=0.0)
@@ -62,11 +77,14 @@ def best_threshold(x: Any, y: Any, costs: Any = None, weights: Any = None) -> Th
     if labels is None or len(labels) != 2:
         raise ValueError(f"A threshold separates two classes, but y holds {labels}.")
     weights = read_weights(weights, len(x))
+
+    # `below[i, j]` is the cost of deciding `j` for all rows up to `values[i]`. Those above get the other class.
     values, below = _running_totals(x, action_costs(2, costs, None)[y], weights / weights.sum())
     risks = below + (below[-1] - below)[:, ::-1]  # by cut, and by the class below it
     cut, low = np.unravel_index(np.argmin(risks), risks.shape)
     value = np.inf
     if cut + 1 < len(values):
+        # Halving first cannot overflow. Between adjacent floats the midpoint may round up, but must stay below.
         value = min(values[cut] / 2 + values[cut + 1] / 2, np.nextafter(values[cut + 1], -np.inf))
     return Threshold(float(value), labels[low], labels[1 - low], float(risks[cut, low]))
 

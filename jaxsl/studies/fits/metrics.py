@@ -12,32 +12,53 @@ __all__ = ["confusion_matrix", "error_rate", "log_loss", "mean_absolute_error", 
 
 
 def mean_squared_error(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The mean of `(y - predicted)^2`."""
+    """Score a regression by the mean of `(y - predicted)^2`.
+
+    >>> mean_squared_error([1, 2], [1, 4]), mean_squared_error([1, 2], [1, 4], weights=[3, 1])
+    (2.0, 1.0)
+    """
     return _mean(_residuals(y, predicted, weights) ** 2, weights)
 
 
 def rmse(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The root of the mean squared error, in the units of `y`."""
+    """Score a regression in the units of `y`, by the root of the mean of `(y - predicted)^2`.
+
+    >>> rmse([0, 0], [1, 7])
+    5.0
+    """
     return mean_squared_error(y, predicted, weights) ** 0.5
 
 
 def mean_absolute_error(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The mean of `|y - predicted|`. Where "MAE" means the share of wrong labels, use `error_rate`."""
+    """Score a regression by the mean of `|y - predicted|`. For the share of wrong labels, use `error_rate`.
+
+    >>> mean_absolute_error([0, 0], [1, -7])
+    4.0
+    """
     return _mean(np.abs(_residuals(y, predicted, weights)), weights)
 
 
 def error_rate(y: Any, predicted: Any, weights: Any = None) -> float:
-    """The share of labels that are wrong."""
+    """Score a classifier by the share of its labels that are wrong: the mean of `y != predicted`, or 1 - accuracy.
+
+    >>> error_rate(["cat", "cat", "dog", "dog"], ["cat", "dog", "dog", "dog"])
+    0.25
+    """
     y, predicted = _labels(y, predicted, weights)
     return _mean(y != predicted, weights)
 
 
 def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) -> float:
-    """The mean of `-log P(true class)`, in nats. Nothing is clipped, so a probability of 0 there gives infinity.
+    """Score probabilities by their cross-entropy: the mean of `-log P(true class)`, in nats.
+
+    Nothing is clipped, so a probability of 0 for the true class gives infinity.
 
     Args:
         proba: `(n, K)` probabilities, or for two classes `(n,)` for the second.
         classes: The labels of the columns, such as `fit.classes`. By default the sorted labels of `y`.
+
+    >>> round(log_loss(["no", "yes"], [0.5, 0.5]), 4)  # log 2
+    0.6931
     """
     check_same_rows(y=y, proba=proba, weights=weights)
     proba, schema = read_features(proba, "proba")
@@ -56,13 +77,16 @@ def log_loss(y: Any, proba: Any, weights: Any = None, *, classes: Any = None) ->
 
 
 def confusion_matrix(y: Any, predicted: Any, weights: Any = None, *, classes: Any = None) -> np.ndarray:
-    """Entry `[i, j]` counts the rows of class `i` that were called `j`. By default classes are in sorted order.
+    """Count which classes are taken for which: entry `[i, j]` is for the rows of class `i` that were called `j`.
+
+    The classes are in the order of `classes`, or by default sorted.
 
     >>> confusion_matrix(["cat", "cat", "dog"], ["cat", "dog", "dog"]).tolist()
     [[1, 1], [0, 1]]
     """
     y, predicted = _labels(y, predicted, weights)
-    k = len(classes := _classes(classes, np.concatenate([y, predicted])))
+    classes = _classes(classes, np.concatenate([y, predicted]))
+    k = len(classes)
     pairs = encode(y, classes, "y") * k + encode(predicted, classes, "predicted")
     return np.bincount(pairs, None if weights is None else read_weights(weights, len(y)), k * k).reshape(k, k)
 
@@ -101,5 +125,6 @@ def _classes(given: Any, labels: np.ndarray) -> list[Any]:
 
 
 def _mean(losses: np.ndarray, weights: Any) -> float:
+    """The weighted mean. Rows of weight 0 are dropped, since an infinite loss times 0 would be NaN."""
     weights = read_weights(weights, len(losses))
     return float(np.average(losses[weights > 0], weights=weights[weights > 0]))
