@@ -1,17 +1,23 @@
 """Pictures of classifiers: decision regions for two inputs, and one curve per class for one."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxsl.report.canvas import CYCLE, Target, finish, panels, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MARKERS = "os^Dv"
 _REJECTED = "0.6"
 
 
 class Caption(NamedTuple):
+    """The words of a picture: its title, and the names of the inputs and of the classes."""
+
     title: str
     inputs: Sequence[Any]
     classes: Sequence[Any]
@@ -30,9 +36,16 @@ def plot_regions(
     cases: tuple[np.ndarray, np.ndarray] | None,
     caption: Caption,
     path: Target,
-    ax: Any,
-) -> Any:
-    """`risks` has the axes `(second input, first input, actions)`. An action past the classes is to reject."""
+    ax: "Axes | None",
+) -> "Figure":
+    """Colour the plane by the action of least risk, and draw the boundaries between the regions.
+
+    Args:
+        axes: The values of the two inputs that make up the mesh.
+        risks: With the axes `(second input, first input, actions)`. An action past the classes is to reject.
+        true_risks: The same under the true probabilities, for the dashed Bayes boundary.
+        cases: The inputs and class numbers of points to draw.
+    """
     from matplotlib.colors import to_rgba_array
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
@@ -42,6 +55,8 @@ def plot_regions(
     fills = to_rgba_array([*colours, _REJECTED], alpha=0.25)
     extent = *axes[0][[0, -1]], *axes[1][[0, -1]]
     panel.imshow(fills[chosen], origin="lower", extent=extent, aspect="auto", interpolation="nearest")
+
+    # The legend shows each class by its colour, or by its marker if there are points.
     keys: list[Any] = [Patch(color=fills[k], label=plain(label)) for k, label in enumerate(caption.classes)]
     if cases is not None:
         for k, colour in enumerate(colours):
@@ -62,7 +77,10 @@ def plot_regions(
 
 
 def _draw_boundaries(panel: Any, axes: Sequence[np.ndarray], risks: np.ndarray, line: str) -> bool:
-    """Each boundary once: two dashed lines on top of each other would look solid."""
+    """Draw the boundaries, and say whether there are any.
+
+    Two dashed lines on top of each other would look solid, so each action draws only its border with later ones.
+    """
     chosen = risks.argmin(axis=-1)
     actions = np.unique(chosen)
     for i, action in enumerate(actions[:-1]):
@@ -80,8 +98,8 @@ def plot_curves(
     names: tuple[str, str],
     caption: Caption,
     path: Target,
-    ax: Any,
-) -> Any:
+    ax: "Axes | None",
+) -> "Figure":
     """One column of `curves` per class, and `dashed` lines for comparison. `names` say what the two are."""
     figure, (panel,) = panels(ax=ax)
     for curve, colour, label in zip(curves.T, _colours(len(caption.classes)), caption.classes, strict=True):

@@ -1,8 +1,9 @@
 """Plots of estimates over a grid: curves with error bands, and heat maps."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from jaxsl.report.canvas import (
 )
 from jaxsl.report.table import describe, key_text, show
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _STYLES = {
     "error": {"color": "black", "linewidth": 2.0},
     "bias²": {"color": BLUE},
@@ -30,8 +35,6 @@ _STYLES = {
     "noise": {"color": "grey", "linestyle": ":"},
     "training error": {"color": GREEN, "linestyle": "--"},
 }
-
-
 _DASHES = "-", "--", ":", "-.", (0, (3, 1, 1, 1, 1, 1)), (0, (6, 3))
 
 
@@ -49,28 +52,35 @@ class GridPlot(NamedTuple):
     levels: Mapping[str, float] | None = None
     """If given, the series are unlike quantities, and get a panel each. It marks the value that each should have."""
 
-    def draw(self, path: Target = None, x: Any = None, hue: Any = None, ax: Any = None) -> Any:
-        """A heat map for two numeric keys. Otherwise curves along `x`, by `hue`, with a panel per other setting."""
-        along, by = (self._axis_of(name, key) for name, key in (("x", x), ("hue", hue)))
-        if by is not None and by == along:
+    def draw(self, path: Target = None, x: Any = None, hue: Any = None, ax: "Axes | None" = None) -> "Figure":
+        """Heat maps for two numeric keys. Otherwise curves along `x`, by `hue`, with a panel per other setting."""
+        x_axis, hue_axis = self._axis_of("x", x), self._axis_of("hue", hue)
+        if hue_axis is not None and hue_axis == x_axis:
             raise ValueError(f"x and hue must be different axes of the grid, got {x!r} and {hue!r}.")
-        plot = self._without_single_values(keep=(along, by))
+        plot = self._without_single_values(x_axis, hue_axis)
         numeric = [name for name, values in plot.axes.items() if is_numeric(_along(name, values, None)[1])]
+
         is_plane = len(numeric) == len(plot.axes) == 2 and all(isinstance(name, str) for name in numeric)
-        if is_plane and x is hue is ax is self.levels is None:
+        asks_for_curves = any(option is not None for option in (x, hue, ax, self.levels))
+        if is_plane and not asks_for_curves:
             return finish(_heat_maps(plot), path)
-        free = [name for name in numeric if name != by] or [name for name in plot.axes if name != by]
-        return finish(_curves(plot, along or max(free, key=lambda name: len(plot.axes[name])), x, by, ax), path)
+
+        if not x_axis:  # take the longest, and a numeric one if there is any
+            free = [name for name in numeric if name != hue_axis] or [name for name in plot.axes if name != hue_axis]
+            x_axis = max(free, key=lambda name: len(plot.axes[name]))
+        return finish(_curves(plot, x_axis, x, hue_axis, ax), path)
 
     def _axis_of(self, argument: str, key: Any) -> Any:
+        """The name of the axis that has this key, alone or linked with others. `None` for no key."""
         found = [name for name in self.axes if key == name or (isinstance(name, tuple) and key in name)]
         if key is not None and not found:
             raise ValueError(f"{argument} must be one of the grid's keys {list(self.axes)}, got {key!r}.")
         return found[0] if found else None
 
-    def _without_single_values(self, keep: tuple[Any, Any]) -> "GridPlot":
-        axes = {name: values for name, values in self.axes.items() if len(values) > 1 or name in keep}
-        if set(axes) <= {keep[1]}:  # nothing is left to run along
+    def _without_single_values(self, x_axis: Any, hue_axis: Any) -> "GridPlot":
+        """The plot without the axes that have one value, unless they were asked for."""
+        axes = {name: values for name, values in self.axes.items() if len(values) > 1 or name in (x_axis, hue_axis)}
+        if set(axes) <= {hue_axis}:  # nothing is left to run along, so the one setting gets an axis with no name
             axes |= {"": [_describe({name: values[0] for name, values in self.axes.items() if name not in axes})]}
         shape = [len(values) for values in axes.values()]
         series = {name: (v.reshape(shape), s.reshape(shape)) for name, (v, s) in self.series.items()}
@@ -92,103 +102,137 @@ def _along(name: Any, values: Sequence[Any], key: Any) -> tuple[str, Sequence[An
 
 
 def _describe(setting: Mapping[Any, Any]) -> str:
-    pairs = (
-        zip(name, value, strict=True) if isinstance(name, tuple) else [(name, value)] for name, value in setting.items()
-    )
-    return describe(dict(itertools.chain(*pairs)))
+    """A setting in words, with linked keys taken apart."""
+    by_key = {}
+    for name, value in setting.items():
+        by_key.update(zip(name, value, strict=True) if isinstance(name, tuple) else [(name, value)])
+    return describe(by_key)
 
 
-def _curves(plot: GridPlot, along: Any, key: Any, hue: Any, ax: Any) -> Any:
-    others = {name: values for name, values in plot.axes.items() if name not in (along, hue)}
-    apart = (plot.levels is not None and ax is None) or len(plot.series) == 1  # then the y axis names the term
-    plots = (
-        [plot._replace(series={name: pair}, quantity=name) for name, pair in plot.series.items()] if apart else [plot]
-    )
-    cuts = list(itertools.product(itertools.product(*(range(len(values)) for values in others.values())), plots))
+def _curves(plot: GridPlot, x_axis: Any, x_key: Any, hue_axis: Any, ax: "Axes | None") -> "Figure":
+    """A panel for each setting of the other axes, and for each series too if they are unlike quantities."""
+    others = {name: values for name, values in plot.axes.items() if name not in (x_axis, hue_axis)}
     if ax is not None and others:
         raise ValueError(
             f"This plot has a panel for each {' and '.join(map(key_text, others))}, so it cannot be drawn on one ax. "
             "Use that key as x or hue, leave ax out, or plot some rows of to_frame(long=True)."
         )
-    size = (7.6, 4.6) if len(cuts) == 1 else (6.0, 4.4)
-    per_row = len(plots) if others and 1 < len(plots) <= 4 else columns_for(len(cuts))  # a row for each setting
-    figure, axes = panels(len(cuts), size=size, ax=ax, per_row=per_row, sharey=len(plots) == 1)
-    for panel, (places, own) in zip(axes, cuts, strict=True):
-        fixed = dict(zip(others, places, strict=True))
-        _panel(panel, own, _along(along, plot.axes[along], key), hue, fixed)
-        setting = _describe({name: others[name][i] for name, i in fixed.items()})
-        panel.set_title(plain(setting or plot.title * (len(cuts) == 1)), fontsize=10)
-        if panel is axes[0] or len(plots) > 1:
-            panel.set_ylabel(plain(f"{own.quantity} (± 2 standard errors)"))
-    for panel, above in zip(axes[len(plots) :] if len(plots) > 1 else [], itertools.cycle(axes[: len(plots)])):
-        panel.sharey(above)  # one term has one scale
-        above.autoscale(axis="y")
-    if len(cuts) > 1:
+    parts = [plot]
+    if (plot.levels is not None and ax is None) or len(plot.series) == 1:  # then the y axis names the term
+        parts = [plot._replace(series={name: pair}, quantity=name) for name, pair in plot.series.items()]
+    settings = np.ndindex(*(len(values) for values in others.values()))
+    contents = list(itertools.product(settings, parts))
+
+    size = (7.6, 4.6) if len(contents) == 1 else (6.0, 4.4)
+    per_row = len(parts) if others and 1 < len(parts) <= 4 else columns_for(len(contents))  # a row for each setting
+    figure, axes = panels(len(contents), size=size, ax=ax, per_row=per_row, sharey=len(parts) == 1)
+    for panel, (positions, part) in zip(axes, contents, strict=True):
+        fixed = dict(zip(others, positions, strict=True))
+        _panel(panel, part, _along(x_axis, plot.axes[x_axis], x_key), hue_axis, fixed)
+        title = _describe({name: others[name][i] for name, i in fixed.items()})
+        if not title and len(contents) == 1:
+            title = plot.title
+        panel.set_title(plain(title), fontsize=10)
+        if panel is axes[0] or len(parts) > 1:
+            panel.set_ylabel(plain(f"{part.quantity} (± 2 standard errors)"))
+    if len(parts) > 1:  # one term has one scale, that of its first panel
+        for panel, first in zip(axes[len(parts) :], itertools.cycle(axes[: len(parts)])):
+            panel.sharey(first)
+            first.autoscale(axis="y")
+    if len(contents) > 1:
         figure.suptitle(plain(plot.title), fontsize=11)
-    entries = {
-        label: handle for panel in axes for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
-    }
-    if entries:
+
+    # One legend serves all panels. It goes beside the first row, unless the layout is the caller's.
+    legend = {label: handle for panel in axes for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)}
+    if legend:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if ax is None else {}
-        axes[per_row - 1].legend(entries.values(), entries, frameon=False, fontsize=9, **beside)
+        axes[per_row - 1].legend(legend.values(), legend, frameon=False, fontsize=9, **beside)
     return figure
 
 
-def _panel(panel: Any, plot: GridPlot, along: tuple[str, Sequence[Any]], hue: Any, fixed: Mapping[Any, int]) -> None:
-    x, joined = x_positions(panel, *along), is_numeric(along[1])
+def _panel(
+    panel: Any, plot: GridPlot, along: tuple[str, Sequence[Any]], hue_axis: Any, fixed: Mapping[Any, int]
+) -> None:
+    """Draw each series for each value of `hue_axis`, at the `fixed` position on every other axis.
+
+    Along numbers these are curves with bands. Along names they are bars, or points if the series are unlike.
+    """
+    x, is_curve = x_positions(panel, *along), is_numeric(along[1])
+    order = np.argsort(x)
     low, high, logarithmic = _limits(plot) if plot.levels is None else (None, None, False)
     panel.set_yscale("log" if logarithmic else "linear")
-    shades = range(len(plot.axes[hue]) if hue is not None else 1)
-    lines, order = list(itertools.product(shades, enumerate(plot.series.items()))), np.argsort(x)
-    for place, (shade, (i, (name, (values, stderr)))) in enumerate(lines):
-        cut = tuple(shade if axis == hue else fixed.get(axis, slice(None)) for axis in plot.axes)
+
+    n_hues = 1 if hue_axis is None else len(plot.axes[hue_axis])
+    lines = list(itertools.product(range(n_hues), enumerate(plot.series)))
+    for place, (hue, (number, name)) in enumerate(lines):
+        cut = tuple(hue if axis == hue_axis else fixed.get(axis, slice(None)) for axis in plot.axes)
+        values, stderr = plot.series[name]
+        y = _finite(values[cut])
         # An unreliable cell's standard error means little, and its band would flood the panel.
-        y, reach = _finite(values[cut]), 2 * _finite(np.where(plot.unreliable, np.nan, stderr)[cut])
-        style, label = (
-            _STYLES.get(name, {"color": CYCLE[i % len(CYCLE)]}),
-            name if len(plot.series) > 1 or plot.quantity != name else None,
-        )
-        if hue is not None:
-            style = {"color": _shade(shade, len(shades)), "linestyle": _DASHES[i % len(_DASHES)]}
-            label = _describe({hue: plot.axes[hue][shade]}) + f": {name}" * (len(plot.series) > 1)
-        label, at = label and plain(label), x if joined else x - 0.4 + (place + 0.5) * 0.8 / len(lines)
-        if joined:
+        reach = 2 * _finite(np.where(plot.unreliable, np.nan, stderr)[cut])
+        style, label = _style_and_label(plot, number, name, hue_axis, hue)
+
+        # Along names, the lines stand side by side in a width of 0.8 around each.
+        at = x if is_curve else x - 0.4 + (place + 0.5) * 0.8 / len(lines)
+        if is_curve:
             panel.plot(x[order], y[order], marker="o" if len(x) <= 40 else "", markersize=3, label=label, **style)
             panel.fill_between(x[order], (y - reach)[order], (y + reach)[order], color=style["color"], alpha=0.2, lw=0)
         elif plot.levels is not None:
             panel.errorbar(at, y, reach, fmt="o", markersize=4, color=style["color"], label=label)
         else:
-            fade = 1 - i / len(plot.series) if hue is not None else 1
+            fade = 1 if hue_axis is None else 1 - number / len(plot.series)  # a bar has no dashes
             panel.bar(at, y, 0.8 / len(lines), yerr=reach, color=style["color"], alpha=fade, ecolor="grey", label=label)
-        if i == 0:
+        if number == 0:  # a cell that is off the scale is marked at the top edge
             _mark(panel, at, np.minimum(values[cut], high or np.inf), plot.best[cut], plot.unreliable[cut])
+
     if not any(np.isfinite(line.get_ydata()).any() for line in panel.lines) and not panel.patches:
         panel.update_datalim(np.column_stack([x, np.zeros(len(x))]), updatey=False)
         panel.text(0.5, 0.7, "not defined", color="grey", ha="center", transform=panel.transAxes)
-    for name in set(plot.series) & set(plot.levels or {}):
-        panel.axhline((plot.levels or {})[name], color="grey", linestyle=":", linewidth=1)
+    for name, level in (plot.levels or {}).items():
+        if name in plot.series:
+            panel.axhline(level, color="grey", linestyle=":", linewidth=1)
     if low is not None:
         panel.set_ylim(low, high)
 
 
-def _shade(number: int, count: int) -> Any:
+def _style_and_label(
+    plot: GridPlot, number: int, name: str, hue_axis: Any, hue: int
+) -> tuple[dict[str, Any], str | None]:
+    """How one line looks, and its entry in the legend. Colours tell the series apart, or dashes if there are hues."""
     from matplotlib import colormaps
 
-    return CYCLE[number] if count <= len(CYCLE) else colormaps["viridis"](0.95 * number / (count - 1))
+    if hue_axis is None:
+        style = _STYLES.get(name, {"color": CYCLE[number % len(CYCLE)]})
+        named_by_y_axis = len(plot.series) == 1 and plot.quantity == name
+        return style, None if named_by_y_axis else plain(name)
+
+    values = plot.axes[hue_axis]
+    colour = CYCLE[hue] if len(values) <= len(CYCLE) else colormaps["viridis"](0.95 * hue / (len(values) - 1))
+    label = _describe({hue_axis: values[hue]})
+    if len(plot.series) > 1:
+        label += f": {name}"
+    return {"color": colour, "linestyle": _DASHES[number % len(_DASHES)]}, plain(label)
 
 
-def _limits(plot: GridPlot) -> tuple[Any, Any, bool]:
-    """A range set by the reliable cells, on a log scale if the terms differ by orders of magnitude."""
+def _limits(plot: GridPlot) -> tuple[float | None, float | None, bool]:
+    """The bottom and top of the y axis, or `None` to leave them to matplotlib, and whether it is logarithmic.
+
+    The reliable cells set the range, so that one huge variance does not flatten the rest.
+    """
     trusted = ~plot.unreliable if not plot.unreliable.all() else np.ones_like(plot.unreliable)
     values = np.array([_finite(values) for values, _ in plot.series.values()])
     shown = values[:, trusted][np.isfinite(values[:, trusted])]
     if not (shown > 0).any():
         return min(shown.min(initial=0), 0), 1, False
+
+    # What matters most is the neighbourhood of the first series' least value, which is usually the best error.
     first = values[0][values[0] > 0]
-    best, top = (first.min() if len(first) else shown.max()), shown.max()
-    if top < 4 * best and len(plot.series) == 1 and shown.min() > 0:
+    best = first.min() if len(first) else shown.max()
+    top = shown.max()
+    is_narrow = top < 4 * best
+    if is_narrow and len(plot.series) == 1 and shown.min() > 0:
         return None, None, False
-    if top < 4 * best or any(_is_negative(plot, name) for name in plot.series):
+    if is_narrow or any(_is_negative(plot, name) for name in plot.series):
         return min(1.2 * shown.min(), 0), min(1.08 * np.nanmax(values), 3 * top), False
     return max(shown[shown > 0].min() / 2, best / 1e3), min(2 * np.nanmax(values), 100 * top), True
 
@@ -210,7 +254,8 @@ def _mark(ax: Any, x: np.ndarray, y: np.ndarray, best: np.ndarray, unreliable: n
         ax.plot(x[unreliable], y[unreliable], "x", color=RED, markersize=7, label="unreliable", clip_on=False, zorder=5)
 
 
-def _heat_maps(plot: GridPlot) -> Any:
+def _heat_maps(plot: GridPlot) -> "Figure":
+    """A map of each series over two numeric keys, on a scale of colours that the reliable cells set."""
     from matplotlib.colors import LogNorm, Normalize
 
     shown = [name for name in plot.series if name not in ("noise", "training error")] or list(plot.series)
@@ -225,7 +270,8 @@ def _heat_maps(plot: GridPlot) -> Any:
         image = panel.imshow(np.maximum(values, norm.vmin or 0), norm=norm, origin="lower", aspect="auto")
         figure.colorbar(image, ax=panel)
         for axis, key, ticks in (panel.xaxis, column_name, columns), (panel.yaxis, row_name, rows):
-            places = range(0, len(ticks), -(-len(ticks) // (6 if axis is panel.xaxis else 12)))
+            most_ticks = 6 if axis is panel.xaxis else 12
+            places = range(0, len(ticks), math.ceil(len(ticks) / most_ticks))
             axis.set_ticks(places, [plain(float(f"{ticks[i]:.3g}") if ticks[i] % 1 else ticks[i]) for i in places])
             axis.set_label_text(plain(key))
         panel.set_title(plain(name), fontsize=10)

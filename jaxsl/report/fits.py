@@ -1,10 +1,14 @@
 """The picture of bias and variance for one input: a few fits, their mean and spread, and the truth."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxsl.report.canvas import BLUE, ORANGE, Target, finish, panels, plain
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 def plot_fits(
@@ -18,8 +22,12 @@ def plot_fits(
     title: str,
     x_label: str,
     path: Target,
-    ax: Any,
-) -> Any:
+    ax: "Axes | None",
+) -> "Figure":
+    """Draw `fits`, one to a row, over a band of `mean` ± 2 `spread`. All have a value at each point of `x`.
+
+    `target` is drawn as data if it was `observed`, and otherwise as the true curve.
+    """
     figure, (panel,) = panels(ax=ax)
     points, first, place = np.unique(x, return_index=True, return_inverse=True)
     mean, spread = _pooled(mean, place), _pooled(spread, place)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MOST_ROWS = 120
+"""Text and HTML leave out the middle of a longer table."""
 _NOTE_WIDTH = 110
 _IN_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -23,11 +24,23 @@ _IN_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
     "²": r"$^2$",
-    "\0": "{}",
+    "\0": "{}",  # what `latex_text` puts between two characters that must not join
 }
 
 
 class Table(NamedTuple):
+    """A title, columns of text by heading, and notes to go below them.
+
+    >>> print(Table("Errors", {"k": ["1", "15"], "error": numbers([0.25, 0.5], digits=2)}, ["Less is better."]).text())
+    Errors
+    <BLANKLINE>
+     k  error
+     1   0.25
+    15   0.50
+    <BLANKLINE>
+    Less is better.
+    """
+
     title: str
     columns: Mapping[str, Sequence[str]]
     notes: Sequence[str] = ()
@@ -38,6 +51,7 @@ class Table(NamedTuple):
         return rows if len(rows) <= _MOST_ROWS else [*rows[:half], ("...",) * len(self.columns), *rows[-half:]]
 
     def text(self) -> str:
+        """The table for a terminal, with its columns aligned on the right."""
         rows = [tuple(map(printable, row)) for row in [tuple(self.columns), *self._rows()]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
@@ -45,6 +59,8 @@ class Table(NamedTuple):
         return "\n\n".join(part for part in (printable(self.title), "\n".join(lines), "\n".join(notes)) if part)
 
     def html(self) -> str:
+        """The table for a notebook."""
+
         def line(tag: str, cells: Sequence[str]) -> str:
             return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
@@ -61,13 +77,11 @@ class Table(NamedTuple):
         top, middle, bottom = (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
         columns = {name: cells for name, cells in self.columns.items() if name or any(cells)}
         sides = "".join("r" if all(map(_is_number, cells)) else "l" for cells in columns.values())
-        head, *rows = (
-            " & ".join(map(_latex_cell, row)) + r" \\" for row in [columns, *zip(*columns.values(), strict=True)]
-        )
+        rows = [tuple(columns), *zip(*columns.values(), strict=True)]
+        head, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
         comments = [f"% {latex_text(text)}" for text in (self.title, *self.notes)]
-        return "\n".join(
-            [*comments, rf"\begin{{tabular}}{{{sides}}}", top, head, middle, *rows, bottom, r"\end{tabular}", ""]
-        )
+        lines = [*comments, rf"\begin{{tabular}}{{{sides}}}", top, head, middle, *body, bottom, r"\end{tabular}"]
+        return "\n".join(lines) + "\n"
 
 
 class Number(str):
@@ -78,6 +92,7 @@ class Tabular:
     """A result that prints as its table, in a terminal or a notebook."""
 
     def table(self) -> Table:
+        """The title, columns and notes that printing shows."""
         raise NotImplementedError
 
     def to_latex(self, path: str | os.PathLike[str] | None = None, *, booktabs: bool = False) -> str:
@@ -92,6 +107,7 @@ class Tabular:
 
 
 def written(text: str, path: str | os.PathLike[str] | None) -> str:
+    """Return the text, after writing it to `path` if there is one."""
     if path is not None:
         Path(path).write_text(text, encoding="utf-8")
     return text
@@ -113,7 +129,9 @@ def _is_number(cell: str) -> bool:
 
 def _latex_cell(cell: str) -> str:
     if not isinstance(cell, Number):
-        return "{}" * cell.lstrip().startswith(("[", "*")) + latex_text(cell)  # after a row's end, these are options
+        # Right after the end of a row, LaTeX would read these two characters as options of the line break.
+        guard = "{}" if cell.lstrip().startswith(("[", "*")) else ""
+        return guard + latex_text(cell)
     if (text := cell.strip()) in ("", "nan"):
         return "--"
     text = re.sub(r"e([-+]\d+)", lambda power: rf"\times10^{{{int(power[1])}}}", text.replace("inf", r"\infty"))
@@ -121,14 +139,21 @@ def _latex_cell(cell: str) -> str:
 
 
 def printable(text: str) -> str:
+    """Text with its control characters escaped, so that a name from a file cannot break a line or steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
+    """A value of a grid as text. A float has four significant digits."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def describe(setting: Mapping[str, Any]) -> str:
+    """A setting in words.
+
+    >>> describe({"degree": 3, "l2": 1 / 3})
+    'degree = 3, l2 = 0.3333'
+    """
     return ", ".join(f"{name} = {show(value)}" for name, value in setting.items())
 
 
@@ -143,23 +168,29 @@ def estimates(values: np.ndarray, stderr: np.ndarray) -> list[str]:
     >>> estimates(np.array([2e-7, 512.0]), np.array([3e-8, 90.0]))
     ['2.00e-07 ± 3.0e-08', '5.12e+02 ± 9.0e+01']
     """
-    values, stderr = (np.asarray(part, float).ravel() for part in (values, stderr))
-    known = np.isfinite(values) & np.isfinite(stderr) & (stderr > 1e-12 * np.abs(values))
-    known &= stderr > 1e-13 * np.abs(values[np.isfinite(values)]).max(initial=0)  # the rest is rounding
-    if not known.any():
+    values, stderr = np.asarray(values, float).ravel(), np.asarray(stderr, float).ravel()
+
+    # A standard error is not shown if it is only the rounding of its own value, or of the column's largest.
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    shown = np.isfinite(values) & np.isfinite(stderr) & (stderr > 1e-12 * np.abs(values)) & (stderr > 1e-13 * largest)
+    if not shown.any():
         return numbers(values)
-    places = -np.floor(np.log10(stderr[known]))
+
+    places = -np.floor(np.log10(stderr[shown]))  # the decimal place of each one's first digit
     decimals = int(max(np.median(places) + 1, places.max()))
     if _fits_fixed(values, decimals):
-        parts = [
-            (_fixed(value, decimals), _fixed(error, decimals)) for value, error in zip(values, stderr, strict=True)
-        ]
+        value_texts = [_fixed(value, decimals) for value in values]
+        error_texts = [_fixed(error, decimals) for error in stderr]
     else:
-        digits = places + 1 + np.floor(np.log10(np.maximum(np.abs(values), stderr)[known]))
+        digits = places + 1 + np.floor(np.log10(np.maximum(np.abs(values), stderr)[shown]))
         decimals = int(np.clip(np.ceil(np.median(digits)), 1, 6))
-        parts = [(f"{value:.{decimals}e}", f"{error:.1e}") for value, error in zip(values, stderr, strict=True)]
-    errors = [f" ± {error}" * bool(shown) for (_, error), shown in zip(parts, known, strict=True)]
-    return [Number(value + error.ljust(max(map(len, errors)))) for (value, _), error in zip(parts, errors, strict=True)]
+        value_texts = [f"{value:.{decimals}e}" for value in values]
+        error_texts = [f"{error:.1e}" for error in stderr]
+
+    # Columns are aligned on the right, so the signs line up if what follows them has one width.
+    endings = [f" ± {text}" if is_shown else "" for text, is_shown in zip(error_texts, shown, strict=True)]
+    width = max(map(len, endings))
+    return [Number(text + ending.ljust(width)) for text, ending in zip(value_texts, endings, strict=True)]
 
 
 def numbers(values: Any, digits: int = 4) -> list[str]:
@@ -170,7 +201,7 @@ def numbers(values: Any, digits: int = 4) -> list[str]:
     """
     values = np.asarray(values, float).ravel()
     sizes = np.abs(values[np.isfinite(values)])
-    sizes = sizes[sizes > 1e-13 * sizes.max(initial=0)]
+    sizes = sizes[sizes > 1e-13 * sizes.max(initial=0)]  # the rest are rounding, and need no digits
     places = -np.floor(np.log10(sizes)) if len(sizes) else np.array([1 - digits])
     decimals = int(max(places.min() + digits - 1, places.max() + max(digits - 2, 0)))
     fixed = _fits_fixed(values, decimals)
@@ -178,21 +209,27 @@ def numbers(values: Any, digits: int = 4) -> list[str]:
 
 
 def _fits_fixed(values: np.ndarray, decimals: int) -> bool:
+    """Whether the values are easy to read without an exponent: in about nine digits, with few zeros to count."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=1)
     return -3 <= decimals <= 8 and max(decimals, 0) + math.log10(largest) < 9
 
 
 def _fixed(value: float, decimals: int) -> str:
-    return f"{round(float(value), decimals) + 0.0:.{max(decimals, 0)}f}"
+    rounded = round(float(value), decimals) + 0.0  # adding 0 turns -0.0 into 0.0
+    return f"{rounded:.{max(decimals, 0)}f}"
 
 
 def key_text(key: Any) -> str:
-    """Linked keys are joined by commas."""
+    """A key of a grid as text. Linked keys, which are a tuple, are joined by commas."""
     return ",".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
 def strict_json(value: Any) -> Any:
-    """Plain lists, dicts and numbers. JSON has no NaN or infinity, so they become null."""
+    """Plain lists, dicts and numbers. JSON has no NaN or infinity, so they become null.
+
+    >>> strict_json({"error": np.array([0.5, np.inf])})
+    {'error': [0.5, None]}
+    """
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
