@@ -15,7 +15,7 @@ from jaxsl.engine.job import root_key
 from jaxsl.learners.generative.belief_network import BeliefNetwork, Queries
 from jaxsl.learners.generative.gaussian import GaussianClassifier, GaussianParams, ignored_columns
 from jaxsl.learners.generative.inference import Network
-from jaxsl.report.canvas import Target
+from jaxsl.report.canvas import Destination
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.memory import check_room
 from jaxsl.runtime.precision import floating, full_precision
@@ -124,7 +124,7 @@ class GaussianFit(ClassifierFit):
 
         return pd.DataFrame(dict(zip(self.schema.names, columns, strict=True))), self.classes[y]
 
-    def plot_densities(self, path: Target = None, *, limits: Any = None, ax: Any = None) -> Any:
+    def plot_densities(self, path: Destination = None, *, limits: Any = None, ax: Any = None) -> Any:
         """For one input, draw each class's density and the evidence, and return the matplotlib figure."""
         return pictures.densities(self, limits, path, ax)
 

@@ -10,7 +10,7 @@ from jaxsl.data.checks import check_real
 from jaxsl.data.reading import encode, read_features, read_vector
 from jaxsl.data.row_order import check_same_rows
 from jaxsl.decision.rule import conditional_risk
-from jaxsl.report.canvas import Target
+from jaxsl.report.canvas import Destination
 from jaxsl.report.classes import Caption, plot_curves, plot_regions
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.precision import full_precision
@@ -19,7 +19,9 @@ from jaxsl.studies.fits.generalization import check_matches
 _STEPS = 300
 
 
-def regions(fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limits: Any, path: Target, ax: Any) -> Any:
+def regions(
+    fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limits: Any, path: Destination, ax: Any
+) -> Any:
     if (X is None) != (y is None):
         raise ValueError("X and y go together: give both, or neither.")
     cases = None
@@ -40,13 +42,13 @@ def regions(fit: Any, X: Any, y: Any, problem: Any, costs: tuple[Any, Any], limi
     return plot_regions(axes, risks[0], risks[1], cases, _caption(fit, "decision regions"), path, ax)
 
 
-def posteriors(fit: Any, problem: Any, limits: Any, path: Target, ax: Any) -> Any:
+def posteriors(fit: Any, problem: Any, limits: Any, path: Destination, ax: Any) -> Any:
     (x,) = _axes(fit, 1, limits)
     curves, truth = fit.predict_proba(x), _truth(fit, problem, x[:, None])
     return plot_curves(x, curves, truth, ("P(class | x)", "truth"), _caption(fit, "posteriors"), path, ax)
 
 
-def densities(fit: Any, limits: Any, path: Target, ax: Any) -> Any:
+def densities(fit: Any, limits: Any, path: Destination, ax: Any) -> Any:
     (x,) = _axes(fit, 1, limits)
     names = "p(x | class)", "evidence p(x)"
     return plot_curves(x, fit.densities(x), fit.evidence(x), names, _caption(fit, "class densities"), path, ax)

@@ -25,7 +25,7 @@ from jaxsl.files import storage
 from jaxsl.files.encoding import survives_saving, without_users_code
 from jaxsl.files.identity import Identity
 from jaxsl.plan.probes import refuse_changes
-from jaxsl.report.canvas import Target
+from jaxsl.report.canvas import Destination
 from jaxsl.report.table import Table, Tabular, describe, show
 from jaxsl.runtime.compiled import call_for
 from jaxsl.runtime.fingerprints import Fingerprint
@@ -247,7 +247,7 @@ class ClassifierFit(Fit):
 
     def plot_regions(
         self,
-        path: Target = None,
+        path: Destination = None,
         *,
         X: Any = None,
         y: Any = None,
@@ -270,7 +270,7 @@ class ClassifierFit(Fit):
         return pictures.regions(self, X, y, problem, (costs, reject_cost), limits, path, ax)
 
     def plot_posteriors(
-        self, path: Target = None, *, problem: Source | None = None, limits: Any = None, ax: Any = None
+        self, path: Destination = None, *, problem: Source | None = None, limits: Any = None, ax: Any = None
     ) -> Any:
         """For one input, draw each class's posterior probability, and the true one if `problem` is given."""
         return pictures.posteriors(self, problem, limits, path, ax)
