@@ -119,8 +119,7 @@ def _takes_labels(model: Any, y: list[int]) -> bool:
     model = as_model(model)
     try:
         model = with_classes(model, len(y)) if model.is_classifier else model
-        target = Target(tuple(y) if model.is_classifier else None)
-        model.check_training_set(TrainingFacts(_AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y), target))
+        model.check_training_set(TrainingFacts(_AMPLE_ROWS, float(_AMPLE_ROWS), np.array(y), Target()))
     except ValueError:
         return False
     return True

@@ -60,15 +60,15 @@ class Composite(Model, TakesCategories):
         """If it chooses among its parts, the grid keys that it chooses by. A grid reaches their other fields."""
         return None
 
-    def choice(self, params: PyTree) -> Choice | None:
+    def chosen_part(self, params: PyTree) -> Choice | None:
         """If it chooses among its parts, the one that this fit chose."""
         return None
 
-    def estimates(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
+    def estimate_coefficients(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
         """See `estimates_of`."""
         return {}
 
-    def arguments(self) -> tuple[Any, ...]:
+    def leading_arguments(self) -> tuple[Any, ...]:
         """The leading arguments of its constructor, for a result's provenance, if its fields do not show them."""
         return ()
 
@@ -91,7 +91,10 @@ class Composite(Model, TakesCategories):
             part.check_training_set(facts)
 
     def __jaxsl_tags__(self) -> Tags:
-        parts = list(map(tags_of, self.parts))
+        return self._tags_given(list(map(tags_of, self.parts)))
+
+    def _tags_given(self, parts: list[Tags]) -> Tags:
+        """A subclass extends this, so that the parts are asked only once however deeply they are nested."""
         tags = super().__jaxsl_tags__()
         return tags.but(
             allows_missing=all(part.allows_missing for part in parts),
@@ -114,7 +117,7 @@ class Composite(Model, TakesCategories):
 
     @property
     def heeds_weights(self) -> bool:
-        return all(tags_of(part).heeds_weights for part in self.parts)
+        return all(part.heeds_weights for part in self.parts)
 
     def categorical_columns(self, schema: Schema) -> tuple[int, ...]:
         return categorical_columns(self.parts[0], schema)
@@ -136,7 +139,7 @@ class BehindSteps(Composite):
     def with_parts(self, parts: tuple[Model, ...]) -> Self:
         return replace(self, model=parts[0], steps=parts[1:])
 
-    def arguments(self) -> tuple[Any, ...]:
+    def leading_arguments(self) -> tuple[Any, ...]:
         return *self.steps, self.model
 
     def named_parts(self) -> dict[str, Model]:
@@ -179,7 +182,7 @@ def last_model(model: Model) -> Model:
 
 def choices(model: Model, params: PyTree) -> Iterator[Choice]:
     """What a fit chose, then what that chose in its turn, and so on. Most fits chose nothing."""
-    while isinstance(model, Composite) and (choice := model.choice(params)) is not None:
+    while isinstance(model, Composite) and (choice := model.chosen_part(params)) is not None:
         yield choice
         model, params, _ = choice
 
@@ -187,7 +190,7 @@ def choices(model: Model, params: PyTree) -> Iterator[Choice]:
 def estimates_of(model: Model, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
     """In the pure layer: a fit's `coef`, and its `coef_stderr` if it has them."""
     if isinstance(model, Composite):
-        return model.estimates(params, x, y, weights)
+        return model.estimate_coefficients(params, x, y, weights)
     described = model.describe(params, x, y, weights)
     return {name: value for name, value in described.items() if name in ("coef", "coef_stderr")}
 

@@ -158,7 +158,8 @@ def fast_path(
 
 def host_fitters(models: Sequence[Model], survey: Survey) -> Iterable[Fitter]:
     """For models that are, or hold, a `HostModel`. Nothing can trace them, so that model's fast path fits them all."""
-    entry = fast_path_of(next(part for part in within(models[0]) if isinstance(part, HostModel)))
+    nodes = jax.tree.leaves(models[0], is_leaf=lambda node: isinstance(node, HostModel))  # a user's model may hold one
+    entry = fast_path_of(next(node for node in nodes if isinstance(node, HostModel)))
     assert entry is not None
     return entry.fitters(models, survey)
 

@@ -19,7 +19,7 @@ from jaxsl.data.arrays import training_arrays
 from jaxsl.data.schema import Schema, Target
 from jaxsl.runtime.lazy import optax
 from jaxsl.runtime.precision import FullPrecisionMethods
-from jaxsl.runtime.pytrees import own_method, replace
+from jaxsl.runtime.pytrees import is_traced, own_method, replace
 from jaxsl.runtime.users_code import is_builtin
 from jaxsl.solvers.descent import GradientDescent, Objective
 
@@ -32,7 +32,7 @@ class TrainingFacts(NamedTuple):
 
     n_rows: int
     total_weight: float
-    """That a training set can be counted on to reach, or for a random one, the most that it can have."""
+    """Of the lightest fold; or, where the training sets are drawn at random, of the heaviest that can be drawn."""
     y: np.ndarray
     """Values like those of the training sets."""
     target: Target
@@ -110,15 +110,12 @@ class Model(FullPrecisionMethods):
     def __jaxsl_tags__(self) -> Tags:
         """Read them through `tags_of`. The underscores leave the name `tags` free for a user's field."""
         not_linear = "what it fits depends on y in other ways" if is_builtin(type(self)) else Tags.why_not_linear_in_y
-        return Tags(
-            heeds_weights=bool(self.heeds_weights),
-            trains_by_solver=bool(self.trains_by_solver),
-            why_not_linear_in_y=None if self.linear_in_y else not_linear,
-        )
+        is_linear = not is_traced(self.linear_in_y) and self.linear_in_y  # a user's property may read a float field
+        return Tags(why_not_linear_in_y=None if is_linear else not_linear)
 
     def explain_coefficients(self) -> Coefficients:
         """How to read the `coef` of `describe`. Unlike the tags, this may depend on the values of float fields."""
-        return Coefficients()
+        return Coefficients(multiply_inputs=getattr(self, "basis", None) is None)
 
     def n_coefficients(self, n_inputs: int) -> int | None:
         """How many coefficients a fit has, if that is known. `simplest` prefers the cell with the fewest."""
@@ -140,7 +137,7 @@ class Model(FullPrecisionMethods):
         return type(self).train is Model.train
 
     linear_in_y = False
-    """Whether its predictions are `H @ y`, for an `H` that does not depend on `y`."""
+    """Whether its predictions are `H @ y`, for an `H` that does not depend on `y`. `integrate_noise` needs that."""
 
     narrows_inputs: ClassVar[bool] = False
     """True for a model with a `dtype` field, which wants float64 data so as to centre them before rounding."""

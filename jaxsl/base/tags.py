@@ -1,6 +1,6 @@
 """What a model says of itself. The planner and the studies read these records, and never a model's type.
 
-Every field has the default that is safe for a model of which nothing is known, so a model sets only what it can vouch
+Every tag has the default that is safe for a model of which nothing is known, so a model sets only what it can vouch
 for. It does so in `__jaxsl_tags__`:
 
     def __jaxsl_tags__(self) -> Tags:
@@ -71,15 +71,14 @@ class Tags:
     learnt_levels: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     """By column, the levels that `bind` noted without limiting the inputs to them. Loading a fit binds it anew."""
 
-    # What it promises. The class attributes `heeds_weights`, `trains_by_solver` and `linear_in_y` set the first three.
-    heeds_weights: bool = False
-    """Rows of weight 0 have no effect, so training sets can be padded with them."""
-    trains_by_solver: bool = False
-    """`train` uses the field `solver` only by calling its `minimise`, so one run serves every step limit."""
+    # What it promises, besides `Model.heeds_weights` and `Model.trains_by_solver`.
     why_not_linear_in_y: str | None = "it does not declare `linear_in_y = True`"
-    """`None` if its predictions are `H @ y`, for an `H` that depends only on the inputs, the weights and the key."""
+    """`None` if its predictions are `H @ y`, for an `H` that depends only on the inputs, the weights and the key.
+
+    The class attribute `linear_in_y = True` is the short way to set this.
+    """
     is_fixed_smoother: bool = False
-    """That `H` does not depend on the key either, so a fixed design has an exact bias and variance."""
+    """Wherever it is linear in `y`, `H` does not depend on the key. `exact_bias_variance` needs that."""
     smoother_factors: Callable[[Any, Array, Array, Array], Factors] | None = None
     """From the model, the training `x` and `y` and some points, to factors of `H` that take less memory than it."""
     weights_count_copies: bool = False

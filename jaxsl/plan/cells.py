@@ -105,6 +105,8 @@ def _cells(
     models = bind_models(models, schema, x, weights, facts, dtype)
     if not is_builtin(type(source)):  # those weights are only a sample, and a later draw may have any
         models = [model.for_weights(None) for model in models]
+        for model in models:
+            model.check_training_set(facts)
     loss.check_labels(rows.y)
     test = loss.test_set(test, source)
     for model in models:

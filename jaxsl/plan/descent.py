@@ -87,7 +87,7 @@ class Snapshots(Fitter):
 
 
 def runs_by_descent(model: Model) -> bool:
-    return tags_of(model).trains_by_solver and isinstance(getattr(model, "solver", None), Descent)
+    return model.trains_by_solver and isinstance(getattr(model, "solver", None), Descent)
 
 
 def without_limit(model: Any, limit: int = 0) -> Model:

@@ -26,8 +26,7 @@ from jaxsl.solvers.descent import SGD, Descent, GradientDescent, PaddedSGD
 
 
 def takes_padded_rows(model: Model, n_rows: int, padded_rows: int) -> bool:
-    tags = tags_of(model)
-    if n_rows < tags.least_rows or runs_on_host(model):
+    if n_rows < tags_of(model).least_rows or runs_on_host(model):
         return False
     if _is_known_composite(model):
         rows = model.rows_for_parts(n_rows), model.rows_for_parts(padded_rows)
@@ -38,8 +37,8 @@ def takes_padded_rows(model: Model, n_rows: int, padded_rows: int) -> bool:
         return False
     if not is_builtin(type(model)):  # the default of a user's model says nothing of its `init`, which sees the rows
         declared = any("heeds_weights" in vars(cls) for cls in type(model).__mro__ if not is_builtin(cls))
-        return declared and tags.heeds_weights
-    return tags.heeds_weights and not _computes_with_users_code(model)
+        return declared and model.heeds_weights
+    return model.heeds_weights and not _computes_with_users_code(model)
 
 
 def takes_padded_columns(model: Model) -> bool:
@@ -67,7 +66,7 @@ def _computes_with_users_code(model: Model) -> bool:
 
 def size_to_pad(model: Model) -> int | None:
     """The value of the model's `Padding.size_field`, such as a polynomial's degree, if that can be padded."""
-    size_field = tags_of(model).padding.size_field
+    size_field = None if isinstance(model, Composite) else tags_of(model).padding.size_field
     return operator.attrgetter(size_field)(model) if size_field and takes_padded_columns(model) else None
 
 

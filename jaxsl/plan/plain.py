@@ -11,7 +11,7 @@ from jaxsl.base.checked import train_and_predict
 from jaxsl.base.composite import estimates_of
 from jaxsl.base.fitter import Fits, Fitter, Survey
 from jaxsl.base.label_noise import integrated
-from jaxsl.base.model import Model, tags_of
+from jaxsl.base.model import Model
 from jaxsl.base.training_sets import TrainingSets
 from jaxsl.data.arrays import TrainingSet
 from jaxsl.runtime.pytrees import Stack
@@ -29,7 +29,7 @@ class Plain(Fitter):
     noise_sd: Any
 
     def __init__(self, models: Sequence[Model], survey: Survey) -> None:
-        self.models, self.heeds_weights = Stack(models), bool(tags_of(models[0]).heeds_weights)
+        self.models, self.heeds_weights = Stack(models), bool(models[0].heeds_weights)
         self.x_test, self.loss, self.dtype = survey.x_test, survey.loss, survey.dtype
         self.extra, self.noise_sd = survey.extra, survey.noise_sd
 

@@ -39,7 +39,7 @@ def in_words(thing: Any) -> str:
         return repr(thing.tolist()) if thing.size <= 30 else f"<{' x '.join(map(str, thing.shape))} array>"
     if not isinstance(thing, eqx.Module):
         return getattr(thing, "__name__", "").lstrip("_") or re.sub(r" at 0x\w+", "", " ".join(repr(thing).split()))
-    arguments = list(map(in_words, thing.arguments())) if isinstance(thing, Composite) else []
+    arguments = list(map(in_words, thing.leading_arguments())) if isinstance(thing, Composite) else []
     if isinstance(thing, Source) and (pool := pool_of(thing)) is not None:
         arguments.append(table_in_words(len(pool.y), thing.schema(0)))
     if not isinstance(thing, BehindSteps):  # its fields are its arguments

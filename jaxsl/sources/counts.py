@@ -28,7 +28,7 @@ class SimulatedCounts(Design):
     x_test: Any = eqx.field(default=None, repr=False)
 
     def __jaxsl_offers__(self) -> Offers:
-        return Offers(poisson_counts=True)
+        return Offers(poisson_counts=type(self) is SimulatedCounts)
 
     def draw_label_noise(self, key: PRNGKeyArray, n: int, dtype: Any) -> Array:
         return jax.random.uniform(key, (n,), dtype)

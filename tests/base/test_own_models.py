@@ -484,3 +484,48 @@ def test_a_subclasss_objective_is_minimised_by_a_solver_or_if_it_is_the_parents(
         np.testing.assert_allclose(sl.fit(model, X, Y).coef, LinearRegression().fit(X, Y).coef_)
     own, parents = (sl.fit(cls(l2=1.0), X, LABELS).coef for cls in (Constant, sl.LogisticRegression))
     np.testing.assert_allclose(own, parents)
+
+
+def test_a_users_model_may_hold_a_scikit_learn_estimator():
+    class Delegating(sl.Model):
+        inner: sl.Model
+
+        def train(self, key, x, y, weights):
+            return self.inner.train(key, x, y, weights)
+
+        def apply(self, params, x):
+            return self.inner.apply(params, x)
+
+    from sklearn.linear_model import Ridge
+
+    held = Delegating(sl.Pipeline(sl.Standardize(), Ridge(alpha=2)))
+    ours = sl.LinearRegression(l2=2, standardize=True)
+    np.testing.assert_allclose(*(sl.cross_validate(model, X, Y).fold_errors for model in (held, ours)), rtol=1e-9)
+
+
+def test_a_loaded_pipeline_names_the_coefficients_of_a_users_model(tmp_path):
+    class Mine(sl.LinearRegression):
+        pass
+
+    fit = sl.fit(sl.Pipeline(sl.Standardize(), Mine()), X, Y)
+    fit.save(tmp_path / "fit.npz")
+    assert sl.load(tmp_path / "fit.npz").summary().names == fit.summary().names
+
+
+def test_a_users_classifier_with_a_basis_has_no_hyperplane():
+    class Curved(sl.Model):
+        basis: sl.Polynomial
+        n_classes: int | None = eqx.field(default=None, static=True)
+
+        def train(self, key, x, y, weights):
+            return (2.0 * y - 1) @ self.basis(x), None
+
+        def apply(self, params, x):
+            return jax.nn.log_softmax(jnp.outer(self.basis(x) @ params, jnp.arange(2)))
+
+        def describe(self, params, x, y, weights):
+            return {"coef": params}
+
+    fit = sl.fit(Curved(sl.Polynomial(2)), [-1, 0, 1, 2], [1, 0, 0, 1])
+    with pytest.raises(ValueError, match="linear in the inputs"):
+        _ = fit.hyperplane

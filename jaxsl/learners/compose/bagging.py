@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from jaxsl.base import checked
 from jaxsl.base.classifier import count_classes, membership
 from jaxsl.base.composite import Composite, with_classes
-from jaxsl.base.model import Model, TrainingFacts, complexity_of, tags_of
+from jaxsl.base.model import Model, TrainingFacts, complexity_of
 from jaxsl.base.status import Info, Status
 from jaxsl.base.tags import Tags
 from jaxsl.data.arrays import TrainingSet, input_matrix, training_arrays
@@ -72,9 +72,9 @@ class Bagging(Composite):
     def complexity(self) -> float | None:
         return complexity_of(self.model)
 
-    def __jaxsl_tags__(self) -> Tags:
-        inner = tags_of(self.model)
-        tags = super().__jaxsl_tags__()
+    def _tags_given(self, parts: list[Tags]) -> Tags:
+        (inner,) = parts
+        tags = super()._tags_given(parts)
         return tags.but(
             least_rows=inner.least_rows * (2 if self.scheme == "subsample" else 1),
             why_not_linear_in_y=inner.why_not_linear_in_y,
@@ -92,14 +92,14 @@ class Bagging(Composite):
     @property
     def _halves_rows(self) -> bool:
         """Whether a member's arrays have half the rows. Half of the weight may lie on any number of them."""
-        return self.scheme == "subsample" and (self._unweighted or not tags_of(self.model).heeds_weights)
+        return self.scheme == "subsample" and (self._unweighted or not self.model.heeds_weights)
 
     def for_weights(self, weights: np.ndarray | Array | None) -> Self:
         model = super().for_weights(weights)
         if weights is None or is_traced(weights):
             return replace(model, _unweighted=False)
         weights = np.asarray(weights)
-        if self.scheme is not None and not tags_of(self.model).heeds_weights and weights.max() > 1:
+        if self.scheme is not None and not self.model.heeds_weights and weights.max() > 1:
             raise ValueError(
                 f"With weights above 1, Bagging gives {self.model.name} rows of weight 0. Make sure that "
                 "such rows have no effect on it, and put `heeds_weights = True` in its class."

@@ -24,7 +24,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.base.classifier import EitherTask
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
-from jaxsl.base.model import Model, tags_of
+from jaxsl.base.model import Model
 from jaxsl.base.one_fit import Cells, OneFit, fields_for
 from jaxsl.base.training_sets import DrawnSets, Resamples, TrainingSets
 from jaxsl.data.arrays import TrainingSet
@@ -257,4 +257,4 @@ class Prefixes(OneFit):
 def ensemble_fitters(models: Sequence[Bagging], survey: Survey) -> Iterator[Fitter]:
     members = np.array([model.members for model in models])
     largest = models[int(members.argmax())]
-    yield Prefixes(**fields_for(survey, may_pad=tags_of(largest).heeds_weights), largest=largest, members=members)
+    yield Prefixes(**fields_for(survey, may_pad=largest.heeds_weights), largest=largest, members=members)

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from jaxsl.base import checked
 from jaxsl.base.categories import Levels, TakesCategories, categorical_columns, levels_by_column
 from jaxsl.base.composite import BehindSteps, Choice, Composite, choices, estimates_of, holds
-from jaxsl.base.model import Model, coefficients_of, complexity_of, n_coefficients_of, tags_of
+from jaxsl.base.model import Model, coefficients_of, complexity_of, n_coefficients_of
 from jaxsl.base.status import Info
 from jaxsl.base.tags import Coefficients, Padding, Tags
 from jaxsl.data.arrays import check_shape, input_matrix, training_arrays
@@ -122,12 +122,12 @@ class Pipeline(BehindSteps):
         model = self.model.bind(schema, x, n_classes, dtype)
         return replace(self, steps=tuple(steps), model=model, _inputs=schema, dtype=dtype)
 
-    def __jaxsl_tags__(self) -> Tags:
-        parts = list(map(tags_of, self.parts))
-        first_to_mind = next(part for part in self.arguments() if not isinstance(part, _PASS_MISSING_VALUES))
-        tags = super().__jaxsl_tags__()
+    def _tags_given(self, parts: list[Tags]) -> Tags:
+        in_order = zip((*self.steps, self.model), (*parts[1:], parts[0]), strict=True)
+        first_to_mind, its_tags = next(pair for pair in in_order if not isinstance(pair[0], _PASS_MISSING_VALUES))
+        tags = super()._tags_given(parts)
         return tags.but(
-            allows_missing=isinstance(first_to_mind, Impute) or tags_of(first_to_mind).allows_missing,
+            allows_missing=isinstance(first_to_mind, Impute) or its_tags.allows_missing,
             least_rows=parts[0].least_rows,
             why_not_linear_in_y=next((part.why_not_linear_in_y for part in parts if part.why_not_linear_in_y), None),
             is_fixed_smoother=parts[0].is_fixed_smoother,
@@ -142,7 +142,7 @@ class Pipeline(BehindSteps):
         return _levels_by_column((*self.steps, self.model))
 
     def check_width(self, n_inputs: int) -> None:
-        self.arguments()[0].check_width(n_inputs)
+        (*self.steps, self.model)[0].check_width(n_inputs)
 
     def complexity(self) -> float | None:
         return complexity_of(self.model)
@@ -160,16 +160,16 @@ class Pipeline(BehindSteps):
             rescaled=any(part.rescaled for part in (own, *steps)),
             notes=tuple(dict.fromkeys(note for part in (*steps, own) for note in part.notes)),
             interval_notes=tuple(dict.fromkeys(note for part in (*steps, own) for note in part.interval_notes)),
-            describers=tuple(map(_OfModel, own.describers or [type(self.model).describe])),
+            describers=tuple(map(_OfModel, own.describers)),
         )
 
     def describe(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(type(self.model).describe)(self, params, x, y, weights)
 
-    def estimates(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+    def estimate_coefficients(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(estimates_of)(self, params, x, y, weights)
 
-    def choice(self, params: PipelineParams) -> Choice | None:
+    def chosen_part(self, params: PipelineParams) -> Choice | None:
         if (inner := next(choices(self.model, params.model), None)) is None:
             return None
         return Choice(replace(self, model=inner.model), params._replace(model=inner.params), inner.facts)

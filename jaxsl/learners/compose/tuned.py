@@ -14,7 +14,7 @@ from jaxsl.base import checked
 from jaxsl.base.checked import with_estimators_wrapped
 from jaxsl.base.composite import Choice, Composite, estimates_of
 from jaxsl.base.host import check_outputs
-from jaxsl.base.model import Model, TrainingFacts, coefficients_of
+from jaxsl.base.model import Model, TrainingFacts, coefficients_of, tags_of
 from jaxsl.base.status import Info, Status
 from jaxsl.base.tags import Coefficients, Tags
 from jaxsl.data.arrays import TrainingSet, input_matrix, training_arrays
@@ -110,7 +110,11 @@ class Tuned(Composite):
         return replace(self, _models=parts, _blocks=_blocks_of(parts))
 
     def __jaxsl_tags__(self) -> Tags:
-        tags = super().__jaxsl_tags__()
+        # The models of a block differ only in traced values, which tags do not depend on.
+        return self._tags_given([tags_of(self._models[block.positions[0]]) for block in self._blocks])
+
+    def _tags_given(self, parts: list[Tags]) -> Tags:
+        tags = super()._tags_given(parts)
         return tags.but(least_rows=self.folds, takes_groups=True, why_not_linear_in_y="Tuned chooses its settings by y")
 
     def fits_per_part(self) -> int:
@@ -123,7 +127,7 @@ class Tuned(Composite):
     def tuned_keys(self) -> list[str]:
         return keys_of_grid(dict(self._axes))
 
-    def arguments(self) -> tuple[Any, dict[Any, list[Any]]]:
+    def leading_arguments(self) -> tuple[Any, dict[Any, list[Any]]]:
         """The first cell's model, or one for each name, and the grid."""
         grid = dict(self._axes)
         if self._axes[0][0] != "model":
@@ -200,10 +204,10 @@ class Tuned(Composite):
         errors = errors.reshape([len(values) for _, values in self._axes])
         return TunedParams(jnp.asarray(choice), jnp.asarray(errors), fits), Info(status, info.steps)
 
-    def estimates(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+    def estimate_coefficients(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """The chosen model's `coef`. A narrower one's further coefficients are 0."""
         if runs_on_host(self):
-            model, fit, _ = self.choice(params)
+            model, fit, _ = self.chosen_part(params)
             return {name: v for name, v in estimates_of(model, fit, x, y, weights).items() if name == "coef"}
         cells = (self._cell(block, self._place(block, params.choice)) for block in self._blocks)
         found = [estimates_of(cell, fit, x, y, weights) for cell, fit in zip(cells, params.fits, strict=True)]
@@ -217,7 +221,7 @@ class Tuned(Composite):
         x = input_matrix(x)
         dtype = self.dtype or x.dtype.name
         if runs_on_host(self):
-            chosen, fit, _ = self.choice(params)
+            chosen, fit, _ = self.chosen_part(params)
             return call_for(chosen)(checked.apply, chosen, dtype, fit, x)
 
         def output(block: _Block, fit: PyTree) -> Array:
@@ -226,7 +230,7 @@ class Tuned(Composite):
         branches = [functools.partial(output, *pair) for pair in zip(self._blocks, params.fits, strict=True)]
         return jax.lax.switch(jnp.asarray(self._block_of())[params.choice], branches)
 
-    def choice(self, params: TunedParams) -> Choice:
+    def chosen_part(self, params: TunedParams) -> Choice:
         choice = int(params.choice)
         index = np.unravel_index(choice, params.errors.shape)
         settings = (

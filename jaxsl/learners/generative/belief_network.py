@@ -165,9 +165,9 @@ class BeliefNetwork(Classifier, TakesCategories, Queries):
 
     def check_training_set(self, facts: TrainingFacts) -> None:
         labels = facts.target.classes
-        if (states := self._target_node.states) is not None and set(states) != set(labels or ()):
+        if labels is not None and (states := self._target_node.states) is not None and set(states) != set(labels):
             raise ValueError(
-                f"The target has the states {list(states)}, but y holds {list(labels or ())}. "
+                f"The target has the states {list(states)}, but y holds {list(labels)}. "
                 "Give y's labels as the target's states."
             )
 

@@ -145,7 +145,7 @@ def fit_checked(
     groups: np.ndarray | None = None,
 ) -> Fit:
     """Train a bound model on checked arrays, or on `equivalent_rows` with the same fit, whatever status comes of it."""
-    if not tags_of(model).heeds_weights and not (present := np.asarray(data.weights) > 0).all():
+    if not model.heeds_weights and not (present := np.asarray(data.weights) > 0).all():
         data, groups = take((data, groups), present)
     rows, (describe, *others) = equivalent_rows or data, _describers(model)
     trained = call_for(model)(_train, model, describe, dtype, key, *rows, groups)

@@ -102,10 +102,13 @@ def exact_bias_variance(model: Any, source: Any, *, grid: Mapping[str, Any] | No
 
 def _exact(cell: Cell) -> Terms:
     model, source, tags = last_model(cell.model), cell.source, tags_of(cell.model)
-    if tags.why_not_linear_in_y or not tags.is_fixed_smoother:
+    reason = tags.why_not_linear_in_y
+    if not reason and not tags.is_fixed_smoother:
+        reason = "its fit may depend on the key, as with a random basis (it lacks the tag `is_fixed_smoother`)"
+    if reason:
         raise ValueError(
-            "model must be linear in y: a LinearRegression with a fixed basis, solver=None and no l1; a KernelRidge; "
-            "or NearestNeighbors. Use bias_variance for others."
+            f"model must be linear in y, with a fixed basis, and {cell.model.name} is not known to be: {reason}. "
+            "Use bias_variance."
         )
     if offers_of(source).fixed_design is None:
         raise ValueError(
@@ -132,7 +135,8 @@ def _terms(model: Model, source: Source) -> Terms:
     key, fixed_design = jax.random.key(0), offers_of(source).fixed_design
     assert fixed_design is not None
     train, test = fixed_design(), source.test_set(key)
-    points, truth, noise = (jnp.concatenate(pair) for pair in zip(train[:3], test[:3], strict=True))
+    points, truth = jnp.concatenate([train.x, test.x]), jnp.concatenate([train.target, test.target])
+    noise = jnp.concatenate([jnp.broadcast_to(part.noise, len(part.x)) for part in (train, test)])
     n = len(train.x)
 
     if factors := tags_of(model).smoother_factors:
