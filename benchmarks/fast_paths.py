@@ -18,6 +18,7 @@ import jaxsl as sl
 from benchmarks.machine import fastest, timed
 from jaxsl.learners.compose import fitters as compose
 from jaxsl.plan import descent, groups, padded_cells, padding
+from jaxsl.studies.selection import validation
 from jaxsl.studies.variance import predictions
 
 Call = Callable[[], Any]
@@ -62,6 +63,8 @@ def fitter_cases() -> Iterator[tuple[str, Call]]:
     yield "normal_equations", estimates(ridge, 10_000)
     yield "lasso_path", study(ridge, P.linear(50, 20, n_test=100), 200, {"l1": np.logspace(-1, 2, 20)})
     yield "logistic_fixed_hessian", folds(logistic, table(20_000, 50, True), {"l2": np.logspace(-2, 3, 20)})
+    yield "logistic_fixed_hessian", study(logistic, rows(5000, 20, True), 1000)
+    yield "logistic_warm_start", study(logistic, rows(1000, 100, True), 200)
     yield "logistic_warm_start", study(logistic, rows(400, 30, True), 3000)
     yield "logistic_newton", study(logistic, P.logistic(200, [0.3] * 10, n_test=200), 1000, {"l2": [0.1, 1, 10]})
     yield "lda", study(sl.LDA(), rows(400, 30, True), 10_000)
@@ -97,12 +100,32 @@ def rule_cases() -> Iterator[tuple[str, Call, Any]]:
     sizes = {"n_train": [10, 14, 20, 30, 45, 70, 100, 150, 220, 330, 500, 1000]}
     yield "padding rows", study(cubic, P.sine(), 1000, sizes), patch.object(padded_cells, "SECONDS_TO_COMPILE", 0)
     one_bucket = patch.object(padded_cells, "SECONDS_TO_COMPILE", np.inf)
-    logistic = sl.LogisticRegression(l2=1)
-    yield "buckets of rows", study(logistic, P.logistic(n_test=100), 4000, {"n_train": [20, 30, 40, 4000]}), one_bucket
+    yield "buckets of rows", study(cubic, P.sine(), 2500, {"n_train": [20, 30, 40, 20_000]}), one_bucket
+    widths, ridge = {"n_features": range(2, 22, 2)}, sl.LinearRegression(l2=1)
+    off = patch.object(padded_cells, "SECONDS_TO_COMPILE", 0)
+    yield "padding columns", study(ridge, P.linear(40, n_test=100), 200, widths), off
+
     features, counts = sl.LinearRegression(sl.RandomFeatures(2), l2=1), {"count": [2, 3, 4, 5, 6, 8]}
     yield "padding a basis", study(features, P.sine(), 200, counts), patch.object(padding, "SECONDS_TO_COMPILE", 0)
     one_bucket = patch.object(padding, "SECONDS_TO_COMPILE", np.inf)
-    yield "buckets of bases", study(features, P.sine(200), 2000, {"count": [2, 3, 4, 5, 150]}), one_bucket
+    yield "buckets of bases", study(features, P.sine(200), 200, {"count": [2, 3, 4, 150]}), one_bucket
+
+    tall = table(100_000, 100)
+
+    def with_refit() -> Any:
+        result = sl.cross_validate(ridge, *tall, grid=L2)
+        return result.fit and result
+
+    yield "refitting from Gram matrices", with_refit, patch.object(validation, "_MOST_REFITTED", np.inf)
+
+    def selection() -> Any:
+        return sl.features.forward(ridge, *table(5000, 30), count=4)
+
+    yield "subsets from Gram matrices", selection, without("ridge_fold_grams")
+
+    bumps = sl.LinearRegression(sl.GaussianBumps(20, 0.3))
+    off = patch.object(groups, "_float32_first", lambda entry, models, survey: entry.fitters(models, survey))
+    yield "float64 where float32 is too coarse", study(bumps, P.sine(100), 2000, L2, dtype="float32"), off
 
 
 @contextmanager
@@ -119,7 +142,7 @@ def without(name: str) -> Iterator[None]:
 def first_and_later(call: Call) -> tuple[float, float, list[str]]:
     jax.clear_caches()
     first, result = timed(call)
-    return first, fastest(call, 2 if first < 5 else 1), list(result.fitted_by)
+    return first, fastest(call, 2 if first < 5 else 1), list(getattr(result, "fitted_by", ()))
 
 
 def main(names: list[str]) -> None:
