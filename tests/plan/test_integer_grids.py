@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsl as sl
 from jaxsl.engine.run import Run
-from jaxsl.plan import padding
+from jaxsl.plan import padded_cells, padding
 from jaxsl.plan.jobs import ForEachSet
 
 RNG = np.random.default_rng(0)

@@ -132,5 +132,5 @@ def test_the_exact_terms_match_the_hat_matrix(options):
 def test_exact_terms_need_least_squares_on_a_fixed_design():
     with pytest.raises(ValueError, match="fixed design"):
         sl.exact_bias_variance(RIDGE, sl.problems.sine(40, n_test=20))
-    with pytest.raises(ValueError, match="solver=None"):
+    with pytest.raises(ValueError, match="an iterative solver"):
         sl.exact_bias_variance(sl.LinearRegression(solver=sl.SGD()), sl.problems.sine(40, n_test=20))

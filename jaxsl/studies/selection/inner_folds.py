@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 from jaxsl.base import checked
 from jaxsl.base.classifier import class_count
 from jaxsl.base.host import following_predict
-from jaxsl.base.model import Model, tags_of
+from jaxsl.base.model import Model
 from jaxsl.base.status import Info, Status
 from jaxsl.base.training_sets import training_rows
 from jaxsl.data.arrays import TrainingSet, error_of, mean_loss
@@ -79,9 +79,7 @@ def fit_folds(
     """The error as `cross_validate` defines it, NaN if a fit failed; and every fold's parameters and `Info`."""
     if model.is_classifier:
         class_count(model)  # raises if it is not given, as traced labels cannot tell
-    if not tags_of(
-        model
-    ).heeds_weights:  # copies and weights make the folds' sizes traced, so padding cannot be avoided
+    if not model.heeds_weights:  # copies and weights make the folds' sizes traced, so padding cannot be avoided
         raise ValueError(
             f"Inner folds are padded with copies of rows at weight 0, which {model.name} might count twice. Make sure "
             "that such rows have no effect on it, and put `heeds_weights = True` in its class. Or use cross_validate, "
