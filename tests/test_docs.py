@@ -24,6 +24,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -66,6 +67,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("make"), reason="the Makefile holds the settings of the API page")
 def test_the_api_page_is_up_to_date(tmp_path):
     places = [f"BIN={Path(sys.executable).parent}", f"API_BUILD={tmp_path}", f"API_PAGE={tmp_path / 'api.md'}"]

@@ -33,6 +33,7 @@ def test_ridge_on_bumps_matches_an_independent_simulation(run):
     assert np.all(abs(ridge.variance - [0.067, 0.035, 0.012]) < 4 * ridge.stderr.variance + 5e-4)
 
 
+@pytest.mark.slow
 def test_least_squares_follows_the_exact_double_descent(run):
     found = run("double_descent")
     study, (_, variance) = found["study"], found["exact"](np.array(found["sizes"]))
@@ -40,6 +41,7 @@ def test_least_squares_follows_the_exact_double_descent(run):
     assert np.isinf(found["exact"](np.arange(18, 23))[1]).tolist() == [False, True, True, True, False]
 
 
+@pytest.mark.slow
 def test_learning_curves_lie_above_the_bayes_error(run):
     found = run("generative_discriminative")
     step = found["means"][1]
@@ -48,6 +50,7 @@ def test_learning_curves_lie_above_the_bayes_error(run):
     assert np.all((found["study"].noise < found["study"].error) & (found["study"].error < 0.4))
 
 
+@pytest.mark.slow
 def test_heeding_costs_sells_fewer_sea_bass_as_salmon(run):
     found = run("sorting_fish")
     missed = {name: np.mean(decided[found["test"].y == 1] == 0) for name, decided in found["rules"].items()}
@@ -65,6 +68,7 @@ def agrees(study, term, expected, cell=..., allowance=0.0):
     return np.all(abs(getattr(study, term)[cell] - expected) <= 4 * stderr[cell] + allowance)
 
 
+@pytest.mark.slow
 def test_all_the_neighbours_and_none_of_the_columns_predict_the_mean_label(run):
     """The labels are fair coins, so their mean over 80 rows has a variance of 1/320."""
     found = run("neighbours_and_subsets")
@@ -76,6 +80,7 @@ def test_all_the_neighbours_and_none_of_the_columns_predict_the_mean_label(run):
     assert found["subsets"][0].best == found["subsets"][1].best == {"size": 10}
 
 
+@pytest.mark.slow
 def test_ridge_wins_on_a_dense_truth_and_the_lasso_on_a_sparse_one(run):
     found = run("lasso_and_ridge")
     lasso, ridge = found["lasso"], found["ridge"]
@@ -87,6 +92,7 @@ def test_ridge_wins_on_a_dense_truth_and_the_lasso_on_a_sparse_one(run):
     assert agrees(lasso, "variance", 1.25 / 50, np.s_[:, -1])
 
 
+@pytest.mark.slow
 def test_a_forests_diversity_is_proportional_to_one_less_the_reciprocal_of_its_size(run):
     found = run("forest_diversity")
     share = 1 - 1 / np.array(found["members"])
@@ -97,6 +103,7 @@ def test_a_forests_diversity_is_proportional_to_one_less_the_reciprocal_of_its_s
         assert study.variance[0] - study.variance[-1] > 4 * np.hypot(*study.stderr.variance[[0, -1]])
 
 
+@pytest.mark.slow
 def test_intervals_after_selection_cover_as_their_formulas_say(run):
     found = run("coverage_after_selection")
     assert found["limit"](0) == pytest.approx(0.95**10, abs=1e-4)
@@ -104,6 +111,7 @@ def test_intervals_after_selection_cover_as_their_formulas_say(run):
         assert np.all(abs(study.coverage[:, 0, 0] - [0.95, after_selection]) < 4 * study.stderr.coverage[:, 0, 0])
 
 
+@pytest.mark.slow
 def test_ridge_is_near_its_marchenko_pastur_limit(run):
     """The limit is reached at the rate 1/rows, so 4/rows of it is allowed besides four standard errors."""
     found = run("proportional_ridge")

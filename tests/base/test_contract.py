@@ -54,6 +54,7 @@ def output(name, x, y, weights, at):
     return fit.predict_proba(at) if MODELS[name].is_classifier else fit.predict(at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @quick
 @given(seeds)
@@ -90,6 +91,7 @@ def test_a_saved_fit_predicts_the_same(name, tmp_path):
     np.testing.assert_array_equal(sl.load(tmp_path / "fit.npz").predict(x), fit.predict(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "belief-network"])
 def test_the_pure_layer_keeps_float32_under_jit_and_vmap(name):
     model, (x, y) = MODELS[name], data(name, 0)
@@ -110,6 +112,7 @@ def study_of(name, loss, seed, **options):
     return sl.bias_variance(MODELS[name], source, loss=loss, replicates=70, seed=seed, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "loss"), [(name, loss) for name in MODELS for loss in LOSSES[name]])
 @settings(quick, max_examples=3)
 @given(seeds)
@@ -120,6 +123,7 @@ def test_terms_add_up_and_survive_saving(name, loss, tmp_path_factory, seed):
     assert sl.load(path).to_dict() == study.to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "loss"), [(name, each[i % len(each)]) for i, (name, each) in enumerate(LOSSES.items())]
 )

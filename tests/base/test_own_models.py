@@ -77,6 +77,7 @@ class Coin(sl.Source):
         return sl.TestSet(jnp.zeros((1, 1)), jnp.full(1, self.chance), self.chance * (1 - self.chance))
 
 
+@pytest.mark.slow
 def test_a_model_defined_by_its_loss_reaches_scipys_minimum():
     def objective(theta):
         return scipy.special.huber(0.5, X @ theta[1:] + theta[0] - Y).sum()
@@ -95,11 +96,13 @@ def test_a_model_with_no_loss_is_cross_validated_like_scikit_learns():
             assert found.fold_errors[i, fold] == pytest.approx(np.mean((guess - Y[held]) ** 2))
 
 
+@pytest.mark.slow
 def test_an_equinox_network_learns_a_curve():
     x = np.linspace(-2, 2, 30)
     assert sl.fit(Network(), x, np.sin(2 * x)).train_error < 0.01
 
 
+@pytest.mark.slow
 def test_a_users_source_is_swept_and_gives_the_binomial_variance():
     chances = np.array([0.1, 0.5])
     study = sl.bias_variance(Neighbours(5), Coin(), grid={"chance": chances}, replicates=4000)
@@ -122,6 +125,7 @@ def test_a_wrong_shape_names_the_method():
         sl.bias_variance(Summed(), Coin())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
@@ -146,6 +150,7 @@ def test_a_network_takes_the_steps_of_scikit_learns(task, x64):
     np.testing.assert_allclose(model.apply(end, X), peer.predict_log_proba(X) if classify else peer.predict(X), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_network_starts_from_the_same_values_in_either_precision():
     single, double = (sl.fit(limited(sl.MLP(3), 5), X, Y, dtype=dtype) for dtype in ("float32", "float64"))
     assert single.train_error == pytest.approx(double.train_error, rel=1e-5)
@@ -196,6 +201,7 @@ class Shifted(sl.LinearRegression):
         return super().apply(params, x) + 100
 
 
+@pytest.mark.slow
 def test_a_subclass_is_scored_by_its_own_methods():
     folds = np.arange(30) % 2
     design = np.c_[np.ones(30), X]
@@ -225,6 +231,7 @@ def test_a_subclass_keeps_its_parents_promises_only_with_its_parents_train(paren
     assert not Trained().heeds_weights and not Trained().trains_by_solver
 
 
+@pytest.mark.slow
 def test_even_an_empty_subclass_is_fitted_by_its_own_train():
     class Same(sl.LinearRegression): ...
 
@@ -247,6 +254,7 @@ def test_a_module_that_is_no_model_is_told_to_become_one():
         sl.fit(Bare(), X, Y)
 
 
+@pytest.mark.slow
 def test_a_model_may_have_the_members_that_naive_bayes_and_networks_have():
     class Own(Huber):
         categorical: bool = True
@@ -275,6 +283,7 @@ def test_a_users_complexity_decides_which_cell_is_simplest():
     assert sl.cross_validate(Ranked(), X, Y + 9, grid={"shrink": [0, 1e-3, 2e-3]}).simplest == {"shrink": 2e-3}
 
 
+@pytest.mark.slow
 def test_fields_may_have_the_names_of_hooks():
     class Named(Mean):
         family: str = eqx.field(kw_only=True)
@@ -315,6 +324,7 @@ class FirstRows(sl.Resampled):
         return tuple(column[:10] for column in self.pool)
 
 
+@pytest.mark.slow
 def test_a_subclass_of_resampled_is_drawn_from_by_its_own_sample():
     line = X @ [1.0, -2.0]
     for source in Raised(X, line), Raised(X, line, X, line):
@@ -328,6 +338,7 @@ def test_a_subclass_of_resampled_is_drawn_from_by_its_own_sample():
         sl.bias_variance(Mean(), Raised(X, Y, X, Y, scheme="disjoint"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Shifted(), Huber()])
 def test_a_saved_fit_of_an_own_model_asks_for_the_model(model, tmp_path):
     (fit := sl.fit(model, X, Y)).save(path := tmp_path / "fit.npz")
@@ -349,6 +360,7 @@ class HalfSquares(Huber):
         return optax.l2_loss(output, y)
 
 
+@pytest.mark.slow
 def test_only_a_fit_by_squared_error_has_a_gaussian_likelihood():
     for model in Counts(), Huber(50.0):
         fit = sl.fit(model, X, LABELS)
@@ -421,6 +433,7 @@ class WithObject(Derived):
         self.width, self.gamma = width, gamma or Kernel(width)
 
 
+@pytest.mark.slow
 def test_a_grid_refuses_to_guess_whether_an_optional_argument_follows():
     def errors(model, **grid):
         return sl.cross_validate(model, X, 0 * Y, grid=grid).error
@@ -456,6 +469,7 @@ class Likelihood(sl.LinearRegression):
         return -jax.scipy.stats.norm.logpdf(y, output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -472,6 +486,7 @@ def test_an_exact_solver_refuses_a_subclasss_own_objective(call):
         call()
 
 
+@pytest.mark.slow
 def test_a_subclasss_objective_is_minimised_by_a_solver_or_if_it_is_the_parents():
     class Constant(sl.LogisticRegression):
         def loss(self, output, y):
@@ -485,6 +500,7 @@ def test_a_subclasss_objective_is_minimised_by_a_solver_or_if_it_is_the_parents(
     np.testing.assert_allclose(own, parents)
 
 
+@pytest.mark.slow
 def test_a_users_model_may_hold_a_scikit_learn_estimator():
     class Delegating(sl.Model):
         inner: sl.Model
@@ -502,6 +518,7 @@ def test_a_users_model_may_hold_a_scikit_learn_estimator():
     np.testing.assert_allclose(*(sl.cross_validate(model, X, Y).fold_errors for model in (held, ours)), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_loaded_pipeline_names_the_coefficients_of_a_users_model(tmp_path):
     class Mine(sl.LinearRegression):
         pass

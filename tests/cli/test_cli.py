@@ -55,6 +55,7 @@ def sine():
     return sl.bias_variance(model, source, grid={"degree": range(4)}, replicates=64, seed=3)
 
 
+@pytest.mark.slow
 def test_a_simulation_gives_the_librarys_result_in_every_form(sine, tmp_path):
     assert as_json(SINE) == sine.to_dict()
     result = run(SINE + " --csv out.csv --plot out.svg --plot-fits fits.png")
@@ -84,6 +85,7 @@ def test_a_file_gives_the_librarys_result(frame):
     assert result.stderr == "Warning: test.csv: dropped 1 of 11 rows for missing values.\n"
 
 
+@pytest.mark.slow
 def test_classifiers_are_compared_on_a_problem():
     found = as_json("--problem fish --n-train 40 --n-test 30 --model lda,logistic --l2 1 --loss brier --replicates 64")
     models = {"lda": sl.LDA(), "logistic": sl.LogisticRegression(l2=1)}
@@ -132,6 +134,7 @@ def test_logarithmic_ranges_are_rounded_for_whole_options():
     assert grid == {"count": [2, 3], "solver.max_steps": [2, 3], "ddof": pytest.approx([0.25, 0.5, 1])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -239,6 +242,7 @@ def imported_by(result):
     return {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "shown"),
     [
@@ -280,6 +284,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_one_entry_in_the_table_adds_a_model_and_its_options(frame, tmp_path):
     """The commands are put together on import, so the entry is added in a new process."""
     (tmp_path / "new_model.py").write_text(NEW_MODEL)
@@ -306,6 +311,7 @@ def test_options_of_one_name_agree_on_their_type():
     assert len({(option.name, option.type) for option in options}) == len({option.name for option in options})
 
 
+@pytest.mark.slow
 def test_the_real_command_keeps_its_compilations_and_warns_of_a_truncated_one(sine, tmp_path):
     result = python_m_jaxsl(f"bias-variance {SINE} --json", tmp_path)
     np.testing.assert_allclose(json.loads(result.stdout)["error"], sine.error, rtol=1e-10)

@@ -40,6 +40,7 @@ def whole():
     return sl.bias_variance(model, source, grid={"degree": [1, 2]}, replicates=256, chunk_size=64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "splitter"),
     [
@@ -56,6 +57,7 @@ def test_cv_matches_scikit_learn(frame, options, splitter):
     np.testing.assert_allclose(as_json(f"{RIDGE} {options}")["fold_errors"], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_cv_saves_what_show_prints_and_groups_are_no_feature(frame):
     X, model = frame[["a", "b"]], sl.LinearRegression()
     options = {"weights": frame.w, "groups": frame.site, "repeats": 2, "seed": 4}
@@ -100,6 +102,7 @@ def test_long_group_numbers_stay_apart_and_gaps_are_named():
     assert list(rows.X) == ["x"] and len(set(rows.groups)) == 2
 
 
+@pytest.mark.slow
 def test_shards_merge_into_the_whole_run(whole):
     assert "only part of the run" in run(f"{SINE} --replicates 256 --shard 0/2 --out 0.npz").stdout
     assert run(f"{SINE} --replicates 256 --shard 1/2 --checkpoint 1.npz").exit_code == 0
@@ -143,6 +146,7 @@ def test_the_result_is_saved_before_anything_else_can_fail(whole, monkeypatch, s
     np.testing.assert_array_equal(sl.load("run.npz").error, whole.error)
 
 
+@pytest.mark.slow
 def test_show_opens_a_simulation():
     simulation = sl.simulate(lambda key, x, y, w: {"mean": y.mean()}, sl.problems.sine(5), replicates=64)
     simulation.save("simulation.npz")
@@ -162,6 +166,7 @@ def test_network_options():
     assert (linear.solver, network.solver.max_steps, network.solver.optimizer) == (None, 7, sl.MLP().solver.optimizer)
 
 
+@pytest.mark.slow
 def test_a_network_classifies_on_a_problem_with_classes():
     line = "bias-variance --problem fish --n-train 20 --n-test 10 --model mlp --hidden 3 --max-steps 5 --replicates 8"
     assert as_json(line)["loss"] == "zero_one"

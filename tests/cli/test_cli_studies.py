@@ -34,6 +34,7 @@ def frame(tmp_path, monkeypatch):
     return frame
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "peer"),
     [
@@ -62,6 +63,7 @@ def test_neighbours_classify_and_are_scored_by_auc(frame):
     np.testing.assert_allclose(found["fold_errors"], expected, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "model"),
     [
@@ -74,6 +76,7 @@ def test_an_ensemble_gives_the_librarys_result(frame, options, model):
     np.testing.assert_allclose(as_json(f"{CV} --target y {options}")["fold_errors"], expected.fold_errors, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_linked_keys_and_integrated_noise_give_the_librarys_result():
     grid = {("n_train", "n_features"): [(12, 3), (24, 6)], "snr": [1, 4]}
     source = sl.problems.linear(n_test=20, correlation=0.5, snr=1)
@@ -87,6 +90,7 @@ def test_linked_keys_and_integrated_noise_give_the_librarys_result():
     assert pd.read_csv("cells.csv").n_features.tolist() == [3, 3, 6, 6]
 
 
+@pytest.mark.slow
 def test_an_estimator_study_gives_the_librarys_result_whole_or_in_shards():
     line = (
         "estimator-study --problem linear --coef 1,-0.5 --snr 2 --grid n_train=10,20 --truth 1,0 --level 0.8 "

@@ -57,6 +57,7 @@ def predicted(line):
     return pd.read_csv(io.StringIO(output_of(f"predict {line}")), skip_blank_lines=False)
 
 
+@pytest.mark.slow
 def test_gaps_text_and_scales_are_learnt_in_each_fold_as_in_scikit_learn(frame, monkeypatch):
     X, peer = with_gaps(frame)[INPUTS].astype({"region": object}), as_scikit_learn(StandardScaler(), Ridge(3))
     found = as_json(
@@ -77,6 +78,7 @@ def test_gaps_text_and_scales_are_learnt_in_each_fold_as_in_scikit_learn(frame, 
     np.testing.assert_allclose(predicted("fit.npz empty.csv").prediction, peer.predict(rows), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_classifier_writes_its_labels_as_inert_text_and_their_probabilities(frame):
     output_of(f"cv full.csv --target kind {FEATURES} --model logistic --l2 0.5 --save-fit fit.npz")
     peer = as_scikit_learn(LogisticRegression(C=1, tol=1e-12, solver="newton-cholesky"))
@@ -106,6 +108,7 @@ def saved(frame):
     return fit.predict(X)
 
 
+@pytest.mark.slow
 def test_rows_that_lack_a_value_keep_their_place(frame, saved):
     assert "gaps.csv, line 5, column 'load': the value is missing" in error_of("predict fit.npz gaps.csv")
     expected = np.where(with_gaps(frame).isna().any(axis=1), np.nan, saved)
@@ -144,6 +147,7 @@ def save_line(rows, options=""):
     output_of(f"cv line.csv --target y --folds 2 --save-fit fit.npz {options}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "options", "new", "expected"),
     [
@@ -179,6 +183,7 @@ def test_new_rows_in_another_notation_are_not_guessed_at(form, new, message):
     assert message in error_of("predict fit.npz new.csv")
 
 
+@pytest.mark.slow
 def test_a_fit_remembers_to_merge_labels():
     save_line("North;1 north;1 South;3 SOUTH;3 " * 3, "--merge-labels")
     Path("new.csv").write_text("x\nSouth\nNORTH\n")
@@ -204,6 +209,7 @@ def test_kept_columns_are_copied_as_they_are_written():
     assert "also a column of the result" in error_of("predict fit.npz new.csv --keep prediction")
 
 
+@pytest.mark.slow
 def test_a_fit_on_arrays_takes_the_columns_in_order(frame):
     X = frame[["load", "gears"]]
     sl.fit(sl.LinearRegression(), X.to_numpy(), frame.y).save("fit.npz")
@@ -214,6 +220,7 @@ def test_a_fit_on_arrays_takes_the_columns_in_order(frame):
     assert "would be overwritten" in error_of("predict fit.npz two.csv --csv two.csv")
 
 
+@pytest.mark.slow
 def test_nested_cross_validation_scores_and_saves_a_tuned_model(frame):
     model = sl.Pipeline(sl.OneHot(), sl.LinearRegression())
     X, tuned = frame[["load", "region"]], sl.Tuned(model, {"l2": [0.1, 100]}, folds=5, loss="absolute")
@@ -231,6 +238,7 @@ def test_nested_cross_validation_scores_and_saves_a_tuned_model(frame):
     assert "--save-fit" in error_of("predict cv.npz full.csv")
 
 
+@pytest.mark.slow
 def test_a_summary_names_the_levels_in_every_form(frame):
     import statsmodels.api as sm
 
@@ -247,6 +255,7 @@ def test_a_summary_names_the_levels_in_every_form(frame):
     assert "without --summary" in error_of("show fit.npz --level 0.9")
 
 
+@pytest.mark.slow
 def test_a_study_resamples_a_table_with_text_and_gaps(frame):
     model = sl.Pipeline(sl.Impute(), sl.OneHot(), sl.LinearRegression(l2=1))
     X = with_gaps(frame)[["load", "region"]]
@@ -282,6 +291,7 @@ def test_steps_are_added_only_where_they_are_needed():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("far", [100.0, -1e6])
 def test_a_held_out_row_far_out_does_not_stretch_the_bumps(far):
     x = np.append(np.linspace(0, 1, 40), far)
@@ -291,6 +301,7 @@ def test_a_held_out_row_far_out_does_not_stretch_the_bumps(far):
     assert found["fold_errors"][0] < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["region", "member"])
 def test_naive_bayes_counts_text_and_truth_values_beside_the_listed_columns(frame, column):
     codes, model = OrdinalEncoder().fit_transform(frame[[column, "gears"]]), CategoricalNB()
@@ -302,6 +313,7 @@ def test_naive_bayes_counts_text_and_truth_values_beside_the_listed_columns(fram
     np.testing.assert_allclose(found["fold_errors"], -expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_nested_cross_validation_keeps_the_groups_in_its_inner_folds():
     rng, group = np.random.default_rng(0), np.repeat(np.arange(40), 5)
     x, y = rng.normal(size=40)[group] + 1e-4 * rng.normal(size=200), rng.normal(size=40)[group]
@@ -320,12 +332,14 @@ def test_a_fit_to_decimal_commas_does_not_take_a_point_between_commas_for_thousa
     assert float(output_of("predict fit.npz new.csv --decimal .").split()[-1]) == pytest.approx(6.25)
 
 
+@pytest.mark.slow
 def test_show_names_the_setting_that_cross_validation_chose():
     best = as_json("cv full.csv --target y --features load --model linear,knn --grid k=1,5 --save-fit fit.npz")["best"]
     assert as_json("show fit.npz")["best"] == best
     assert f"model = {best['model']}, k = {best['k']}" in output_of("show fit.npz --csv fit.csv")
 
 
+@pytest.mark.slow
 def test_least_squares_on_text_and_missing_values_runs_on_a_fast_path():
     for command in "cv", "bias-variance --replicates 64":
         assert list(as_json(f"{command} gaps.csv --target y {FEATURES} --impute")["fitted_by"]) == ["ridge_cholesky"]

@@ -135,6 +135,7 @@ def test_the_message_names_the_cause_and_what_the_file_needs(read, content, opti
         read(content, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "advice"),
     [

@@ -27,6 +27,7 @@ class Fixed(sl.Model):
         return x @ self.coef
 
 
+@pytest.mark.slow
 def test_a_study_replays_the_data_as_they_were():
     x, y, design = X.copy(), Y.copy(), X.copy()
     for source in sl.Resampled(x, y, x, y), sl.Simulated(lambda x: x[:, 0], design, 1.0):

@@ -22,6 +22,7 @@ AGE = RNG.uniform(0, 60, 40)
 Y = np.sqrt(AGE) + RNG.normal(size=40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seen", "unseen", "kind"),
     [(["a", "b"], "c", pd.CategoricalDtype(list("abc"))), ([4, 6], 8, pd.CategoricalDtype([4, 6, 8]))],
@@ -37,6 +38,7 @@ def test_a_level_that_only_the_type_declares_is_a_new_level(seen, unseen, kind):
         sl.bias_variance(CODED, sl.Resampled(train, y, test, [1, 2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", [(), (sl.Standardize(),)])
 def test_a_missing_level_is_the_commonest_whichever_step_comes_first(between):
     table, y = pd.DataFrame({"c": ["a", "b", "b", "b", "c", None]}), [1, 4, 5, 6, 20, 9]
@@ -50,6 +52,7 @@ def test_a_missing_level_that_only_an_inner_step_could_fill_is_refused():
         sl.fit(model, pd.DataFrame({"c": ["a", "b", "b", None]}), [1, 2, 3, 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bins", [pd.cut(AGE, [0, 5, 20, 60]), pd.qcut(AGE, 4)])
 def test_bins_are_categories_as_inputs_labels_and_groups(bins, tmp_path):
     table = pd.DataFrame({"age": bins})
@@ -70,6 +73,7 @@ def test_decimals_are_numbers(frame):
     assert_allclose(sl.fit(sl.LinearRegression(), [1, 25], prices[:2], prices[:2]).coef, [0.1])
 
 
+@pytest.mark.slow
 def test_an_arrow_table_gives_what_its_frame_gives():
     frame = pd.DataFrame({"age": AGE, "town": np.resize(["Lyon", "Oslo", "Köln"], 40)})
     table, y = pa.Table.from_pandas(frame), pa.chunked_array([Y])

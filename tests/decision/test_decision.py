@@ -90,6 +90,7 @@ def test_bayes_risk_in_one_dimension_matches_quadrature(mean, variance, reject_c
     assert risk == (pytest.approx(scipy.integrate.trapezoid(least, x), abs=1e-7), 0, "closed form")
 
 
+@pytest.mark.slow
 def test_monte_carlo_matches_the_closed_form_with_an_honest_standard_error():
     exact = decision.bayes_risk(problems.gaussian_classes([0, 2], [1, 3]), COSTS, 0.4).value
     with_an_idle_input = problems.gaussian_classes([[0, 0], [2, 0]], [np.eye(2), np.diag([3, 1])])
@@ -107,6 +108,7 @@ def test_bayes_error_of_a_logistic_truth():
     assert abs(found.value - exact) < 4 * found.stderr
 
 
+@pytest.mark.slow
 def test_zero_one_noise_is_the_bayes_error():
     problem = problems.gaussian_classes(*SHARED, n_train=400, n_test=20_000)
     study = sl.bias_variance(sl.LDA(), problem, replicates=30)
@@ -126,6 +128,7 @@ def test_the_built_in_problems():
     assert np.bincount(jax.jit(lambda: rare.sample(key, key).y)()).tolist() == [1, 8, 1]
 
 
+@pytest.mark.slow
 def test_generalization_error_of_a_classifier():
     fit, problem = sl.fit(sl.LDA(), [0, 1, 2, 3], [0, 0, 1, 1]), problems.gaussian_classes([0, 2], 1)
     error, bayes = scipy.stats.norm.sf([1.5, 0.5]).mean(), scipy.stats.norm.sf(1)

@@ -80,6 +80,7 @@ def scaled_mean(scale):
     return lambda key, x, y, weights: {"mean": scale * y.mean()}
 
 
+@pytest.mark.slow
 def test_simulations_resume_with_their_rows_and_know_their_function(tmp_path):
     def run(statistic, replicates, **options):
         return sl.simulate(statistic, sl.Resampled(X, Y), replicates=replicates, keep=True, chunk_size=8, **options)
@@ -180,6 +181,7 @@ def test_a_signal_saves_before_it_is_delivered(whole, tmp_path, monkeypatch, num
     assert_same(study(checkpoint=tmp_path / "run.npz"), whole)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_path_until_it_is_killed_and_resumes_from_its_last_checkpoint(tmp_path, computed):
     path = tmp_path / "run.npz"
     code = (
@@ -200,12 +202,14 @@ def test_a_run_keeps_its_path_until_it_is_killed_and_resumes_from_its_last_check
     assert_same(resumed, study(saved + 20_000))
 
 
+@pytest.mark.slow
 def test_a_shard_that_gets_no_replicates_says_so_and_merges():
     parts = [study(100, shard=(i, 3)) for i in range(3)]
     assert "holds no replicates" in str(parts[2])
     assert_same(sl.merge(parts), study(100))
 
 
+@pytest.mark.slow
 def test_shards_merge_into_the_whole_run(whole, tmp_path):
     paths = [tmp_path / f"part-{i}.npz" for i in range(3)]
     parts = [study(shard=(i, 3), checkpoint=path, chunk_size=64) for i, path in enumerate(paths)]
@@ -219,6 +223,7 @@ def test_shards_merge_into_the_whole_run(whole, tmp_path):
             sl.merge([*paths, *others])
 
 
+@pytest.mark.slow
 def test_rtol_stops_at_the_same_count_whatever_the_chunk():
     first, second = (study(10**6, rtol=0.003, chunk_size=size) for size in (None, 64))
     assert_same(first, second)
@@ -229,6 +234,7 @@ def test_rtol_stops_at_the_same_count_whatever_the_chunk():
     assert relative(first) <= 0.003 < relative(study(first.replicates // 2, chunk_size=64))
 
 
+@pytest.mark.slow
 def test_rtol_passes_over_unreliable_cells():
     model, source = sl.LinearRegression(sl.Polynomial(1)), sl.problems.sine(n_train=12, n_test=20)
     result = sl.bias_variance(model, source, grid={"degree": [0, 5]}, replicates=10**6, rtol=0.01)
@@ -254,6 +260,7 @@ def test_the_most_extreme_replicate_can_be_replayed(whole):
     assert np.mean((again.fit.predict(X[left_out]) - Y[left_out]) ** 2) == pytest.approx(error, rel=1e-10)
 
 
+@pytest.mark.slow
 def test_fits_load_whole_and_ask_for_users_functions(tmp_path):
     labels = np.where(Y > 0, "up", "=down")
     fit = sl.fit(sl.LogisticRegression(sl.Polynomial(2), l2=1.0), X, labels)

@@ -64,6 +64,7 @@ def finish(processes):
             process.wait()
 
 
+@pytest.mark.slow
 def test_four_devices_give_one_devices_result(tmp_path):
     finish([launch("devices", tmp_path)])
     expected = study(3001)
@@ -72,6 +73,7 @@ def test_four_devices_give_one_devices_result(tmp_path):
     np.testing.assert_allclose(sl.load(tmp_path / "rows.npz").values["8"], simulation().values["8"], atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_devices", [1, 2])
 def test_two_processes_survive_a_kill_and_give_one_devices_result(n_devices, tmp_path):
     path, parts = tmp_path / "run.npz", [tmp_path / f"run.{rank}-of-2.npz" for rank in range(2)]

@@ -28,6 +28,7 @@ def test_the_chunk_size_changes_results_only_by_rounding(chunk_size):
     assert_allclose(numbers(sweep(chunk_size=chunk_size)), numbers(sweep()), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_chunk_size_does_not_matter_when_some_training_sets_are_declined():
     rng = np.random.default_rng(0)
     source = sl.Resampled(np.column_stack([rng.normal(size=30), np.arange(30) < 2]), rng.normal(size=30))
@@ -50,6 +51,7 @@ def test_a_seed_gives_the_same_bits_and_another_seed_gives_others():
     assert len({sweep(seed=seed).error[0] for seed in (5, 6, 5 + 2**32)}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["simulated", "resampled"])
 def test_a_second_call_with_new_data_seed_and_penalties_compiles_nothing(source, compilations):
     def run(seed):
@@ -84,6 +86,7 @@ def test_progress_appears_unasked_only_for_a_long_run_on_a_terminal(terminal, lo
     assert ("replicates" in capsys.readouterr().err) == shown
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit on memory maps is Linux's")
 def test_compiled_programs_are_dropped_before_memory_maps_run_out(tmp_path):
     """In a process of its own, whose limit is made to seem a little above what one study needs."""

@@ -42,6 +42,7 @@ def efforts(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_longer_run_is_compiled_harder(efforts):
     model, source = sl.LinearRegression(sl.Polynomial(2)), sl.problems.sine(253, n_test=20)
     hardest = []
@@ -58,6 +59,7 @@ def test_descent_counts_as_a_long_loop(efforts):
     assert max(efforts) > Effort.LEAST
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "study",
     [
@@ -84,6 +86,7 @@ def test_small_steps_and_one_optimised_program_agree_and_resume_each_other(study
         assert np.array_equal(one.worst_replicate, expected.worst_replicate)
 
 
+@pytest.mark.slow
 def test_another_model_compiles_only_its_own_fit(compilations):
     source = sl.problems.fish(37, n_test=13)
     sl.bias_variance(sl.LDA(), source, replicates=100)
@@ -100,6 +103,7 @@ def test_a_penalised_fit_compiles_no_standard_errors(compilations):
     assert len(compilations) == 1
 
 
+@pytest.mark.slow
 def test_a_call_imports_only_what_it_uses():
     fit, study = python("""
 import sys, jaxsl as sl
@@ -120,6 +124,7 @@ def test_every_public_name_loads_by_itself_as_the_api_has_it():
     assert all(getattr(sl, name) is getattr(api, name) for name in api.__all__)
 
 
+@pytest.mark.slow
 def test_the_cache_on_disk_is_used_only_on_request(tmp_path):
     code = """
 import jax, jaxsl as sl
@@ -145,6 +150,7 @@ def test_a_folder_that_cannot_hold_the_cache_is_refused(tmp_path):
     assert jax.config.jax_compilation_cache_dir is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["terminal", "notebook"])
 def test_progress_says_that_it_is_compiling_while_the_caller_is_busy(where, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: where == "terminal")

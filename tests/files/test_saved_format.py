@@ -38,6 +38,7 @@ def test_version_1_files_hold_what_the_formulas_say():
     np.testing.assert_allclose(sl.load(FOLDER / "fit_parabola.npz").predict([10]), [101])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tuned", "network", "naive_bayes", "belief_network"])
 def test_a_version_1_fit_predicts_with_the_error_that_it_recorded(name, tmp_path):
     model, x, y = version_1.FITS[name]
@@ -53,6 +54,7 @@ def test_a_version_1_fit_cannot_vouch_for_a_users_function():
     assert np.mean((fit.predict(X) - Y) ** 2) == pytest.approx(fit.train_error)
 
 
+@pytest.mark.slow
 def test_a_version_1_checkpoint_resumes_and_its_shard_merges_with_a_new_one(same_draws, tmp_path):
     whole, path = version_1.sine(128), shutil.copy(FOLDER / "sine.npz", tmp_path)
     with pytest.raises(ValueError, match=r"model\.l2 is 0.1 against 0.2"):
@@ -62,6 +64,7 @@ def test_a_version_1_checkpoint_resumes_and_its_shard_merges_with_a_new_one(same
         np.testing.assert_allclose(numbers(found), numbers(whole), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", [version_1.own_basis, version_1.own_statistic])
 def test_a_version_1_study_of_a_users_function_is_checked_by_a_replicate(study, same_draws, tmp_path, monkeypatch):
     whole, path = study(128), shutil.copy(FOLDER / f"{study.__name__}.npz", tmp_path)
@@ -150,6 +153,7 @@ def test_a_column_name_that_a_file_cannot_hold_is_refused_when_saving(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "grid"),
     [
@@ -201,6 +205,7 @@ def test_version_2_fits_of_bare_modules_take_their_models():
         sl.load(version_2.FOLDER / "fit_module.npz", mean(0.7))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*only partly checked")
 @pytest.mark.parametrize("name", version_2.SUBCLASSES)
 def test_a_version_2_fit_of_a_subclass_takes_its_model(name):
@@ -226,6 +231,7 @@ def test_a_version_2_pipeline_that_coded_before_it_imputed_takes_its_model():
     assert mean_squared_error(version_2.Y, fit.predict(version_2.TABLE)) == pytest.approx(fit.train_error)
 
 
+@pytest.mark.slow
 def test_an_older_checkpoint_whose_numbers_have_changed_opens_but_is_not_extended(same_draws, tmp_path):
     path = shutil.copy(version_2.FOLDER / "tuned.npz", tmp_path)
     with pytest.raises(ValueError, match="this version of jaxsl has corrected the model"):

@@ -40,6 +40,7 @@ def unrolled(x):
     return sum(jnp.tanh(x * 1e4 - salary) for salary in SALARIES[:5]) + x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("basis", [lambda x: x / jnp.mean(SALARIES), Relative(SALARIES), unrolled])
 def test_a_saved_fit_lacks_the_array_that_its_basis_reads(basis, tmp_path):
     (fit := sl.fit(model := sl.LinearRegression(basis), X, Y)).save(path := tmp_path / "fit.npz")
@@ -47,12 +48,14 @@ def test_a_saved_fit_lacks_the_array_that_its_basis_reads(basis, tmp_path):
     np.testing.assert_array_equal(sl.load(path, model).predict(X), fit.predict(X))
 
 
+@pytest.mark.slow
 def test_a_saved_fit_lacks_the_array_of_the_basis_that_tuned_chose(tmp_path):
     model = sl.Tuned(sl.LinearRegression(), {"basis": [Relative(SALARIES), Relative(SALARIES[::2])]}, folds=2)
     sl.fit(model, X, Y).save(tmp_path / "fit.npz")
     assert not holds(tmp_path / "fit.npz", SALARIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", [X[:, 1] > 0, pd.Categorical(np.resize([4, 8], 20), [4, 6, 8])])
 def test_a_saved_pipeline_on_a_typed_column_takes_its_own_model(column, tmp_path):
     table, model = pd.DataFrame({"a": X[:, 0], "b": column}), sl.Pipeline(sl.Impute(), sl.LinearRegression(unrolled))
@@ -62,6 +65,7 @@ def test_a_saved_pipeline_on_a_typed_column_takes_its_own_model(column, tmp_path
         sl.load(tmp_path / "fit.npz", sl.Pipeline(sl.Impute(), sl.Standardize(), model.model))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_lacks_the_rows_that_a_source_draws_and_a_basis_sees(tmp_path):
     sl.bias_variance(sl.LinearRegression(), Staff(), replicates=8, checkpoint=tmp_path / "source.npz")
     assert not holds(tmp_path / "source.npz", SALARIES)
@@ -80,6 +84,7 @@ def test_a_fingerprint_forgives_rounding_and_notices_one_changed_entry_that_no_e
     assert fingerprint(SALARIES).same_program(fingerprint(changed)) == is_same
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [sl.Tree(), sl.NearestNeighbors(2), sl.KernelRidge(), sl.Bagging(sl.Tree(), 3)])
 def test_a_saved_fit_lacks_the_rows_of_weight_0(model, tmp_path):
     weights = 1.0 * (np.arange(20) % 4 > 0)
@@ -109,6 +114,7 @@ def test_rows_of_weight_0_do_not_disguise_a_column_of_names():
         sl.fit(sl.Pipeline(sl.OneHot(), sl.LinearRegression()), table, np.arange(100), np.arange(100) % 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fitted", "other", "cause"),
     [

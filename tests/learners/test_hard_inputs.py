@@ -22,6 +22,7 @@ LINE = sl.LinearRegression()
 RIDGE = sl.LinearRegression(l2=0.1)
 
 
+@pytest.mark.slow
 def test_y_as_a_column_is_a_vector():
     assert_allclose(sl.fit(LINE, X, Y[:, None]).coef, ridge(X, Y)[0])
     flat, column = (sl.bias_variance(RIDGE, sl.Resampled(X, y, X[:5], y[:5])) for y in (Y, Y[:, None]))
@@ -30,6 +31,7 @@ def test_y_as_a_column_is_a_vector():
     assert_allclose(LINE.coefficients(params)[0], ridge(X, Y)[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_integers_are_computed_as_floats():
     x = np.array([50, 60], dtype=np.int32)
     assert_allclose(sl.Polynomial(6)(x)[:, -1], [50**6, 60**6], rtol=1e-6)
@@ -71,6 +73,7 @@ def test_a_regressor_refuses_a_classifiers_loss_and_labels():
         sl.bias_variance(LINE, sl.Resampled(X, ["a", "b"] * 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "rtol"), [("float64", 1e-12), ("float32", 1e-6)])
 def test_years_and_timestamps(dtype, rtol):
     assert_allclose(sl.fit(LINE, np.arange(2000, 2021), 3 + 0.5 * np.arange(21), dtype=dtype).coef, 0.5, rtol=rtol)
@@ -78,12 +81,14 @@ def test_years_and_timestamps(dtype, rtol):
     assert_allclose([*fit.coef, *fit.predict([1.7e9 + 20])], [1, 20], rtol=rtol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_the_rank_test_does_not_depend_on_units(dtype):
     x = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]]) * [1e4, 1e-3]
     assert_allclose(sl.fit(LINE, x, x @ [1e-4, 1e3], dtype=dtype).coef, [1e-4, 1e3], rtol=10 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 def test_an_exact_quartic_far_from_the_origin():
     x = np.linspace(100, 110, 12)
     y = np.polyval([1, -2, 3, -4, 5], x)
@@ -106,6 +111,7 @@ def test_penalties_of_zero_and_nearly_zero_both_give_least_squares():
     assert_allclose(sl.fit(sl.LinearRegression(l2=1e-15), X, Y).coef, ridge(X, Y)[0], rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_sgd_on_unscaled_inputs_diverges_with_advice_that_works():
     x, y, solver = [100, 200, 300, 400], [1, 2, 3, 4], sl.SGD(0.1)
     with pytest.raises(sl.FitError, match=r"diverged.*standardize=True.*learning_rate"):
@@ -113,6 +119,7 @@ def test_sgd_on_unscaled_inputs_diverges_with_advice_that_works():
     assert_allclose(sl.fit(sl.LinearRegression(standardize=True, solver=solver), x, y).coef, 0.01, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_heavy_tails_are_flagged(seed):
     square = sl.bias_variance(LINE, sl.problems.linear(6, 5, n_test=50), seed=seed)
@@ -143,6 +150,7 @@ class Mean(sl.Model):
         return jnp.full(len(x), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "fitter"), [(Mean(), "plain"), (sl.LinearRegression(sl.Polynomial(0)), "ridge_gram_schmidt")]
 )
@@ -226,6 +234,7 @@ def fresh_process():
     return json.loads(subprocess.check_output([sys.executable, "-c", FRESH_PROCESS], timeout=240))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory that Linux reports")
 def test_memory_does_not_grow_with_the_replicates(fresh_process):
     few, many = fresh_process["peaks"]

@@ -28,12 +28,14 @@ def normal(*shape, seed=0):
 # Small weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [0.05, 1e-200])
 def test_a_tree_splits_rows_of_any_small_weight(weight):
     for model in sl.Tree(), sl.Bagging(sl.Tree(), 3, scheme=None):
         assert sl.fit(model, LINE, STEP, np.full(20, weight)).predict(LINE).tolist() == STEP.tolist()
 
 
+@pytest.mark.slow
 def test_a_tree_with_weights_that_sum_to_1_is_scikit_learns():
     x, y, weights = normal(80, 3).astype(np.float32), normal(80, seed=1), np.exp(normal(80, seed=2))
     expected = DecisionTreeRegressor(max_depth=3).fit(x, y, weights).predict(x)
@@ -45,6 +47,7 @@ def test_a_tree_fits_every_row_though_their_weights_are_far_apart():
     assert_allclose(sl.fit(sl.Tree(), LINE, y, weights).predict(LINE), y)
 
 
+@pytest.mark.slow
 def test_adaboost_of_stumps_is_scikit_learns():
     stump = Classifier(sl.Tree(1, task="classification"))
     assert AdaBoostClassifier(stump).fit(LINE, STEP).predict(LINE).tolist() == STEP.tolist()
@@ -56,6 +59,7 @@ def test_adaboost_of_stumps_is_scikit_learns():
     assert_allclose(ours.estimator_errors_, theirs.estimator_errors_)
 
 
+@pytest.mark.slow
 def test_the_scale_of_the_weights_changes_no_study_of_a_tree():
     x, y, grid = normal(30, 2), normal(30, seed=1), {"max_depth": [1, None]}
     small = np.full(30, 0.05)
@@ -89,6 +93,7 @@ def test_a_setting_that_counts_weight_refuses_weights_that_are_all_below_1(model
             call()
 
 
+@pytest.mark.slow
 def test_a_grid_over_min_leaf_may_hold_no_limit():
     y = normal(20)
     cv = sl.cross_validate(sl.Tree(), LINE, y, grid={"min_leaf": [None, 1, 4]})
@@ -116,6 +121,7 @@ def member_weights(scheme, weights, members=4000):
     return np.asarray(sl.fit(sl.Bagging(Keeps(), members, scheme), rows, rows, weights).params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
 @pytest.mark.parametrize("model", [sl.Tree(), sl.NearestNeighbors(1)], ids=["tree", "neighbour"])
 def test_bagging_heavy_rows_is_bagging_repeated_rows(model, scheme):
@@ -123,6 +129,7 @@ def test_bagging_heavy_rows_is_bagging_repeated_rows(model, scheme):
     assert_allclose(sl.fit(sl.Bagging(model, scheme=scheme), x, y, np.full(4, 50)).predict(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "draws"),
     [
@@ -143,6 +150,7 @@ def test_a_members_weights_are_multinomial_counts_scaled_to_the_total(weights, d
     assert np.all(np.abs((deviations**2).mean(axis=0) - variance) <= 4 * (deviations**2).std(axis=0) / 4000**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_replacement", [True, False])
 @pytest.mark.parametrize(("weights", "draws"), [([1, 0, 2, 3, 1], 3), ([200, 0, 1, 3, 30], 117)])
 def test_each_rows_count_has_scipys_distribution(weights, draws, with_replacement, x64):
@@ -158,6 +166,7 @@ def test_each_rows_count_has_scipys_distribution(weights, draws, with_replacemen
         assert distance < 4 * 0.5 / 20_000**0.5
 
 
+@pytest.mark.slow
 def test_a_subsample_takes_half_of_the_pieces_that_the_weights_make():
     found = member_weights("subsample", [0.2, 0, 2, 3.3, 1, 5]) / [0.2, 1, 1, 1.1, 1, 1]
     pieces = np.array([1, 0, 2, 3, 1, 5])
@@ -165,6 +174,7 @@ def test_a_subsample_takes_half_of_the_pieces_that_the_weights_make():
     assert np.all(np.abs(found.mean(axis=0) - pieces / 2) <= 4 * found.std(axis=0) / 4000**0.5)
 
 
+@pytest.mark.slow
 def test_weights_of_0_and_1_draw_rows_by_the_members_uniform_numbers(x64):
     key, rows, present = jax.random.key(0), np.arange(6.0), np.array([0, 2, 3, 5])
     train, weights = sl.Bagging(Keeps(), 20).train, 1.0 * np.isin(rows, present)
@@ -175,6 +185,7 @@ def test_weights_of_0_and_1_draw_rows_by_the_members_uniform_numbers(x64):
         assert found[member].tolist() == np.bincount(present[np.asarray(4 * uniform, int)], minlength=6).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
 def test_studies_and_folds_bag_heavy_rows_as_repeated_rows(scheme):
     y, weights, model = normal(20), np.arange(50, 70), sl.Bagging(sl.Tree(), scheme=scheme)
@@ -185,6 +196,7 @@ def test_studies_and_folds_bag_heavy_rows_as_repeated_rows(scheme):
     assert_allclose(cv.error, sl.cross_validate(sl.Tree(), LINE, y, weights=weights).error.item())
 
 
+@pytest.mark.slow
 def test_the_model_of_an_unweighted_fit_can_be_trained_again_with_weights():
     x, y = np.arange(4.0), np.array([0, 10, 0, 10.0])
     model = sl.fit(sl.Bagging(sl.Tree()), x, y).model
@@ -196,6 +208,7 @@ class OwnBagging(sl.Bagging):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [1, 3])
 @pytest.mark.parametrize("ensemble", [sl.Bagging, OwnBagging])
 def test_a_subsampled_ensemble_is_saved_and_loaded(ensemble, weight, tmp_path):
@@ -219,6 +232,7 @@ def test_a_subsample_of_heavy_rows_needs_a_model_that_ignores_rows_of_weight_0()
 # Constant columns
 
 
+@pytest.mark.slow
 def test_a_forest_with_constant_columns_is_as_good_as_scikit_learns():
     x = np.pad(normal(1300, 3), ((0, 0), (0, 27)))
     y = x[:, :3] @ [2, 1.5, 1] + 0.5 * normal(1300, seed=1)
@@ -231,12 +245,14 @@ def test_a_forest_with_constant_columns_is_as_good_as_scikit_learns():
     assert abs(ours - np.mean(theirs)) < 4 * np.std(theirs, ddof=1)
 
 
+@pytest.mark.slow
 def test_a_node_draws_on_past_columns_that_are_constant_within_it():
     x, y = np.eye(20), normal(20)
     assert_allclose(sl.fit(sl.Tree(max_features=1), x, y).predict(x), y)
     assert_folds_agree("tree_depths", sl.Tree(max_features=1), x, y, {"max_depth": [2, None]})
 
 
+@pytest.mark.slow
 def test_a_node_draws_on_in_random_order_and_not_for_the_best_column():
     """Column 3 varies, but could only split off a leaf that is too small."""
     x = np.zeros((20, 8), np.float32)
@@ -249,6 +265,7 @@ def test_a_node_draws_on_in_random_order_and_not_for_the_best_column():
 # One column that explains nearly everything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["all", "forward"])
 @pytest.mark.parametrize("large", [1e6, 1e10])
 def test_best_subset_finds_a_small_effect_beside_a_large_one(search, large):
@@ -257,6 +274,7 @@ def test_best_subset_finds_a_small_effect_beside_a_large_one(search, large):
     assert_allclose(fit.coef, [large, 0, 1, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_best_subsets_are_those_of_a_search_by_hand_with_repeated_and_constant_columns():
     x = normal(30, 7)
     x[:, 1], x[:, 4], x[:, 6] = 3.0, x[:, 3], x[:, 5] + 1e-7 * x[:, 6]
@@ -273,6 +291,7 @@ def test_best_subsets_are_those_of_a_search_by_hand_with_repeated_and_constant_c
         assert chosen[3] and not chosen[4]
 
 
+@pytest.mark.slow
 def test_studies_and_forward_selection_find_the_small_effect_too():
     problem = sl.problems.linear(30, coef=[1e8, 0, 1], noise_sd=0.1)
     for model in sl.BestSubset(2), plain(sl.BestSubset(2)):
@@ -318,6 +337,7 @@ def test_pca_keeps_a_small_difference_of_large_columns_and_gives_zeros_where_not
         assert not found[:, 3:].any()
 
 
+@pytest.mark.slow
 def test_all_principal_components_predict_as_the_columns_do():
     x = normal(40, 3) * [1e8, 1, 1]
     y, line = x[:, 1] - x[:, 2] + 0.1 * normal(40, seed=1), sl.LinearRegression()
@@ -342,6 +362,7 @@ def test_pca_can_be_differentiated(x64):
 # Separated fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "problem"),
     [
@@ -358,6 +379,7 @@ def test_a_separated_fit_gives_no_interval(model, problem):
     assert_allclose([study.model_se, study.coverage], [others.model_se, others.coverage])
 
 
+@pytest.mark.slow
 def test_a_separated_fit_has_no_standard_errors():
     for model, y in (sl.LogisticRegression(), [0, 0, 1, 1]), (sl.PoissonRegression(), [0, 0, 2, 4]):
         with pytest.warns(sl.FitWarning, match="separated"):
@@ -365,6 +387,7 @@ def test_a_separated_fit_has_no_standard_errors():
         assert fit.coef_stderr is None and fit.intercept_stderr is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("learner", "separated", "overlapping"),
     [
@@ -379,6 +402,7 @@ def test_a_descent_that_sets_some_rows_apart_has_not_converged(learner, separate
     assert sl.fit(model, x, overlapping).status == "converged"
 
 
+@pytest.mark.slow
 def test_snapshots_of_a_descent_are_checked_for_separation_too():
     x, y = np.repeat([0, 1], 8), np.array([0, 1] * 4 + [1] * 8)
     model = sl.LogisticRegression(solver=sl.GradientDescent(1.0, tol=1e-2))
@@ -390,6 +414,7 @@ def test_snapshots_of_a_descent_are_checked_for_separation_too():
 # Optimisers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     "solver",
@@ -410,6 +435,7 @@ def test_an_optimiser_whose_steps_die_away_has_not_converged():
         sl.fit(sl.LinearRegression(solver=solver), LINE, STEP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [sl.GradientDescent, sl.SGD])
 @pytest.mark.parametrize(
     ("name", "optimizer"),

@@ -20,6 +20,7 @@ def sgd(**options):
     return sl.SGD(**{"learning_rate": 0.03, "tol": None, "max_epochs": 3} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "y", "sampling", "grid"),
     [

@@ -65,6 +65,7 @@ class Lowered(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STUDIES)
 def test_cuda_lowering(name, monkeypatch):
     def lower(run, replicates):
@@ -85,6 +86,7 @@ def test_cuda_lowering(name, monkeypatch):
     assert any("xf32>" in text for text in caught.value.args) or name in ALWAYS_FLOAT64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sweep", "path", "ridge", "logistic", "lda"])
 def test_float32_agrees_with_float64_within_monte_carlo_error(name):
     model, source, grid = STUDIES[name]()
@@ -98,6 +100,7 @@ def test_float32_agrees_with_float64_within_monte_carlo_error(name):
         assert np.all(gap[reliable] <= 0.2 * getattr(double.stderr, term)[reliable])
 
 
+@pytest.mark.slow
 def test_float32_warns_where_it_is_not_enough():
     t = np.linspace(0, 1, 50)
     x = np.column_stack([t, t + 1e-7 * np.sin(9 * t)])
@@ -116,6 +119,7 @@ def test_float32_warns_where_it_is_not_enough():
     sl.variance_sources(model, sl.Resampled(x, y, x, y), replicates=64, dtype="float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -153,6 +157,7 @@ def test_a_path_that_float32_is_too_coarse_for_runs_in_float64_and_not_by_a_slow
     np.testing.assert_allclose(single.variance, double.variance, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "is_tried"),
     [

@@ -67,6 +67,7 @@ def test_three_numbers_for_each_group_describe_a_share(shards, shard, base, offs
     assert np.array_equal(np.nonzero(table != NO_REPLICATE)[0], table[table != NO_REPLICATE] % 64)
 
 
+@pytest.mark.slow
 def test_the_host_sends_no_replicate_numbers_and_fetches_only_counts(gpu, monkeypatch):
     sent, fetched, call, get = [], [], Executable.__call__, jax.device_get
 
@@ -103,6 +104,7 @@ def test_segments_stay_short_and_chunks_whole_when_their_lengths_share_no_factor
         assert all(share.size % chain.quantum == 0 for share in chain.shares[:-1])
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_between_the_chunks_of_its_programs_holds_whole_results(gpu, monkeypatch, tmp_path):
     models = {"line": sl.LinearRegression(), "plain": Plain(), "bumps": sl.LinearRegression(sl.GaussianBumps(3, 0.3))}
     lengths = iter([5, 3, 7] * 2)
@@ -115,6 +117,7 @@ def test_a_run_that_stops_between_the_chunks_of_its_programs_holds_whole_results
     assert_same(resumed, sl.bias_variance(models, SINE, replicates=1000))
 
 
+@pytest.mark.slow
 def test_a_few_declined_replicates_get_a_small_chunk(gpu, programs):
     study = sl.bias_variance(sl.LinearRegression(), with_a_rare_column(8), replicates=200_000)
     assert 0 < study.fitted_by["plain"] < 64
@@ -122,6 +125,7 @@ def test_a_few_declined_replicates_get_a_small_chunk(gpu, programs):
     assert programs[0].chunk.size > 10_000
 
 
+@pytest.mark.slow
 def test_a_fallback_gets_larger_chunks_when_many_reach_it(programs, monkeypatch):
     def study():
         return sl.bias_variance(sl.LinearRegression(), with_a_rare_column(2), replicates=20_000, chunk_size=1024)
@@ -136,6 +140,7 @@ def test_a_fallback_gets_larger_chunks_when_many_reach_it(programs, monkeypatch)
     assert_same(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "grid"),
     [
@@ -169,6 +174,7 @@ def far_inputs(key, n):
     return 2000 + 20 * jax.random.uniform(key, (n, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "source", "grid"),
     [
@@ -190,6 +196,7 @@ def test_chebyshev_sums_give_the_plain_fits(options, source, grid):
     assert_same(found, study(Plain))
 
 
+@pytest.mark.slow
 def test_chebyshev_sums_decline_ill_conditioned_sets(gpu):
     study = sl.bias_variance(sl.LinearRegression(sl.Polynomial(11)), SINE, replicates=500)
     assert 0 < study.fitted_by["ridge_gram_schmidt"] < study.fitted_by["ridge_chebyshev"]

@@ -16,6 +16,7 @@ def error(source, degree, l2=0.0):
     return np.mean((np.array(fits) - np.sin(2 * np.pi * POINTS)) ** 2) + source.noise_sd**2
 
 
+@pytest.mark.slow
 def test_keys_of_the_model_its_basis_and_the_source_each_get_an_axis_in_order():
     grid = {"l2": [1, 0.0], "n_train": np.array([20, 12]), "degree": range(3, 0, -2), "noise_sd": (0.1, 0.5)}
     study = sl.bias_variance(POLYNOMIAL, SINE, grid=grid, replicates=30)

@@ -20,6 +20,7 @@ Y = X[:, 0] + RNG.normal(size=30)
 NEIGHBOURS = sl.Tuned(sl.NearestNeighbors(), {"k": [1, 100]})
 
 
+@pytest.mark.slow
 def test_tuned_holds_out_the_groups_of_the_cross_validation_around_it():
     models = {"tuned": NEIGHBOURS, "wide": sl.NearestNeighbors(100), "line": sl.LinearRegression()}
     cv = sl.cross_validate(models, NEAR_COPIES, NOISE, groups=GROUPS)
@@ -28,6 +29,7 @@ def test_tuned_holds_out_the_groups_of_the_cross_validation_around_it():
     assert sl.fit(NEIGHBOURS, NEAR_COPIES, NOISE).best == {"k": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -73,6 +75,7 @@ def test_groups_that_cannot_be_used_are_refused():
         sl.cross_validate(NEIGHBOURS, NEAR_COPIES, NOISE, folds=2, groups=GROUPS % 2)
 
 
+@pytest.mark.slow
 def test_a_study_of_tuned_gives_one_number_in_any_chunks_and_from_a_checkpoint(tmp_path):
     model = sl.Tuned(sl.LinearRegression(sl.Polynomial(3)), {"l2": [1e-4, 0.01, 1]}, folds=3)
 
@@ -88,6 +91,7 @@ def test_the_last_bit_of_the_rows_does_not_change_the_inner_folds():
     assert_allclose(sl.fit(model, np.nextafter(X, 9), Y).cv_errors, sl.fit(model, X, Y).cv_errors, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_grid_sweeps_the_loss_that_tuned_chooses_by():
     y, model = 5 * X[:, 0] + 15 * (np.arange(30) % 10 == 3), sl.NearestNeighbors()  # outliers sway squares more
     tuned = {loss: sl.Tuned(model, {"k": [1, 15]}, loss=loss) for loss in ("squared", "absolute")}
@@ -111,6 +115,7 @@ class Counted(sl.Source):
         return sl.TestSet(X, Y, random=True, observed=True, out_of_bag=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [sl.NearestNeighbors(1), sl.LinearRegression()])
 def test_a_users_source_is_scored_out_of_bag_as_resampled_is(model):
     own, built_in = (sl.bias_variance(model, source, replicates=2000) for source in (Counted(), sl.Resampled(X, Y)))
@@ -142,6 +147,7 @@ def test_a_basis_that_subtracts_the_least_row_is_refused_on_sorted_data():
         sl.fit(sl.LinearRegression(lambda x: x - x.min()), np.arange(30.0), Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -161,6 +167,7 @@ def bumps_by_hand(train, x, count, width):
     return np.exp(-0.5 * ((x[:, None] - np.linspace(train.min(), train.max(), count)) / width) ** 2)
 
 
+@pytest.mark.slow
 def test_bumps_span_each_training_set_alone_in_a_grid_too():
     x, y, folds = np.append(X[1:, 0], 50), np.sin(X[:, 0]), np.arange(30) % 3
     model = sl.LinearRegression(sl.GaussianBumps(2, 1.0, None, None), l2=0.01)
@@ -173,6 +180,7 @@ def test_bumps_span_each_training_set_alone_in_a_grid_too():
     assert_allclose(sl.cross_validate(model, x, y, folds=folds, grid={"count": [1, 3, 6]}).fold_errors, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"l1": 0.1}, {"solver": sl.GradientDescent(0.1, None, 20)}])
 def test_a_row_of_weight_0_does_not_stretch_the_bumps(settings, x64):
     model, key = sl.LinearRegression(sl.GaussianBumps(3, 1.0, None, None), **settings), jax.random.key(0)

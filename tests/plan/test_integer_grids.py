@@ -138,6 +138,7 @@ def is_padded(job):
     return isinstance(job.draws[-1], ForEachSet) or "Padded" in eqx.tree_pformat(job.fitter)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A bootstrap of")
 @pytest.mark.parametrize("name", STUDIES)
 def test_each_cell_gives_the_numbers_that_it_gives_alone(name, first_jobs):
@@ -151,6 +152,7 @@ def test_each_cell_gives_the_numbers_that_it_gives_alone(name, first_jobs):
             assert_same_cell(together, index, alone(model, source, key, value, **options))
 
 
+@pytest.mark.slow
 def test_rows_inputs_and_penalties_together():
     grid, model = {"n_train": [6, 15], "n_features": [3, 8], "l2": [0.0, 1.0]}, sl.LinearRegression()
     together = sl.bias_variance(model, LINEAR, grid=grid, replicates=16)
@@ -165,6 +167,7 @@ def centred(columns):
     return columns - columns.mean(axis=1, keepdims=True) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [Mean(), StartsAtTheMean(), sl.MLP(2, centred, solver=sgd()), sl.LinearRegression(centred, solver=sgd())],
@@ -182,12 +185,14 @@ def test_a_users_kernel_sees_no_padded_rows():
     assert_same_cell(together, 0, alone(model, LINEAR, "n_train", 7, replicates=16))
 
 
+@pytest.mark.slow
 def test_a_users_activation_gets_no_padded_columns():
     model = sl.LinearRegression(sl.RandomFeatures(2, centred), l2=0.1)
     together = sl.bias_variance(model, SINE, grid={"count": [2, 5]}, replicates=16)
     assert_same_cell(together, 0, alone(model, SINE, "count", 2, replicates=16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "key", "values"),
     [(LINEAR, "n_features", [2, 5]), (sl.problems.friedman1(20, 6, n_test=20), "n_train", [17, 45])],
@@ -219,6 +224,7 @@ def test_too_few_rows_for_the_folds_are_still_refused():
         sl.bias_variance(sl.Tuned(sl.LinearRegression(), {"l2": [1, 2]}), SINE, grid={"n_train": [3, 9]}, replicates=2)
 
 
+@pytest.mark.slow
 def test_the_split_of_the_variance_and_folds_are_padded_too():
     model = sl.LinearRegression(BUMPS, l2=0.1)
     together, apart = (sl.variance_sources(model, SINE, grid={"n_train": n}, replicates=8) for n in ([7, 30], [7]))
@@ -228,6 +234,7 @@ def test_the_split_of_the_variance_and_folds_are_padded_too():
         assert_allclose(together.fold_errors[0], apart.fold_errors[0], rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source", "key", "values"),
     [
@@ -250,6 +257,7 @@ def test_a_grid_compiles_about_as_many_programs_as_its_largest_cell(model, sourc
     assert len(compilations) - for_one <= 6
 
 
+@pytest.mark.slow
 def test_one_declined_training_set_compiles_one_more_fit_for_all_degrees(compilations):
     grid, source = {"degree": range(10)}, sl.problems.sine(12, n_test=17)
     fast = sl.bias_variance(sl.LinearRegression(POLYNOMIAL), source, grid=grid, replicates=1000)
@@ -257,6 +265,7 @@ def test_one_declined_training_set_compiles_one_more_fit_for_all_degrees(compila
     assert len(compilations) <= 10
 
 
+@pytest.mark.slow
 def test_a_longer_run_has_more_buckets_and_the_same_numbers(first_jobs, monkeypatch, tmp_path):
     model, grid = sl.LinearRegression(POLYNOMIAL), {"n_train": [10, 11, 100, 110]}
 
@@ -276,6 +285,7 @@ def test_a_longer_run_has_more_buckets_and_the_same_numbers(first_jobs, monkeypa
     assert_allclose(resumed.pointwise.error, whole.pointwise.error, rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grid", [{"n_train": [25, 1000]}, {"count": [20, 200]}], ids=["rows", "columns"])
 def test_padding_does_not_loosen_the_test_of_rank(grid):
     model, source = sl.LinearRegression(sl.GaussianBumps(20, 0.15)), sl.problems.sine(25, n_test=20)

@@ -98,6 +98,7 @@ def by_callback():
     return lambda x: truth(x.astype("float32")), lambda: setattr(settings, "value", 3.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -119,6 +120,7 @@ def test_three_times_the_slope_gives_nine_times_the_squared_bias(build):
     assert sl.bias_variance(model, source, replicates=2).bias2 == pytest.approx(9)
 
 
+@pytest.mark.slow
 def test_an_object_in_a_models_field_is_read_anew():
     model, zeros = Constant(Settings()), np.zeros(20)
     source = sl.Resampled(X, zeros, X, zeros)
@@ -129,6 +131,7 @@ def test_an_object_in_a_models_field_is_read_anew():
         assert sl.fit(model, X, zeros).train_error == expected
 
 
+@pytest.mark.slow
 def test_every_entry_point_sees_a_new_noise_level():
     settings = Settings()
     source = sl.Simulated(
@@ -176,6 +179,7 @@ def scaled(x):
     return SLOPE * x
 
 
+@pytest.mark.slow
 def test_what_is_computed_later_refuses_a_function_that_has_changed(monkeypatch):
     model, x = sl.LinearRegression(scaled), np.arange(10.0)
     fit, cv = sl.fit(model, x, 2 * x), sl.cross_validate(model, x, 2 * x)
@@ -213,6 +217,7 @@ INNER = {
 } | WRAPPED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INNER)
 def test_a_named_function_that_jax_traces_once_is_read_anew(name, monkeypatch):
     source = sl.Simulated(INNER[name], DESIGN, noise_sd=0.0)
@@ -232,6 +237,7 @@ def test_an_unchanged_named_branch_compiles_nothing_the_second_time(compilations
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_fit_refuses_a_change_within_a_named_branch(monkeypatch):
     fit = sl.fit(sl.LinearRegression(INNER["cond"]), [0, 1], [0, 2])
     assert fit.predict([1]) == pytest.approx(2)
@@ -240,6 +246,7 @@ def test_a_fit_refuses_a_change_within_a_named_branch(monkeypatch):
         fit.predict([1, 1, 1])
 
 
+@pytest.mark.slow
 def test_functions_are_compared_cell_by_cell(tmp_path):
     line, square, same_line = (lambda x: x), (lambda x: x**2), (lambda x: x)
 
@@ -275,6 +282,7 @@ def test_a_fit_with_a_users_function_can_be_pickled():
     assert pickle.loads(pickle.dumps(fit)).predict([2]) == pytest.approx(5)
 
 
+@pytest.mark.slow
 def test_an_unchanged_function_compiles_nothing_the_second_time(compilations):
     log, model = [], sl.LinearRegression(scaled, l2=0.1)
     source = sl.Simulated(lambda x: (log.append(x), x[:, 0])[1], DESIGN, noise_sd=1.0)
@@ -297,6 +305,7 @@ def projected(pca, replicates=64, **options):
     return sl.bias_variance(model, sl.Resampled(X, Y), replicates=replicates, **options)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_refuses_another_basis_and_accepts_another_machines_rounding(tmp_path):
     pca, path = PCA(1).fit(X), tmp_path / "run.npz"
     projected(pca, checkpoint=path)
@@ -308,6 +317,7 @@ def test_a_checkpoint_refuses_another_basis_and_accepts_another_machines_roundin
     assert projected(pca, 128, checkpoint=path).replicates == 128
 
 
+@pytest.mark.slow
 def test_across_versions_of_jax_the_outputs_decide(tmp_path):
     projected(pca := PCA(1).fit(X), checkpoint=(path := tmp_path / "run.npz"))
     with np.load(path) as file:
@@ -323,6 +333,7 @@ def test_across_versions_of_jax_the_outputs_decide(tmp_path):
         assert projected(pca, 128, checkpoint=path).replicates == 128
 
 
+@pytest.mark.slow
 def test_shards_merge_whatever_else_their_arguments_hold(tmp_path):
     def shard(args):
         source = sl.Simulated(lambda x: args.slope * x[:, 0], DESIGN, noise_sd=0.0)
@@ -337,6 +348,7 @@ def test_shards_merge_whatever_else_their_arguments_hold(tmp_path):
         sl.merge([first, other])
 
 
+@pytest.mark.slow
 def test_a_function_within_an_estimator_is_known_by_its_outputs():
     def shard(number, power):
         model = make_pipeline(FunctionTransformer(lambda x: x**power), LinearRegression())

@@ -25,6 +25,7 @@ def lines(ax):
     return {line.get_label(): line.get_xydata() for line in ax.lines}
 
 
+@pytest.mark.slow
 def test_the_curve_shows_each_term_its_band_the_best_cell_and_the_unreliable_ones(curve, tmp_path):
     (ax,) = curve.plot(tmp_path / "curve.png").axes
     drawn, order = lines(ax), [1, 2, 0, 3]
@@ -69,6 +70,7 @@ def test_a_study_with_no_grid_draws_on_the_callers_axes(tmp_path):
     assert_allclose([bar.get_height() for bar in ax.patches], expected)
 
 
+@pytest.mark.slow
 def test_the_fits_are_the_first_replicates_of_the_best_cell(curve, tmp_path):
     (ax,) = curve.plot_fits(tmp_path / "fits.png", count=5).axes
     points, (xs, ys, _) = curve.x_test[:, 0], training_sets(SINE, 5)
@@ -78,6 +80,7 @@ def test_the_fits_are_the_first_replicates_of_the_best_cell(curve, tmp_path):
     assert_allclose(lines(ax)["mean fit"][:, 1], curve.central[0])
 
 
+@pytest.mark.slow
 def test_out_of_bag_fits_are_drawn_over_the_data(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.integers(0, 25, 60).astype(float)

@@ -34,6 +34,7 @@ def result(name):
     return RUNS[name]()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_frames_latex_and_provenance_survive_saving(name, tmp_path):
     result(name).save(tmp_path / "result.npz")
@@ -94,6 +95,7 @@ def test_every_table_compiles(tmp_path):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "values"),
     [(("n_train", "n_features"), [(20, 2), (40, 4), (60, 6)]), (("n_train", "l2"), [(20, 1.0), (20, 5.0), (40, 9.0)])],
@@ -114,6 +116,7 @@ def test_linked_keys_are_one_axis_of_the_cells_that_they_name(keys, values, tmp_
     assert str(sl.load(tmp_path / "study.npz")) == str(study)
 
 
+@pytest.mark.slow
 def test_linked_keys_work_in_cross_validation_and_tuning():
     model, y = sl.LinearRegression(sl.Polynomial(1)), X[:, 0] ** 2
     grid = {("degree", "l2"): [(1, 0.0), (2, 1e-9), (3, 1e5)]}

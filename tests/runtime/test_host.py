@@ -87,6 +87,7 @@ def test_too_many_draws_from_a_problem_or_a_fit_are_refused():
         sl.fit(sl.LDA(), np.sin(X), X > 9).sample(10**10)
 
 
+@pytest.mark.slow
 def test_a_limit_makes_chunks_smaller_and_leaves_the_result(limit, monkeypatch):
     def study():
         source = PROBLEMS.linear(2000, 10, n_test=5)
@@ -101,6 +102,7 @@ def test_a_limit_makes_chunks_smaller_and_leaves_the_result(limit, monkeypatch):
     assert planned[1].size * 2000 * 10 * 8 < 2**25
 
 
+@pytest.mark.slow
 @linux
 def test_under_a_real_limit_a_request_that_is_too_large_is_a_value_error():
     result = python("""
@@ -167,6 +169,7 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert result.stdout == "7\n"
 
 
+@pytest.mark.slow
 @linux
 def test_ctrl_c_while_a_study_compiles_is_a_plain_keyboard_interrupt():
     result = python("""

@@ -50,18 +50,21 @@ def levels(model, y, weights, count):
     return np.asarray(jax.jit(jax.vmap(train))(jax.random.split(jax.random.key(0), count)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [OPTIONS[i] for i in (0, 1, 3, 6)], ids=name_of)
 def test_gradient_descent_reaches_the_exact_solution(options):
     fit = descend(sl.GradientDescent(0.1, tol=1e-13), **options)
     assert_allclose(theta(fit), np.r_[ridge(X, Y, WEIGHTS, 0.8, **options)], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 5])
 def test_sgd_with_a_decaying_rate_reaches_the_exact_solution(batch_size):
     solver = sl.SGD(lambda step: 0.05 / (1 + step / 50), batch_size, tol=None, max_epochs=20_000)
     assert_allclose(theta(descend(solver)), np.r_[ridge(X, Y, WEIGHTS, 0.8)], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -89,6 +92,7 @@ def test_descent_stops_at_the_first_step_shorter_than_tol_and_records_the_object
         assert_allclose(fit.history, np.average((path[: steps + 1, None] - Y) ** 2, axis=1, weights=WEIGHTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("solver", "limit"), [(sl.GradientDescent, "max_steps"), (sl.SGD, "max_epochs")])
 def test_the_limit_is_a_warning_only_with_a_tolerance(solver, limit):
     with pytest.warns(sl.FitWarning, match="max_steps"):
@@ -137,6 +141,7 @@ def test_an_epoch_visits_each_weighted_row_once_in_a_new_uniform_order(batch_siz
     assert np.abs(counts - counts.mean()).max() < 4 * np.sqrt(counts.mean())
 
 
+@pytest.mark.slow
 def test_sgd_on_a_bootstrap_visits_a_row_once_per_draw():
     # Whatever the order, n steps towards y = 1 end at 1 - 0.8^n. A double step for a repeated row would not.
     source = sl.Resampled(X, np.ones(12), X[:1], [0.0])
@@ -175,6 +180,7 @@ def after(pause, rate):
 EVERY_FOURTH = optax.chain(optax.sgd(0.02), optax.apply_every(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solver", "atol"),
     [
@@ -194,6 +200,7 @@ def test_a_step_that_is_held_back_is_not_convergence(solver, atol):
     assert_allclose(theta(fit), np.r_[ridge(X, Y, WEIGHTS, 0.8)], atol=atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver",
     [
@@ -208,6 +215,7 @@ def test_a_rate_that_dies_away_too_soon_is_not_convergence(solver):
     assert fit.params < 0.9
 
 
+@pytest.mark.slow
 def test_a_steep_direction_does_not_hide_a_flat_one_that_is_unfinished():
     solver = sl.GradientDescent(optax.cosine_decay_schedule(0.01, 300), optimizer=optax.adam, max_steps=400)
     with pytest.warns(sl.FitWarning, match="max_steps"):

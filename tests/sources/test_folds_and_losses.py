@@ -21,6 +21,7 @@ def scores(estimator, y, folds, scoring):
     return model_selection.cross_val_score(estimator, X, y, cv=folds, scoring=scoring)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -56,6 +57,7 @@ def test_bad_pairs_are_refused(folds, message):
         sl.cross_validate(sl.LinearRegression(), X, Y, folds=folds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["absolute", lambda output, y: jnp.abs(output - y)])
 @pytest.mark.parametrize("folds", [FOLDS, model_selection.LeaveOneOut()])
 def test_absolute_loss_keeps_ridges_fast_path(loss, folds):
@@ -68,6 +70,7 @@ def test_absolute_loss_keeps_ridges_fast_path(loss, folds):
     assert "plain" not in cv.fitted_by
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -90,6 +93,7 @@ def test_auc_weighs_each_pair_of_rows():
     assert cv.error == pytest.approx(1 - metrics.roc_auc_score(Y[30:] > 0, proba, sample_weight=weights[30:]))
 
 
+@pytest.mark.slow
 def test_poisson_loss_is_the_deviance():
     counts = RNG.poisson(np.exp(1 + X[:, 0] / 2))
     theirs = linear_model.PoissonRegressor(alpha=0, solver="newton-cholesky", tol=1e-12)
@@ -97,6 +101,7 @@ def test_poisson_loss_is_the_deviance():
     np.testing.assert_allclose(cv.fold_errors, -scores(theirs, counts, FOLDS, "neg_mean_poisson_deviance"), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_users_loss_is_what_it_computes_now():
     scale = {"by": 1.0}
 

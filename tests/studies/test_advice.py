@@ -47,6 +47,7 @@ def rising():
     return sl.bias_variance(LINE, WIDE, grid={"n_train": [20, 30]}, replicates=128)
 
 
+@pytest.mark.slow
 def test_no_cell_is_marked_best_where_there_was_no_choice(rising, tmp_path):
     assert rising.best == [{"n_train": 20}, {"n_train": 30}]
     assert marks(rising) == marks(reloaded(rising, tmp_path)) == (0, 0)
@@ -69,12 +70,14 @@ def test_remedies_that_the_cells_bear_out_are_advised():
     assert study.reading.endswith("More rows, a simpler model or a larger penalty lower it.")
 
 
+@pytest.mark.slow
 def test_more_rows_are_not_advised_for_a_heavy_tail_that_they_brought():
     study = sl.bias_variance(LINE, WIDE, grid={"n_train": [20, 40]}, replicates=128)  # infinite variance at n = p
     (note,) = [note for note in study.notes if "heavy-tailed" in note]
     assert note.endswith("A penalty or a simpler model can tame it.")
 
 
+@pytest.mark.slow
 def test_a_simpler_model_is_not_advised_past_the_peak_of_double_descent():
     model, source = sl.LinearRegression(sl.RandomFeatures(3)), sl.problems.linear(20, 5, n_test=30)
     study = sl.bias_variance(model, source, grid={"count": [24, 100]}, replicates=128)
@@ -82,6 +85,7 @@ def test_a_simpler_model_is_not_advised_past_the_peak_of_double_descent():
     assert "overfitting" in study.reading and "simpler" not in str(study)
 
 
+@pytest.mark.slow
 def test_many_neighbours_are_not_said_to_overfit(tmp_path):
     # The more neighbours, the more a vote follows the training set's majority class, which varies.
     source = sl.SimulatedClasses(

@@ -21,6 +21,7 @@ def sine():
     return sl.bias_variance(model, sl.problems.sine(40, n_test=20), grid={"degree": [0, 1, 3]}, replicates=150, seed=4)
 
 
+@pytest.mark.slow
 def test_every_term_matches_numpy_on_the_same_training_sets(sine):
     xs, ys, _ = training_sets(sl.problems.sine(40, n_test=20), 150, seed=4)
     points = (np.arange(20) + 0.5) / 20
@@ -52,6 +53,7 @@ def test_the_table_frame_and_json_hold_the_results(sine):
     assert json.loads(json.dumps(sine.to_dict(), allow_nan=False))["error"] == sine.error.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
 @pytest.mark.parametrize("out_of_bag", [True, False], ids=["out of bag", "test set"])
 def test_resampling_with_weights_matches_numpy_on_the_same_rows(scheme, out_of_bag):
@@ -111,6 +113,7 @@ def test_excluded_fits_are_left_out_counted_and_flagged():
     assert_allclose(everything.variance, study.variance[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [OPTIONS[i] for i in (1, 2, 7)], ids=name_of)
 def test_the_exact_terms_match_the_hat_matrix(options):
     x, points = np.tile([0.1, 0.5, 0.9, 1.4], 3), np.array([0.0, 0.7, 1.6])

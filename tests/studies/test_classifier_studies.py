@@ -35,6 +35,7 @@ def definitions(loss, q, p):
     return 1 - p.max(axis=1), p.max(axis=1) - p[points, mode], p[points, mode] - p[points, votes].mean(axis=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_terms_follow_their_definitions(loss, by_hand):
     study = sl.bias_variance(MODEL, PROBLEM, loss=loss, replicates=51)
@@ -48,6 +49,7 @@ def test_terms_follow_their_definitions(loss, by_hand):
         assert_allclose(sum(v for k, v in study.details.items() if k.startswith("kohavi")), study.error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_standard_errors_match_the_spread_over_seeds(loss):
     points = np.random.default_rng(0).normal(size=(200, 2))
@@ -61,6 +63,7 @@ def test_standard_errors_match_the_spread_over_seeds(loss):
         assert abs(np.log(claimed / spread)) < 4 / np.sqrt(2 * seeds), term
 
 
+@pytest.mark.slow
 def test_agrees_with_mlxtend_on_breast_cancer():
     evaluate = pytest.importorskip("mlxtend.evaluate")
     X, y = datasets.load_breast_cancer(return_X_y=True)
@@ -75,6 +78,7 @@ def test_agrees_with_mlxtend_on_breast_cancer():
     assert (study.bias2, study.noise) == (None, None)
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_counted_and_infinite_log_loss_is_explained():
     x, y = np.linspace(0, 1, 20), np.isin(np.arange(20), [5, 17])
     study = sl.bias_variance(MODEL, sl.Resampled(x, y, x, y), loss="log", replicates=1000)

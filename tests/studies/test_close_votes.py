@@ -56,6 +56,7 @@ def assert_covered(runs, expected):
         assert np.mean(held) >= 0.95 - 3 * np.sqrt(0.95 * 0.05 / len(runs)), term
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicates", "correlation"), [(64, 0), (200, 0), (200, 0.5), (200, 1), (1000, 0)])
 @pytest.mark.parametrize("share", [0.5, 0.55, 0.6])
 def test_intervals_cover_the_exact_terms_near_a_tie(share, replicates, correlation):
@@ -74,6 +75,7 @@ MIXTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replicates", "correlation"), [(200, 0), (200, 0.5), (2000, 0)])
 @pytest.mark.parametrize("mixture", MIXTURES)
 def test_intervals_cover_where_shares_differ_between_points(mixture, replicates, correlation):
@@ -82,6 +84,7 @@ def test_intervals_cover_where_shares_differ_between_points(mixture, replicates,
     assert_covered(runs, exact(shares))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.5, 0.55])
 def test_intervals_cover_out_of_bag_and_over_partitions(share):
     out_of_bag, partitions = [], []
@@ -103,6 +106,7 @@ def test_intervals_cover_a_tie_of_three_classes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("a", "b"), [(0.5, 0.9), (0.52, 0.55), (0.55, 0.6)])
 def test_intervals_of_a_paired_difference_cover(a, b):
     with np.errstate(all="ignore"):

@@ -80,6 +80,7 @@ def ridge():
     return sl.cross_validate(RIDGE, X, Y, folds=FOLDS, grid={"l2": L2})
 
 
+@pytest.mark.slow
 def test_auto_tables(reference, published):
     data, folds = pd.read_csv(reference / "isl_auto.csv"), pd.read_csv(reference / "isl_auto_folds.csv")["fold"]
     arguments = sl.LinearRegression(sl.Polynomial(1)), data[["horsepower"]], data["mpg"]
@@ -95,6 +96,7 @@ def test_auto_tables(reference, published):
     assert_allclose(ten.fold_errors[4], careful[0, 0], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_ridge_equals_grid_search(ridge):
     search = model_selection.GridSearchCV(
         linear_model.Ridge(), {"alpha": L2}, cv=SPLITTER, scoring="neg_mean_squared_error", return_train_score=True
@@ -118,6 +120,7 @@ def test_the_band_about_the_training_error_reaches_two_standard_errors(ridge):
     assert_allclose(heights.max(), top.max(), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wild", [1, 1e9])
 def test_logistic_equals_grid_search_and_is_blind_to_held_out_rows(wild):
     l2, x = np.array([0.05, 5.0, 500.0]), X.copy()
@@ -136,6 +139,7 @@ def test_logistic_equals_grid_search_and_is_blind_to_held_out_rows(wild):
         assert_array_equal(cv.predictions, search.classes_[predicted.argmax(axis=1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("standardize", [False, True])
 def test_a_wild_held_out_row_does_not_move_its_folds_fit(standardize):
     x, y = X.copy(), Y.copy()
@@ -164,6 +168,7 @@ def test_a_fold_of_deficient_rank_falls_back():
     assert cv.fitted_by == {"ridge_fold_grams": 3, "plain": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lonely", [False, True])
 def test_leave_one_out_equals_refits(lonely):
     x, penalties = X.copy(), [*L2, 1e14]
@@ -178,6 +183,7 @@ def test_leave_one_out_equals_refits(lonely):
     assert cv.fitted_by == ({"ridge_leverage": 61, "plain": 1} if lonely else {"ridge_leverage": 62})
 
 
+@pytest.mark.slow
 def test_leave_one_out_on_100_000_rows():
     rng = np.random.default_rng(1)
     x = rng.normal(size=(100_000, 3))
@@ -291,6 +297,7 @@ def test_what_is_put_off_for_large_data(ridge, monkeypatch):
         cv.refit()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1, 1e-7])
 def test_a_refit_from_the_gram_matrices_equals_one_from_the_rows(noise, monkeypatch):
     monkeypatch.setattr(validation, "_MOST_REFITTED", 0)

@@ -31,6 +31,7 @@ class PlainRegression(sl.LinearRegression):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source", "theirs", "fitter"),
     [
@@ -49,6 +50,7 @@ def test_every_measure_is_that_of_a_statsmodels_loop(model, source, theirs, fitt
             np.testing.assert_allclose(getattr(study.stderr, name), stderr, rtol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_least_squares_has_its_exact_coverage_and_variance_at_every_size():
     sizes, replicates = np.array([14, 40]), 40_000
     study = sl.estimator_study(sl.LinearRegression(), PROBLEM, grid={"n_train": sizes}, replicates=replicates)
@@ -61,6 +63,7 @@ def test_least_squares_has_its_exact_coverage_and_variance_at_every_size():
     assert not study.unreliable.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "grid"),
     [
@@ -81,6 +84,7 @@ def test_fast_paths_give_the_plain_answer(model, grid, monkeypatch):
         np.testing.assert_allclose(getattr(fast, name), getattr(plain, name), rtol=1e-7, atol=1e-10, err_msg=name)
 
 
+@pytest.mark.slow
 def test_after_selection_a_null_coefficients_naive_interval_undercovers():
     # With no signal, the best of two columns is chosen half of the time, and has the larger of two t statistics.
     study = sl.estimator_study(sl.BestSubset(1), sl.problems.linear(400, coef=[0, 0]), replicates=8000)
@@ -97,6 +101,7 @@ def test_a_penalised_model_has_no_coverage_and_the_table_says_why():
     assert "a penalty biases" in " ".join(study.notes)
 
 
+@pytest.mark.slow
 def test_narrower_cells_are_nan_past_their_width():
     model = sl.Pipeline(sl.Columns(1), sl.LinearRegression())
     study = sl.estimator_study(model, PROBLEM, grid={"count": [1, 3]}, replicates=4000)
@@ -107,6 +112,7 @@ def test_narrower_cells_are_nan_past_their_width():
     assert len(wider.table().columns["bias"]) == 5
 
 
+@pytest.mark.slow
 def test_a_grid_over_degree_may_start_at_0():
     line = sl.Simulated(lambda x: 2 * x[:, 0], np.linspace(-1, 1, 9), 0.0)
     study = sl.estimator_study(
@@ -116,6 +122,7 @@ def test_a_grid_over_degree_may_start_at_0():
     assert study.used.tolist() == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_a_tuned_models_coefficients_are_its_choices():
     tuned = sl.Tuned(sl.LinearRegression(), {"l2": [0.1, 5.0]}, folds=3)
     study = sl.estimator_study(tuned, PROBLEM, replicates=4)
@@ -123,6 +130,7 @@ def test_a_tuned_models_coefficients_are_its_choices():
     np.testing.assert_allclose(study.bias, np.mean(coef, axis=0) - COEF, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_shards_and_checkpoints_give_the_whole_run(tmp_path):
     def run(replicates=300, **options):
         return sl.estimator_study(sl.LinearRegression(), PROBLEM, grid={"l2": [0, 1]}, replicates=replicates, **options)

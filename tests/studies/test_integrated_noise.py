@@ -42,6 +42,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise_sd", [0.4, growing])
 @pytest.mark.parametrize(("model", "grid"), MODELS)
 def test_a_fixed_design_gives_the_exact_study(model, grid, noise_sd):
@@ -54,6 +55,7 @@ def test_a_fixed_design_gives_the_exact_study(model, grid, noise_sd):
     assert (study.stderr.variance < 1e-12).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "grid"), [*MODELS[::3], (CUBIC, {"n_train": [30, 60]}), (sl.Bagging(sl.NearestNeighbors(2), 3), None)]
 )
@@ -68,6 +70,7 @@ def test_integrating_agrees_with_sampling_and_is_more_precise(model, grid):
     assert (integrated.stderr.variance < sampled.stderr.variance).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "grid"), MODELS[:2] + MODELS[3:5])
 def test_fast_paths_give_the_plain_answer(model, grid, monkeypatch):
     def run():
@@ -83,6 +86,7 @@ def test_fast_paths_give_the_plain_answer(model, grid, monkeypatch):
         np.testing.assert_allclose(getattr(fast.stderr, name), getattr(plain.stderr, name), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_variance_of_least_squares():
     n, d, seeds, points = 30, 3, 200, np.eye(3)
     source = sl.Simulated(lambda x: x[:, 0], lambda key, n: jax.random.normal(key, (n, d)), 2.0, n, x_test=points)
@@ -106,6 +110,7 @@ def test_a_users_model_declares_it_and_is_checked():
         sl.bias_variance(Median(), flat, integrate_noise=True)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_does_not_mix_the_two_ways(tmp_path):
     def run(replicates, **options):
         return sl.bias_variance(CUBIC, sl.problems.sine(40), replicates=replicates, **options)

@@ -57,6 +57,7 @@ class Level(sl.Model):
         return (output - y) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source", "grid"),
     [
@@ -86,6 +87,7 @@ def test_a_grid_over_training_time_equals_separate_runs(model, source, grid):
         assert all(np.array_equal(study.counts[status][i], alone.counts[status][0]) for status in sl.Status)
 
 
+@pytest.mark.slow
 def test_a_grid_over_training_time_takes_only_the_steps_of_its_longest_run():
     calls = []
 
@@ -147,6 +149,7 @@ def test_a_loaded_study_compares_cells_unless_they_need_fitting_again(paired, tm
         study.compare("plain", "other")
 
 
+@pytest.mark.slow
 def test_disjoint_sets_give_the_variance_of_fresh_data_where_subsamples_halve_it():
     """Least squares on 20 Gaussian rows of 2 columns has the variance `|x|^2 / (20 - 2 - 1)`."""
 
@@ -161,6 +164,7 @@ def test_disjoint_sets_give_the_variance_of_fresh_data_where_subsamples_halve_it
     assert np.mean(subsample) < 1 / 17 - 4 * scipy.stats.sem(subsample)
 
 
+@pytest.mark.slow
 def test_disjoint_terms_of_a_mean_have_their_closed_form(tmp_path):
     y, y_test, sizes = RNG.normal(size=23), RNG.normal(size=5), np.array([5, 11])
     source = sl.Resampled(y, y, y_test, y_test, "disjoint")
@@ -177,6 +181,7 @@ def test_disjoint_terms_of_a_mean_have_their_closed_form(tmp_path):
     assert sl.load(tmp_path / "study.npz").to_dict() == study.to_dict()
 
 
+@pytest.mark.slow
 def test_disjoint_sets_of_classes():
     y = (np.arange(20) < 9).astype(int)
     source = sl.Resampled(y, y, y, y, "disjoint", n_train=5)

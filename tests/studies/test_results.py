@@ -34,6 +34,7 @@ def simulation():
     return sl.simulate(statistic, LINE, replicates=64, keep=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STUDIES)
 def test_each_term_has_its_standard_error_by_name(kind):
     result = STUDIES[kind]()

@@ -37,6 +37,7 @@ def test_forward_selection_stops_when_nothing_helps():
     assert min(error_of([*chosen, j]) for j in range(20) if j not in chosen) > found.error[-1]
 
 
+@pytest.mark.slow
 def test_forward_selection_for_any_model():
     labels = np.where(Y > 0, "up", "down")
     found = sl.features.forward(sl.LDA(), X, labels, count=2, folds=FOLDS, loss="log")

@@ -14,6 +14,7 @@ MODEL = sl.LinearRegression(sl.Polynomial(2), l2=0.01)
 NO_INTERCEPT = sl.LinearRegression(intercept=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("degree", "l2", "x_test"), [(2, 0.01, POINTS), (2, 0.01, DESIGN), (1, 0.0, DESIGN)])
 def test_95_percent_intervals_cover_the_exact_values(degree, l2, x_test):
     # On the design's own rows the bias is orthogonal to the fits, so the estimate of bias2 is far from Gaussian.

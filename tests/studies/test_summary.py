@@ -16,6 +16,7 @@ def assert_equal(summary, theirs, level=0.95):
     np.testing.assert_allclose(summary.to_frame().iloc[:, 1:].T, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "theirs", "y"),
     [
@@ -46,6 +47,7 @@ def test_a_subsets_intervals_are_those_of_its_columns_and_called_naive():
     assert "naive" in str(summary)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxsl.FitWarning")
 @pytest.mark.parametrize(
     ("model", "x", "y", "reason"),

@@ -56,6 +56,7 @@ def products():
     return sl.variance_sources(Products(), OneRow(), grid={"limit": [99.0, 0.0]}, replicates=16_000)
 
 
+@pytest.mark.slow
 def test_each_of_the_seven_terms_is_recovered(products):
     assert list(products.terms) == NAMES
     assert_near(products, dict(zip(NAMES, SIZES, strict=True)) | {"variance": SIZES.sum()}, 0)
@@ -70,6 +71,7 @@ def test_a_replicate_with_a_failed_fit_is_left_out(products):
     assert "fits, left out" in str(products)
 
 
+@pytest.mark.slow
 def test_standard_errors_match_the_scatter_between_seeds():
     grid = {"limit": [99.0, 0.0]}
     runs = [sl.variance_sources(Products(), OneRow(), grid=grid, replicates=16_000, seed=s) for s in range(1, 7)]
@@ -77,6 +79,7 @@ def test_standard_errors_match_the_scatter_between_seeds():
     assert abs(np.std(scores) - 1) < 4 / np.sqrt(2 * len(scores))
 
 
+@pytest.mark.slow
 def test_the_standard_error_is_that_of_a_mean_over_replicates():
     two, three = (sl.variance_sources(Products(), OneRow(), replicates=count) for count in (2, 3))
     # Two values lie one standard error either side of their mean. The next mean then gives the third.
@@ -98,6 +101,7 @@ def test_least_squares_on_a_fixed_design_has_only_the_noise_term():
     assert_near(split, dict.fromkeys(NAMES, 0) | {"noise": 0.25 * 4 / 20})
 
 
+@pytest.mark.slow
 def test_least_squares_on_a_gaussian_design_has_only_the_interaction():
     """The error of the coefficients, `(X'X)^-1 X' e`, is odd in both the inputs and the noise."""
     source = sl.Simulated(lambda x: x.sum(axis=1), lambda key, n: jax.random.normal(key, (n, 3)), 0.5, 20, np.eye(3))

@@ -78,6 +78,7 @@ def test_tuned_weighs_its_inner_folds():
     assert_allclose(fit.cv_errors[0], leave_one_out_error(), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_tuning_by_gradient_weighs_its_folds(x64):
     loss = jax.jit(lambda key: sl.tuning.cv_loss(sl.LinearRegression(l2=3.0), key, X, Y, WEIGHTS, folds=UNEQUAL))
     assert_allclose(loss(jax.random.key(0)), unequal_error(3.0), rtol=1e-9)

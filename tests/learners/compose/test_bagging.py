@@ -24,6 +24,7 @@ class Keeps(sl.Model):
         return jnp.full(len(x), params[2] @ params[1] / params[2].sum())
 
 
+@pytest.mark.slow
 def test_members_get_their_own_keys_and_rows(x64):
     key, rows, weights = jax.random.key(3), np.arange(8.0), np.array([1, 0, 1, 1, 0, 1, 1, 1.0])
     for scheme, count in ("bootstrap", 6), ("subsample", 3), (None, 6):
@@ -36,6 +37,7 @@ def test_members_get_their_own_keys_and_rows(x64):
         assert (times.max() > 1) == (scheme == "bootstrap")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
 def test_trees_take_counts_as_copies_and_rows_of_weight_0_change_nothing(scheme):
     tree, weights = sl.Tree(max_features=2), RNG.integers(3, size=30)
@@ -57,6 +59,7 @@ def test_the_variance_and_diversity_of_bagged_means_follow_their_formulas():
     assert "diversity" in str(study)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source", "options"),
     [
@@ -69,10 +72,12 @@ def test_one_ensemble_gives_every_size(model, source, options):
     assert study.details["diversity"][0] == 0 < study.details["diversity"][1]
 
 
+@pytest.mark.slow
 def test_one_ensemble_serves_every_size_in_a_fold():
     assert_folds_agree("ensemble_prefixes", sl.Bagging(sl.NearestNeighbors(2)), X, Y, {"members": [1, 3]}, folds=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["bootstrap", "subsample"])
 def test_padded_rows_leave_an_ensemble_as_it_is_alone(scheme):
     model = sl.Bagging(sl.LinearRegression(solver=sl.SGD(tol=None, max_epochs=2)), 3, scheme)
@@ -80,6 +85,7 @@ def test_padded_rows_leave_an_ensemble_as_it_is_alone(scheme):
     assert_allclose(in_grid.error[0], sl.bias_variance(model, sl.problems.sine(11, n_test=5), replicates=64).error)
 
 
+@pytest.mark.slow
 def test_an_ensemble_beside_a_single_model_is_saved_resumed_and_compared(tmp_path):
     models = {"one": sl.LinearRegression(), "many": sl.Bagging(sl.LinearRegression(), 3)}
     source, path = sl.problems.linear(20, 2, n_test=30), tmp_path / "run.npz"
@@ -91,6 +97,7 @@ def test_an_ensemble_beside_a_single_model_is_saved_resumed_and_compared(tmp_pat
     assert gap == pytest.approx(np.diff(study.variance[:, 0]).item())
 
 
+@pytest.mark.slow
 def test_only_the_whole_training_set_can_lack_a_class(x64):
     model, labels = sl.Bagging(sl.Tree(task="classification", n_classes=3), 20), np.append(np.arange(29) % 2, 2)
     for weights, status in (np.ones(30), "converged"), (labels < 2, "missing_class"):
@@ -113,6 +120,7 @@ def test_a_model_that_might_count_rows_of_weight_0_is_not_given_them(scheme):
         sl.fit(sl.Bagging(HasL1(), 2, scheme), [1, 2, 3, 4], [1, 2, 3, 4], [1.4, 1.4, 1, 1])
 
 
+@pytest.mark.slow
 def test_a_bare_key_reaches_every_model_that_has_the_field_and_does_not_tune_it():
     def varies(models, key, values, source=None):
         study = sl.bias_variance(models, source or sl.problems.sine(n_test=5), grid={key: values}, replicates=8)

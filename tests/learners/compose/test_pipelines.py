@@ -19,6 +19,7 @@ def fold_errors(estimator, X, y):
     return -model_selection.cross_val_score(estimator, X, y, cv=FOLDS, scoring="neg_mean_squared_error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [False, True])
 @pytest.mark.parametrize(
     ("ours", "theirs"),
@@ -36,6 +37,7 @@ def test_fold_errors_are_scikit_learns(ours, theirs, gaps):
     np.testing.assert_allclose(cv.fit.predict(X), prepared(*theirs).fit(X, y).predict(X), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [[sl.LinearRegression(l2=5.0)], [sl.PCA(2), sl.NearestNeighbors(3)]])
 def test_held_out_rows_do_not_reach_the_steps(last):
     X, y = mixed_table()
@@ -47,6 +49,7 @@ def test_held_out_rows_do_not_reach_the_steps(last):
     assert not np.allclose(after[1::3], before[1::3])
 
 
+@pytest.mark.slow
 def test_each_replicate_learns_its_own_steps():
     (X, y), (X_test, y_test) = mixed_table(), mixed_table(30, seed=1)
     source = sl.Resampled(X, y, X_test, y_test)
@@ -57,6 +60,7 @@ def test_each_replicate_learns_its_own_steps():
     np.testing.assert_allclose(study.replay(2).fit.predict(X_test), fits[2], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_fixed_steps_keep_the_fast_path_and_the_coded_matrixs_answer():
     X, y = mixed_table(missing=False)
     coded, grid = prepared(scale=False).fit_transform(X).astype(float), {"l2": [0.1, 10.0]}
@@ -71,6 +75,7 @@ def test_fixed_steps_keep_the_fast_path_and_the_coded_matrixs_answer():
         np.testing.assert_allclose(ours.error, plain.error, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "model", "grid"),
     [
@@ -93,6 +98,7 @@ def test_least_squares_behind_learnt_steps_keeps_a_fast_path_and_the_plain_answe
         assert all(np.array_equal(fast.counts[status], slow.counts[status]) for status in fast.counts)
 
 
+@pytest.mark.slow
 def test_a_grid_reaches_a_step_and_the_model():
     X, y = mixed_table()
     model = sl.Pipeline(*STEPS, sl.PCA(1), sl.LinearRegression())
@@ -104,6 +110,7 @@ def test_a_grid_reaches_a_step_and_the_model():
     np.testing.assert_allclose(cv.fold_errors, expected, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_model_narrower_than_the_truth_has_the_omitted_slopes_as_bias():
     problem = sl.problems.linear(n_train=30, coef=[1, 2, 3], n_test=300)
     model = sl.Pipeline(sl.Columns(1), sl.LinearRegression())
@@ -127,6 +134,7 @@ def test_a_saved_fit_predicts_from_raw_columns_in_any_order(tmp_path):
         loaded.predict(X.drop(columns="age"))
 
 
+@pytest.mark.slow
 def test_polars_gives_what_pandas_gives():
     X, y = mixed_table()
     polars = pl.DataFrame({name: [None if pd.isna(v) else v for v in X[name].tolist()] for name in X})
@@ -140,6 +148,7 @@ def test_polars_gives_what_pandas_gives():
         np.testing.assert_allclose(run(polars), run(X), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_level_that_a_fold_lacks_is_a_zero_column():
     X = pd.DataFrame({"kind": pd.Categorical(list("aabbc"), list("abcd"))})
     model, y = sl.Pipeline(sl.OneHot(), sl.LinearRegression()), [1.0, 3.0, 6.0, 8.0, 20.0]
@@ -147,6 +156,7 @@ def test_a_level_that_a_fold_lacks_is_a_zero_column():
     assert sl.cross_validate(model, X, y, folds="loo").predictions == pytest.approx([3, 1, 8, 6, 2])
 
 
+@pytest.mark.slow
 def test_weights_count_as_repeated_rows_in_every_step():
     X, y = mixed_table()
     weights, model = np.arange(len(y)) % 3, sl.Pipeline(*STEPS, sl.PCA(3), sl.LinearRegression(l2=2.0))
@@ -162,6 +172,7 @@ def test_a_constant_column_standardises_to_0(x64):
     np.testing.assert_allclose(columns, np.column_stack([np.zeros(7), (np.arange(7) - 3) / 2]), atol=1e-14)
 
 
+@pytest.mark.slow
 def test_pipelines_work_inside_and_around_the_other_composites():
     X, y = mixed_table()
     grid, ridge = {"l2": [0.1, 1e4]}, sl.LinearRegression()
@@ -175,6 +186,7 @@ def test_pipelines_work_inside_and_around_the_other_composites():
     np.testing.assert_allclose(sl.fit(same_rows, X, y).predict(X), expected.predict(X), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_features_are_ranked_and_variance_is_split_on_a_mixed_table():
     X, y = mixed_table()
     model = sl.Pipeline(sl.Impute(), sl.OneHot(), sl.LinearRegression())
@@ -213,6 +225,7 @@ def test_every_driver_refuses_what_the_steps_leave_unusable(model, message):
             run(model, X, y)
 
 
+@pytest.mark.slow
 def test_a_column_of_names_or_of_mixed_cells_is_refused():
     model, y = sl.Pipeline(sl.OneHot(), sl.LinearRegression()), np.arange(30.0)
     with pytest.raises(ValueError, match=r"'name'.*30 levels in 30 rows"):
@@ -229,12 +242,14 @@ def test_a_column_of_names_or_of_mixed_cells_is_refused():
         sl.Pipeline(make_pipeline(decomposition.PCA(1)), sl.LinearRegression())
 
 
+@pytest.mark.slow
 def test_scikit_learn_can_search_over_a_pipeline_on_a_mixed_table():
     X, y = mixed_table()
     ours = jaxsl.sklearn.Regressor(sl.Pipeline(*STEPS, sl.LinearRegression())).set_params(model__model__l2=5.0)
     np.testing.assert_allclose(fold_errors(ours, X, y), fold_errors(prepared(linear_model.Ridge(5.0)), X, y), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_column_that_a_second_one_hot_codes_is_a_category_to_every_step():
     X, y = mixed_table()
     X["age"] = (X.age % 3).mask(X.index % 8 == 0)
@@ -248,6 +263,7 @@ def test_a_column_that_a_second_one_hot_codes_is_a_category_to_every_step():
         sl.fit(models["two"], X, y).predict(X.assign(age=7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [sl.Pipeline(sl.Impute(), sl.LinearRegression()), sl.Bagging(sl.Pipeline(*STEPS, sl.LinearRegression()), 2)],

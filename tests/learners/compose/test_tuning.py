@@ -53,6 +53,7 @@ def inner_splitter(x, y, count, stratify=False):
         return model_selection.PredefinedSplit(np.asarray(numbers))
 
 
+@pytest.mark.slow
 def test_tuned_over_a_static_and_a_traced_key_equals_grid_search(tmp_path):
     x, l2 = X[:, :1], [30.0, 0.1]
     y = x[:, 0] ** 2 + Y / 10
@@ -70,6 +71,7 @@ def test_tuned_over_a_static_and_a_traced_key_equals_grid_search(tmp_path):
     assert_allclose(sl.load(tmp_path / "fit.npz").predict(x), searches[1].predict(np.c_[x, x**2]), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_tuned_classifier_equals_grid_search():
     l2, labels = np.array([100.0, 0.5, 0.001]), np.array(["no", "yes"])[CLASSES]
     fit = sl.fit(sl.Tuned(sl.LogisticRegression(), {"l2": l2}, folds=3, loss="log"), X, labels)
@@ -117,6 +119,7 @@ def test_weights_train_as_repeated_rows_do():
     assert train(key, X[0 * rows], Y[0 * rows], np.ones(60))[1].status == sl.Status.DIVERGED.code
 
 
+@pytest.mark.slow
 def test_nested_cross_validation_chooses_within_each_fold():
     y = np.where(FOLDS == 0, 9.0, 0.0) + Y / 1e3 - np.where(FOLDS == 1, 9.0, 0.0)
     cv = sl.cross_validate(sl.Tuned(Shrunk(), {"share": [0.0, 1.0]}), X, y, folds=FOLDS)
@@ -124,6 +127,7 @@ def test_nested_cross_validation_chooses_within_each_fold():
     assert_allclose(cv.predictions[:3], [y[FOLDS != 0].mean(), y[FOLDS != 1].mean(), 0], atol=1e-12)
 
 
+@pytest.mark.slow
 def test_tuning_adds_variance():
     source = sl.Simulated(
         lambda x: 0 * x[:, 0], lambda key, n: jax.random.normal(key, (n, 1)), 1.0, 20, np.zeros((1, 1))
@@ -134,6 +138,7 @@ def test_tuning_adds_variance():
     assert abs(study.variance - (1 / 3 + np.sqrt(3) / (2 * np.pi)) / 20) < 3 * study.stderr.variance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classify", [False, True])
 def test_gradient_of_the_loss_equals_finite_differences_of_scikit_learns(classify, x64):
     def ours(l2):
@@ -153,6 +158,7 @@ def test_gradient_of_the_loss_equals_finite_differences_of_scikit_learns(classif
     assert_allclose(gradient, [(theirs(l2 + h) - theirs(l2 - h)) / 2e-4 for h in 1e-4 * np.eye(4)], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_penalty_per_column_beats_any_single_penalty():
     units = np.array([1e3, 1, 1e-3, 1])
     tuned = sl.tuning.tune_penalties(sl.LinearRegression(), X * units, Y, folds=FOLDS)
@@ -204,6 +210,7 @@ def test_a_model_that_might_count_padding_is_refused():
     assert_allclose(ours, np.mean((theirs - Y) ** 2), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tuned_fit_is_guarded_and_loaded_as_its_choice_is(tmp_path):
     x = np.array([2.0, 5.0, 7.0])[FOLDS, None]
     model = sl.Tuned(sl.NaiveBayes(categorical=0), {"smoothing": [1.0, 2.0]}, folds=2, keep_copies=False)

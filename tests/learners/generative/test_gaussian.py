@@ -19,6 +19,7 @@ X, Y = datasets.load_iris(return_X_y=True)
 CANCER = datasets.load_breast_cancer(return_X_y=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer"])
 def test_probabilities_match_scikit_learn(name):
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
@@ -37,6 +38,7 @@ def test_nearest_mean_matches_scikit_learn():
     np.testing.assert_array_equal(sl.fit(sl.NearestMean(), X, Y).predict(X), NearestCentroid().fit(X, Y).predict(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [sl.LDA(ddof=1), sl.QDA(ddof=1)], ids=["lda", "qda"])
 def test_published_vowel_errors(model, reference, published):
     data = pd.read_csv(reference / "esl_vowel.csv")
@@ -57,6 +59,7 @@ def test_published_duda_hart_stork_boundary(reference, published):
     assert (np.abs(boundary - case["published"]) <= case["printed_abs_tol"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [sl.LDA, sl.QDA])
 def test_every_part_of_a_fit_matches_the_formulas(kind):
     priors, weights = [0.2, 0.3, 0.5], np.random.default_rng(0).integers(0, 4, len(X))

@@ -60,6 +60,7 @@ def three_classes():
     return x, y, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cells",
     [
@@ -78,6 +79,7 @@ def test_the_fast_path_agrees_with_train_and_declines_what_is_singular(cells, th
     np.testing.assert_allclose(fast.train_error[:5], plain.train_error[:5], rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "dtype"), [(sl.LDA(), "float64"), (sl.QDA(), "float64"), (sl.LDA(), "float32")])
 def test_the_fast_path_votes_as_train_does_on_unscaled_data(model, dtype):
     x, y = load_breast_cancer(return_X_y=True)

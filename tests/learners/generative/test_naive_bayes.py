@@ -81,6 +81,7 @@ def test_samples_are_frames_with_the_fitted_frequencies(fit):
         assert abs(hits.mean() - chance) < 4 * np.sqrt(chance * (1 - chance) / len(hits))
 
 
+@pytest.mark.slow
 def test_a_fit_is_a_source_for_its_own_model(fit):
     source = fit.as_source(n_train=2000, n_test=4000)
     study, bayes = sl.bias_variance(MODEL, source, replicates=20), sl.bayes_error(source, draws=40_000)

@@ -31,6 +31,7 @@ def densities(kind, rows):
     return np.transpose([*map(scipy.stats.multivariate_normal.pdf, [rows[:, KEPT]] * 2, *gaussians(kind, X[:, KEPT]))])
 
 
+@pytest.mark.slow
 @each_kind
 def test_the_fit_is_that_without_the_redundant_columns(kind, tmp_path):
     with pytest.warns(sl.FitWarning, match="rank_deficient.*LDA or QDA ignored"):
@@ -118,6 +119,7 @@ def test_the_gradient_in_the_weights_equals_finite_differences(columns, x64):
     assert_allclose(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_folds_and_bootstraps_equal_those_without_the_redundant_columns():
     for fitter, run in (
         ("lda", lambda x: sl.cross_validate(sl.LDA(), x, Y, loss="log")),

@@ -41,6 +41,7 @@ def test_without_a_penalty_it_interpolates_and_says_if_rows_repeat():
     assert_allclose(fit.predict([0, 1]), [2, 7], rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("source", [sl.problems.sine(20, n_test=9), sl.Resampled(X, Y, weights=WEIGHTS)])
 def test_one_reduction_gives_every_penalty(source, intercept):
@@ -48,6 +49,7 @@ def test_one_reduction_gives_every_penalty(source, intercept):
     assert_studies_agree("kernel_path", model, source, {"l2": [1e-4, 0.1, 10]})
 
 
+@pytest.mark.slow
 def test_one_reduction_serves_every_penalty_of_a_fold():
     assert_folds_agree("kernel_path", sl.KernelRidge(), X, Y, {"l2": [0.01, 0.1, 1], "width": [1, 2]}, folds=3)
 
@@ -59,6 +61,7 @@ def test_the_exact_terms_are_those_that_a_study_converges_to():
         assert abs(getattr(study, term) - getattr(exact, term)) < 4 * getattr(study.stderr, term)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_the_width_is_the_finite_difference(x64):
     def loss(width):
         return sl.tuning.cv_loss(sl.KernelRidge(width, kernel="laplace"), jax.random.key(0), X, Y, folds=2)

@@ -56,6 +56,7 @@ def test_standardising_penalises_the_coefficients_of_scaled_columns():
     assert_allclose(fit.coef * X.std(axis=0), LassoLars(9 / 80).fit(X / X.std(axis=0), Y).coef_, atol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_logistic_lasso_meets_the_optimality_conditions(classes):
     labels = np.digitize(Y, np.quantile(Y, np.arange(1, classes) / classes))
@@ -67,12 +68,14 @@ def test_the_logistic_lasso_meets_the_optimality_conditions(classes):
     assert_allclose(residuals.sum(axis=0), 0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_logistic_lasso_copes_with_separated_and_absent_classes():
     assert sl.fit(sl.LogisticRegression(l1=1e-3), X, X[:, 0] > 0).train_error == 0
     study = sl.bias_variance(sl.LogisticRegression(l1=1.0), sl.Resampled(X[:, :2], np.arange(40) // 19), replicates=64)
     assert 0 < study.counts["missing_class"] == 64 - study.counts["converged"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "source", "grid"),
     [
@@ -86,6 +89,7 @@ def test_one_path_gives_every_penalty(options, source, grid):
     assert_studies_agree("lasso_path", sl.LinearRegression(**options), source, grid | {"l1": [0.1, 3, 1e4]}, share=0.9)
 
 
+@pytest.mark.slow
 def test_one_path_serves_every_penalty_of_a_fold_and_0_is_least_squares():
     cv = assert_folds_agree("lasso_path", sl.LinearRegression(), X, Y, {"l1": [1, 5, 6, 7]})
     assert cv.simplest["l1"] >= cv.best["l1"]
@@ -93,6 +97,7 @@ def test_one_path_serves_every_penalty_of_a_fold_and_0_is_least_squares():
     assert_allclose(with_0.error, [sl.cross_validate(sl.LinearRegression(), X, Y).error, cv.error[0]])
 
 
+@pytest.mark.slow
 def test_the_gradient_in_l1_is_the_finite_difference(x64):
     @jax.jit
     def loss(l1):

@@ -24,6 +24,7 @@ Y = X @ [1.0, -0.5] + RNG.normal(size=30)
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, sl.GradientDescent(0.1, tol=1e-12)], ids=["exact", "descent"])
 def test_standardising_invents_no_intercept(solver):
     x = np.arange(1.0, 21)
@@ -40,6 +41,7 @@ def test_logistic_without_an_intercept_scales_and_keeps_a_constant_column():
     assert_allclose(fit.predict_proba(x), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("standardize", "l2"), [(True, 1.0), (False, 1e-12)])
 @pytest.mark.parametrize("n_folds", [30, 4])
 def test_a_column_that_is_constant_in_one_training_fold(n_folds, standardize, l2):
@@ -50,6 +52,7 @@ def test_a_column_that_is_constant_in_one_training_fold(n_folds, standardize, l2
     assert_allclose(cv.fold_errors[folds[7]], errors[folds == folds[7]].mean(), rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_column_that_varies_only_by_rounding_is_not_scaled_up():
     x = np.column_stack([X, np.where(np.arange(30) % 2, 0.1 + 0.2, 0.3)])
     source = sl.Resampled(x, Y, x[:5], Y[:5])
@@ -80,6 +83,7 @@ def unpenalised(x, y, x_new):
     return sm.MNLogit(y, sm.add_constant(x)).fit(disp=0, tol=1e-12).predict(sm.add_constant(x_new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_classes", "dtype", "tolerance"), [(2, "float32", 1e-5), (5, "float64", 1e-9)])
 def test_a_far_row_on_its_own_side_is_not_separation(n_classes, dtype, tolerance):
     for distance in 1e4, 1e7, 1e12, 1e20:
@@ -89,6 +93,7 @@ def test_a_far_row_on_its_own_side_is_not_separation(n_classes, dtype, tolerance
         assert_allclose(fit.predict_proba(x[1:]), unpenalised(x[1:], y[1:], x[1:]), atol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_far_row_in_folds_and_studies():
     (x, y), folds = with_a_far_row(2), np.arange(90) % 3
     cv = sl.cross_validate(sl.LogisticRegression(), x, y, folds=folds, loss="log")
@@ -105,6 +110,7 @@ def test_a_far_row_does_not_hide_separation():
             sl.fit(sl.LogisticRegression(), np.column_stack([x[:, 0], separating]), y)
 
 
+@pytest.mark.slow
 def test_a_fit_with_a_far_row_is_differentiable_in_what_its_basis_reads(x64):
     x, y = with_a_far_row(2)
 
@@ -116,6 +122,7 @@ def test_a_fit_with_a_far_row_is_differentiable_in_what_its_basis_reads(x64):
     assert_allclose(slope, -value / 2, rtol=1e-8)  # the coefficient is inversely proportional to the scale
 
 
+@pytest.mark.slow
 def test_many_classes_need_little_memory(x64):
     model = sl.LogisticRegression(l2=1.0, n_classes=50)
     traced = jax.jit(lambda x, y: model.train(KEY, x, y)).trace(jnp.zeros((5000, 20)), jnp.zeros(5000, int))
@@ -127,6 +134,7 @@ def test_a_tiny_program_prints_nothing(capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxsl.FitWarning")
 def test_the_manuals_coverage_recipe_counts_no_interval_as_no_miss():
     page = (Path(__file__).parents[3] / "docs" / "questions.md").read_text(encoding="utf-8")

@@ -31,6 +31,7 @@ def assert_fit(fit, expected, rtol=1e-9):
     assert_allclose(np.r_[fit.coef, fit.intercept], np.r_[expected], rtol=rtol, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "options"),
     [*itertools.product(["full", "dependent"], OPTIONS), *itertools.product(["wide"], DISTINCT)],
@@ -61,6 +62,7 @@ def precise_polynomial_ridge(x, y, degree, l2, intercept, penalize_intercept, st
         return coef.astype(float), float(theta[degree])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxsl.FitWarning")
 @pytest.mark.parametrize("options", DISTINCT, ids=name_of)
 def test_polynomial_ridge_penalises_the_raw_coefficients(options):
@@ -88,6 +90,7 @@ def test_one_penalty_per_column():
     assert_fit(sl.fit(sl.LinearRegression(l2=l2), X, Y), (coef / np.sqrt(l2), intercept))
 
 
+@pytest.mark.slow
 def test_a_tall_problem_matches_the_formula():
     rng = np.random.default_rng(1)
     x, y, weights = rng.normal(size=(5000, 60)), rng.normal(size=5000), rng.integers(0, 3, 5000).astype(float)
@@ -112,6 +115,7 @@ def test_a_row_of_weight_zero_does_not_count_however_wild():
     assert_fit(sl.fit(sl.LinearRegression(), x, y, WEIGHTS), ridge(X, Y, WEIGHTS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance", "standardize"), [("float32", 2e-3, False), ("float64", 1e-7, True)])
 def test_the_pure_layer_composes_with_jit_vmap_and_grad(dtype, tolerance, standardize):
     x, x_new = X[:, 0], np.array([-0.5, 0.8])
@@ -133,6 +137,7 @@ def test_the_pure_layer_composes_with_jit_vmap_and_grad(dtype, tolerance, standa
     assert_allclose(by_y[1], [expected(0.5, unit) for unit in np.eye(20)], atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [DEPENDENT, WIDE], ids=["dependent", "wide"])
 def test_the_gradient_in_l2_of_a_rank_deficient_fit(x, x64):
     y = Y[: len(x)]

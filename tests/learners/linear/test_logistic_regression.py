@@ -27,6 +27,7 @@ def reference_fit(X, y, l2, **options):
     return model.set_params(**options).fit(X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [datasets.load_iris, datasets.load_wine, datasets.load_breast_cancer])
 def test_matches_scikit_learn_on_unscaled_data(load):
     X, y = load(return_X_y=True)
@@ -38,6 +39,7 @@ def test_matches_scikit_learn_on_unscaled_data(load):
     assert fit.coef_stderr is None
 
 
+@pytest.mark.slow
 def test_unpenalised_fits_and_standard_errors_match_statsmodels():
     X, y = overlapping(2)
     fit, expected = sl.fit(sl.LogisticRegression(), X, y), sm.Logit(y, sm.add_constant(X)).fit(disp=0, tol=1e-12)
@@ -64,6 +66,7 @@ def test_linear_standard_errors_match_statsmodels():
     np.testing.assert_allclose(np.r_[fit.intercept_stderr, fit.coef_stderr], expected.bse, rtol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "degree"), [("nist_filip", 10), ("nist_longley", 1)])
 def test_linear_standard_errors_match_nist(name, degree, reference, published):
     data = pd.read_csv(reference / f"{name}.csv")
@@ -72,6 +75,7 @@ def test_linear_standard_errors_match_nist(name, degree, reference, published):
     np.testing.assert_allclose(np.r_[fit.intercept_stderr, fit.coef_stderr], expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "columns"),
     [("4.2", "sbp tobacco ldl famhist obesity alcohol age"), ("4.3", "tobacco ldl famhist age")],
@@ -85,6 +89,7 @@ def test_heart_disease_tables(table, columns, reference, published):
         assert np.all(np.abs(found - case["published"]) <= case.get("usable_abs_tol", case["printed_abs_tol"]))
 
 
+@pytest.mark.slow
 def test_vowel_error_rates(reference, published):
     data = pd.read_csv(reference / "esl_vowel.csv")
     train, test = (data[data.train == flag].drop(columns="train") for flag in (1, 0))
@@ -93,6 +98,7 @@ def test_vowel_error_rates(reference, published):
     np.testing.assert_allclose(errors, published["esl_vowel"]["logistic"]["published"], atol=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"intercept": False}, {"penalize_intercept": True}, {"standardize": True}, {"l2": [0.1, 1, 2, 3, 9]}]
 )
@@ -109,6 +115,7 @@ def test_minimises_the_stated_objective(options):
         assert residual.sum() + 4 * model.penalize_intercept * fit.intercept == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n_classes", "solver", "tolerance"),
     [
@@ -124,6 +131,7 @@ def test_descent_reaches_newtons_optimum(n_classes, solver, tolerance):
     np.testing.assert_allclose(fit.intercept, np.squeeze(expected.intercept_), atol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("x", [[-2, -1, 1, 2], [-1, 0, 0, 1]], ids=["complete", "quasi-complete"])
 def test_separation_is_reported_with_finite_probabilities(x, dtype):
@@ -144,6 +152,7 @@ def is_separable(x, y, n_classes):
     return -scipy.optimize.linprog(-gains.sum(axis=0), -gains, np.zeros(len(gains)), bounds=(-1, 1)).fun > 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_separation_agrees_with_a_linear_programme(n_classes, x64):
     rng, y = np.random.default_rng(0), np.arange(12) % n_classes
@@ -181,6 +190,7 @@ def test_a_huge_logit_keeps_its_loss_and_gradient_in_float32(logit):
     assert (loss.dtype, float(loss), float(gradient.slope[0])) == (jnp.float32, logit, 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_the_fit_is_differentiable_in_the_penalty(n_classes, x64):
     X, y = overlapping(n_classes)
@@ -222,6 +232,7 @@ class PlainLogistic(sl.LogisticRegression):
     """A subclass has no fast path."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n_classes", "options", "scheme", "fitter"),
     [
@@ -242,6 +253,7 @@ def test_fast_paths_agree_with_the_plain_path(n_classes, options, scheme, fitter
     np.testing.assert_allclose(fast.train_error, plain.train_error, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rare", [False, True], ids=["near the whole fit", "a column that a fold lacks"])
 def test_folds_of_many_rows_equal_refits(rare, as_in_a_long_run):
     rng, folds = np.random.default_rng(0), np.arange(900) % 3
@@ -256,6 +268,7 @@ def test_folds_of_many_rows_equal_refits(rare, as_in_a_long_run):
         np.testing.assert_allclose(cv.fold_errors[i, fold], metrics.log_loss(y[folds == fold], proba), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("everywhere", [True, False], ids=["in all rows", "in one fold's"])
 def test_separation_by_a_rare_column_is_seen_among_many_rows(everywhere, as_in_a_long_run):
     rng, rows = np.random.default_rng(0), np.arange(900)

@@ -35,6 +35,7 @@ def test_the_penalties_and_the_solvers_minimise_the_stated_objective():
     assert fit.coef[2] == 0 and abs(pull[2]) < 45
 
 
+@pytest.mark.slow
 def test_a_fit_with_no_maximum_or_no_unique_one_says_so():
     for x, y, status in ([0, 0, 1, 1], [0, 0, 2, 4], "separated"), ([0, 0, 1, 1], [0] * 4, "separated"):
         with pytest.warns(sl.FitWarning, match=status):
@@ -45,6 +46,7 @@ def test_a_fit_with_no_maximum_or_no_unique_one_says_so():
     assert_allclose(twice.coef, sl.fit(sl.PoissonRegression(), X[:, 0], Y).coef[0] / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [0.05, 3, 900, 5000])
 def test_the_problem_draws_poisson_counts_and_knows_their_deviance(mean, x64):
     problem = sl.problems.poisson(20_000, [0.0], np.log(mean), n_test=2)
@@ -64,6 +66,7 @@ def test_the_terms_are_deviances_from_the_geometric_mean():
     assert_allclose(study.error, np.mean([mean_poisson_deviance(y, row) for row in predictions]))
 
 
+@pytest.mark.slow
 def test_a_right_model_has_a_variance_of_its_coefficients_over_its_rows():
     study = sl.bias_variance(
         sl.PoissonRegression(), sl.problems.poisson(n_test=20_000), grid={"n_train": [500, 1000]}, replicates=400
@@ -72,6 +75,7 @@ def test_a_right_model_has_a_variance_of_its_coefficients_over_its_rows():
     assert np.all(np.abs(study.variance - [3 / 500, 3 / 1000]) < 4 * study.stderr.variance)
 
 
+@pytest.mark.slow
 def test_any_regressor_can_be_scored_by_the_deviance():
     folds = np.arange(50) % 2
     cv = sl.cross_validate(sl.LinearRegression(l2=1e4), X, Y, folds=folds, loss="poisson")

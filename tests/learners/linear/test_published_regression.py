@@ -21,6 +21,7 @@ def assert_published(values, entry):
     np.testing.assert_array_less(np.abs(np.subtract(values, entry["published"])), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NIST)
 def test_nist_coefficients_have_the_promised_digits(name, reference, published):
     (model, wanted), certified = NIST[name], published[f"nist_{name}"]
@@ -47,6 +48,7 @@ def test_prostate(case, width, coef, reference, published):
         assert_published([fit.train_error * train.sum()], values["train_rss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("degree", [0, 1, 3, 9])
 def test_curve_fitting(degree, reference, published):
     t = pd.read_csv(reference / "prml_curvefitting.csv")["t"]

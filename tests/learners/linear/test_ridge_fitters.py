@@ -50,6 +50,7 @@ def assert_matches_scikit_learn(study, index, source, basis, **options):
     assert_allclose(study.train_error[index], np.mean(errors), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
 @pytest.mark.parametrize(
     ("fitter", "source"),
@@ -85,6 +86,7 @@ def bumps(x, width=0.15):
     return np.exp(-((x - np.linspace(1, 3, 14)) ** 2) / (2 * width**2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", SHARED_FRAME, ids=name_of)
 def test_a_path_of_penalties(options):
     model = sl.LinearRegression(sl.GaussianBumps(14, 0.15, 1, 3), **options)
@@ -94,6 +96,7 @@ def test_a_path_of_penalties(options):
         assert_matches_scikit_learn(study, i, POOLED, bumps, l2=l2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[6]], ids=name_of)
 def test_options_that_share_no_frame(options):
     study = sl.bias_variance(sl.LinearRegression(l2=2.0, **options), POOLED, replicates=REPLICATES)
@@ -101,6 +104,7 @@ def test_options_that_share_no_frame(options):
     assert_matches_scikit_learn(study, (), POOLED, lambda x: x, l2=2.0, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("basis", "source", "grid", "fitter"),
     [
@@ -118,6 +122,7 @@ def test_every_result_agrees_with_the_plain_path(basis, source, grid, fitter):
     assert_same(fast, plain, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_rank_deficient_resamples_fall_through_to_the_plain_path():
     rare = np.column_stack([X, np.arange(60) == 0])
     source = sl.Resampled(rare, Y, rare[:12], Y[:12])
@@ -145,6 +150,7 @@ class Wave(eqx.Module):
         return jnp.sin(self.frequency * x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("basis", "key", "values", "columns"),
     [
@@ -160,6 +166,7 @@ def test_cells_whose_bases_differ_in_value_keep_their_own_columns(basis, key, va
         assert_matches_scikit_learn(study, (i, 1), POOLED, lambda x, value=value: columns(x, value), l2=PENALTIES[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"standardize": True}, {"intercept": False}], ids=str)
 def test_the_dual_form_when_columns_outnumber_rows(options):
     source, penalties = sl.problems.linear(n_train=8, n_features=20, n_test=10), [2.0, 0.0]
@@ -174,6 +181,7 @@ def test_the_dual_form_when_columns_outnumber_rows(options):
     assert_allclose(study.pointwise.variance[1], np.var(predictions, axis=0, ddof=1), rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fitter", "n_rows", "penalties"), [("ridge_path", 60, PENALTIES), ("ridge_dual", 10, PENALTIES[:1])]
 )

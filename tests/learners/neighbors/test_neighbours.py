@@ -21,6 +21,7 @@ def test_predictions_are_scikit_learns_also_far_from_0(k):
     assert_allclose(shares, KNeighborsClassifier(k).fit(X, LABELS).predict_proba(AT), atol=1e-13)
 
 
+@pytest.mark.slow
 def test_many_columns_and_many_points_go_in_blocks():
     x, at = RNG.normal(size=(1100, 40)), RNG.normal(size=(1001, 40))
     expected = KNeighborsRegressor(3).fit(x, x[:, 0]).predict(at)
@@ -33,6 +34,7 @@ def test_tied_rows_share_the_weight_that_remains(x):
     assert fit.predict(x[:1]) == pytest.approx([(10 + (3 * 20 + 60) / 4) / 2])
 
 
+@pytest.mark.slow
 def test_on_a_fixed_design_the_variance_is_the_noise_over_k():
     source, k = sl.Simulated(lambda x: x[:, 0], X, 2.0, x_test=AT), np.array([1, 4, 25])
     exact = sl.exact_bias_variance(sl.NearestNeighbors(), source, grid={"k": k})
@@ -46,6 +48,7 @@ def on_a_lattice(key, n):
     return jax.random.randint(key, (n, 2), 0, 5) / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fitter", "task", "source", "grid"),
     [

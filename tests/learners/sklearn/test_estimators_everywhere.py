@@ -10,6 +10,7 @@ from tests.mixed_tables import mixed_table, prepared
 FOLDS = model_selection.KFold(4, shuffle=True, random_state=0)
 
 
+@pytest.mark.slow
 def test_an_estimator_gets_the_frame_and_the_same_folds_as_our_models():
     X, y = mixed_table()
     models = {
@@ -33,6 +34,7 @@ def test_an_estimator_that_needs_an_array_raises_its_own_error_with_the_remedy()
     assert sl.fit(model, X.to_numpy(), y).coef.shape == (1,)
 
 
+@pytest.mark.slow
 def test_a_grid_over_an_estimators_parameter_is_grid_search():
     X, y = mixed_table()
     grid, estimator = {"ridge__alpha": [0.1, 300.0]}, prepared(linear_model.Ridge())
@@ -69,6 +71,7 @@ def test_an_estimator_without_probabilities_is_ranked_by_its_scores():
         sl.cross_validate(estimator, X, y > 12, loss="log")
 
 
+@pytest.mark.slow
 def test_tuning_an_estimator_is_tuning_the_same_model_of_ours():
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(40, 8)), rng.integers(0, 3, 40)
@@ -84,6 +87,7 @@ def test_tuning_an_estimator_is_tuning_the_same_model_of_ours():
     np.testing.assert_allclose(*sl.bias_variance(models, sl.Resampled(x, y), replicates=8).variance, rtol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slope", "winner"), [(5.0, "line"), (0.0, "tree")])
 def test_tuned_chooses_between_an_estimator_and_our_model(slope, winner):
     x = np.linspace(-1, 1, 60)
@@ -99,6 +103,7 @@ def test_whole_numbers_in_training_do_not_round_the_rows_to_predict():
     assert fit.predict([[2.5]]) == pytest.approx(np.polyval(np.polyfit(X.age, y, 1), [2.5]))
 
 
+@pytest.mark.slow
 def test_an_ensemble_of_estimators_without_probabilities_gives_none():
     X, y = mixed_table(missing=False)
     fit = sl.fit(sl.Bagging(linear_model.RidgeClassifier(), 2), X[["load"]], y > np.median(y))
@@ -106,6 +111,7 @@ def test_an_ensemble_of_estimators_without_probabilities_gives_none():
         fit.predict_proba(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [(), (sl.Standardize(),)])
 def test_an_ensemble_of_estimators_has_its_diversity(steps):
     members = {"theirs": linear_model.Ridge(1.0), "ours": sl.LinearRegression(l2=1.0)}

@@ -52,6 +52,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 @pytest.mark.parametrize("estimator", [thresholded(), Contrary()], ids=["threshold", "contrary"])
 def test_zero_one_loss_uses_predict(estimator, holder):
@@ -77,6 +78,7 @@ def test_zero_one_loss_uses_predict(estimator, holder):
     assert sl.bias_variance(model, source, replicates=3).error == pytest.approx(np.mean(wrong))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # of `probability`
 def test_an_svc_is_scored_by_its_votes_and_still_gives_its_probabilities(tmp_path):
     rare = Y > 1.2
@@ -90,6 +92,7 @@ def test_an_svc_is_scored_by_its_votes_and_still_gives_its_probabilities(tmp_pat
     assert sl.load(tmp_path / "cv.npz").predictions.tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_a_threshold_can_be_tuned_and_bagged_and_is_kept_by_the_adapter():
     assert sl.fit(sl.Tuned(thresholded(), {"threshold": [0.99, 0.5]}), X, LABELS).best == {"threshold": 0.5}
     said_yes = [(sl.fit(sl.Bagging(thresholded(t), 5), X, LABELS).predict(X) == "yes").mean() for t in (0.05, 0.95)]
@@ -98,6 +101,7 @@ def test_a_threshold_can_be_tuned_and_bagged_and_is_kept_by_the_adapter():
     assert Classifier(sl.Pipeline(sl.Impute(), thresholded())).fit(X, LABELS).predict(X).tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_the_generalization_error_is_that_of_predict():
     """No probability reaches the threshold, so the fit always gives the first class, and errs on the second."""
     problem = sl.problems.fish()
@@ -152,6 +156,7 @@ class Squash(TransformerMixin, BaseEstimator):
         return np.tanh(X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "estimator",
     [
@@ -201,6 +206,7 @@ def test_weights_that_only_drop_rows_or_are_equal_need_no_support():
     np.testing.assert_allclose(sl.fit(estimator, X, Y, np.full(60, 2)).predict(X), twice.predict(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "name"),
     [
@@ -279,6 +285,7 @@ class Interpolator(RegressorMixin, BaseEstimator):
         return np.interp(X[:, 0], *self.knots_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["bare", "pipeline"])
 def test_an_estimator_that_needs_ascending_inputs_is_cross_validated(holder):
     x = np.sort(X[:, :1], axis=0)
@@ -288,6 +295,7 @@ def test_an_estimator_that_needs_ascending_inputs_is_cross_validated(holder):
     np.testing.assert_allclose(cv.fit.predict(x), Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [sl.Resampled(X[:, 0], Y, scheme="subsample"), sl.problems.linear(9, 1)])
 def test_a_study_fits_an_estimator_only_to_its_own_training_sets(source):
     SEEN.clear()
@@ -305,6 +313,7 @@ def resumed(model, table, replicates, path):
     return sl.bias_variance(model, sl.Resampled(table, Y, scheme="subsample"), replicates=replicates, checkpoint=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "before", "after"),
     [
@@ -358,6 +367,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_the_adapters_tags_say_what_a_fit_accepts(name):
     adapter, expected = ADAPTERS[name]
@@ -384,11 +394,13 @@ def test_the_adapters_tags_say_what_a_fit_accepts(name):
     assert facts == {fact: (fact in expected,) * 2 for fact in facts}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["filled", "coded", "priors"])
 def test_the_adapters_pass_scikit_learns_checks_of_input(name):
     """The whole of `check_estimator` compiles some forty shapes for each model."""
     wanted = "sparse", "empty", "complex", "1d", "nan_inf", "tags", "y_none", "y_no_nan", "y_2d", "not_supporting"
-    checks = [pair for pair in estimator_checks_generator(ADAPTERS[name][0]) if any(w in str(pair[1]) for w in wanted)]
+    every = estimator_checks_generator(ADAPTERS[name][0])
+    checks = [(estimator, check) for estimator, check in every if any(w in check.func.__name__ for w in wanted)]
     assert len(checks) > 10
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

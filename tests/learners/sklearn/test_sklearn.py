@@ -74,6 +74,7 @@ class Dice(RegressorMixin, BaseEstimator):
         return np.full(len(X), self.value_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "estimator", [Regressor(SmallRidge()), Classifier(Centroids())], ids=["regressor", "classifier"]
 )
@@ -82,6 +83,7 @@ def test_the_wrappers_pass_check_estimator(estimator):
     assert sum(result["status"] == "passed" for result in results) > 50
 
 
+@pytest.mark.slow
 def test_a_search_over_a_pipeline_equals_scikit_learns_own():
     def search(estimator, name, values):
         return GridSearchCV(make_pipeline(StandardScaler(), estimator), {name: values}, cv=3).fit(X, Y)
@@ -99,12 +101,14 @@ def test_a_search_over_a_pipeline_equals_scikit_learns_own():
         Classifier(model).fit(X, LABELS)
 
 
+@pytest.mark.slow
 def test_the_default_classifier_is_scikit_learns_logistic_regression():
     ours, theirs = Classifier().fit(X, LABELS), LogisticRegression(tol=1e-12, solver="newton-cholesky").fit(X, LABELS)
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-7)
     np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -123,6 +127,7 @@ def test_an_estimator_sees_the_training_sets_of_a_jaxsl_model(source):
         assert term[0, 0] != pytest.approx(term[1, 0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_each_clone_gets_a_seed_of_its_own_whatever_the_workers():
     dice = Dice(random_state=7)
     study = sl.bias_variance(make_pipeline(dice), REAL, replicates=256)
@@ -148,6 +153,7 @@ def test_an_estimator_resumes_from_a_checkpoint_of_its_own(tmp_path):
         sl.bias_variance(Ridge(2.0), REAL, replicates=128, checkpoint=tmp_path / "run.npz")
 
 
+@pytest.mark.slow
 def test_the_fits_of_an_estimator_are_drawn():
     source = sl.problems.sine(n_test=10)
     study = sl.bias_variance(DecisionTreeRegressor(), source, replicates=64)
@@ -206,6 +212,7 @@ def test_a_belief_network_gets_the_column_names_and_the_labels():
     np.testing.assert_allclose(fitted.predict_proba(frame)[:, 1], [0.1, 0.1, 0.9, 0.9])
 
 
+@pytest.mark.slow
 def test_a_large_grid_over_an_estimator_is_one_program():
     grid = {"max_depth": range(1, 21), "min_samples_leaf": range(1, 16)}
     study = sl.bias_variance(DecisionTreeRegressor(), sl.problems.sine(n_test=5), grid=grid, replicates=2)
@@ -228,6 +235,7 @@ class Fussy(Dice):
         return super().fit(X, y)
 
 
+@pytest.mark.slow
 @COPIES_ARE_MEANT
 @pytest.mark.parametrize(
     "estimator",
@@ -283,6 +291,7 @@ def search_of(estimator, name):
     return GridSearchCV(estimator, {name: PENALTIES}, cv=2, scoring="neg_mean_squared_error")
 
 
+@pytest.mark.slow
 @COPIES_ARE_MEANT
 @pytest.mark.parametrize("routing", [False, True])
 @pytest.mark.parametrize(
@@ -327,6 +336,7 @@ def test_fits_in_threads_count_their_own_warnings_and_leave_the_filters():
     assert study.counts["max_steps"] == sum(sl.replay(REAL, number).x[0, 0] > 0 for number in range(128))
 
 
+@pytest.mark.slow
 def test_a_last_chunk_that_is_not_full_gives_each_replicate_all_of_its_fits():
     source = sl.problems.linear(12, 2, n_test=5)
     theirs, ours = (sl.variance_sources(m, source, replicates=5) for m in (Ridge(0.5), sl.LinearRegression(l2=0.5)))

@@ -22,6 +22,7 @@ def best_among(subsets, y):
     return min(map(list, subsets), key=error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 3, 4, 7])
 def test_all_subsets_agree_with_brute_force_also_far_from_0(size):
     columns, coef = best_among(itertools.combinations(range(7), size), Y), np.zeros(7)
@@ -44,6 +45,7 @@ def test_a_classifier_predicts_the_largest_fitted_indicator():
     assert np.array_equal(sl.fit(sl.BestSubset(2, task="classification"), X, labels, WEIGHTS).predict(X), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", ["all", "forward"])
 def test_constant_and_repeated_columns_are_passed_over(search):
     x = np.column_stack([np.full(30, 0.1), X[:, 0], X[:, 0], X[:, 1]])
@@ -51,11 +53,13 @@ def test_constant_and_repeated_columns_are_passed_over(search):
     assert sl.fit(sl.BestSubset(0, search), x, Y).predict(x[:1]) == pytest.approx([Y.mean()])
 
 
+@pytest.mark.slow
 def test_it_finds_an_exact_pair_among_more_columns_than_rows():
     x = RNG.normal(size=(12, 20))
     assert np.flatnonzero(sl.fit(sl.BestSubset(2), x, x[:, 4] - x[:, 17]).coef).tolist() == [4, 17]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source"),
     [
@@ -68,6 +72,7 @@ def test_one_search_gives_every_size(model, source):
     assert_studies_agree("subset_sizes", model, source, {"size": [0, 1, 4]}, share=0.9)
 
 
+@pytest.mark.slow
 def test_one_search_serves_every_size_in_a_fold():
     assert_folds_agree("subset_sizes", sl.BestSubset(1), X, Y, {"size": range(8)})
 

@@ -12,6 +12,7 @@ X, AT = (RNG.integers(2**20, size=(n, 4)) / 2**10 for n in (200, 200))  # exact 
 Y, LABELS = np.sin(X[:, 0] / 200) + RNG.normal(size=200), (X[:, 1] / 400 + RNG.random(200)).astype(int)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "leaf"), [(1, 1), (3, 10), (None, 15)])
 def test_splits_are_scikit_learns_also_far_from_0(depth, leaf):
     """Small nodes are left out: in those, columns tie, and scikit-learn picks one at random."""
@@ -43,6 +44,7 @@ def test_a_split_that_gains_nothing_still_opens_the_way():
     assert sl.fit(sl.Tree(task="classification"), x, list("abba")).predict(x).tolist() == list("abba")
 
 
+@pytest.mark.slow
 def test_a_tree_may_be_as_deep_as_it_has_rows():
     x = np.arange(700)
     fit = sl.fit(sl.Tree(), x, x % 2)
@@ -50,6 +52,7 @@ def test_a_tree_may_be_as_deep_as_it_has_rows():
     assert (fit.leaves, fit.train_error) == (700, 0)
 
 
+@pytest.mark.slow
 def test_a_huge_target_in_one_node_does_not_blur_another():
     y = np.where(X[:, 0] < 100, 1e15, Y)
     rest = X[:, 0] >= 100
@@ -57,6 +60,7 @@ def test_a_huge_target_in_one_node_does_not_blur_another():
     assert_allclose(whole.predict(X[rest]), alone.predict(X[rest]))
 
 
+@pytest.mark.slow
 def test_each_node_draws_its_columns_evenly():
     model = sl.Tree(2, max_features=2)
     x = X[:, :1] + np.zeros(4)  # copies tie, so the first of those drawn is taken
@@ -68,6 +72,7 @@ def test_each_node_draws_its_columns_evenly():
     assert abs(np.corrcoef(columns.T)[0, 1]) < 4 / 3000**0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "source", "grid"),
     [
@@ -81,6 +86,7 @@ def test_one_tree_gives_every_depth(model, source, grid):
     assert_studies_agree("tree_depths", model, source, grid | {"max_depth": [0, 2, 5, None]})
 
 
+@pytest.mark.slow
 def test_one_tree_serves_every_depth_of_a_fold():
     assert_folds_agree("tree_depths", sl.Tree(), X, Y, {"max_depth": [1, 3]}, folds=3)
 
