@@ -9,7 +9,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxsl.base.composite import Composite, within
+from jaxsl.base.composite import Composite, holds, within
 from jaxsl.base.model import Model
 from jaxsl.runtime.pytrees import OnHost, replace, runs_on_host
 
@@ -63,7 +63,7 @@ def warn_of_groups(models: Iterable[Model], stacklevel: int) -> None:
 def _misled(model: Model, gets_copies: bool) -> Iterator[str]:
     if isinstance(model, HostModel) and gets_copies:
         yield from model.validating_parts()
-    elif isinstance(model, Composite):
+    elif isinstance(model, Composite) and holds(model, lambda part: isinstance(part, HostModel)):
         gets_copies = gets_copies or model.repeats_rows()
         for part in model.parts:
             yield from _misled(part, gets_copies)

@@ -121,7 +121,8 @@ def count_programs(models: Sequence[Model]) -> int:
             return way.shared_part(model, True), program(last_model(model))
         return sweep_key(model)[0] if size_to_pad(model) is None else signature_once_padded(model)
 
-    return len({None if runs_on_host(model) else program(model) for model in models})
+    kinds = [models[same[0]] for same in alike(models)]
+    return len({None if runs_on_host(model) else program(model) for model in kinds})
 
 
 def fast_fitters(models: list[Model], survey: Survey, fast_paths: bool) -> Iterator[Fitter]:
