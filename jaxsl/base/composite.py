@@ -64,7 +64,7 @@ class Composite(Model, TakesCategories):
         """If it chooses among its parts, the one that this fit chose."""
         return None
 
-    def estimate_coefficients(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
+    def estimates(self, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
         """See `estimates_of`."""
         return {}
 
@@ -190,7 +190,7 @@ def choices(model: Model, params: PyTree) -> Iterator[Choice]:
 def estimates_of(model: Model, params: PyTree, x: Array, y: Array, weights: Array) -> dict[str, Array]:
     """In the pure layer: a fit's `coef`, and its `coef_stderr` if it has them."""
     if isinstance(model, Composite):
-        return model.estimate_coefficients(params, x, y, weights)
+        return model.estimates(params, x, y, weights)
     described = model.describe(params, x, y, weights)
     return {name: value for name, value in described.items() if name in ("coef", "coef_stderr")}
 

@@ -166,7 +166,7 @@ class Pipeline(BehindSteps):
     def describe(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(type(self.model).describe)(self, params, x, y, weights)
 
-    def estimate_coefficients(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+    def estimates(self, params: PipelineParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         return _OfModel(estimates_of)(self, params, x, y, weights)
 
     def chosen_part(self, params: PipelineParams) -> Choice | None:

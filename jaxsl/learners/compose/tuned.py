@@ -204,7 +204,7 @@ class Tuned(Composite):
         errors = errors.reshape([len(values) for _, values in self._axes])
         return TunedParams(jnp.asarray(choice), jnp.asarray(errors), fits), Info(status, info.steps)
 
-    def estimate_coefficients(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
+    def estimates(self, params: TunedParams, x: Array, y: Array, weights: Array) -> dict[str, Any]:
         """The chosen model's `coef`. A narrower one's further coefficients are 0."""
         if runs_on_host(self):
             model, fit, _ = self.chosen_part(params)
