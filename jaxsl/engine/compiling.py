@@ -13,7 +13,7 @@ from jaxsl.runtime.cores import cpu_cores, thread_pool
 from jaxsl.runtime.effort import Effort, computed_arrays
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.pytrees import join, signature, split
-from jaxsl.runtime.workarounds import without_deadlock
+from jaxsl.runtime.rewriting import rewritten_for
 
 
 class Compiled(NamedTuple):
@@ -112,7 +112,7 @@ def _trace(key: tuple[Any, ...]) -> Trace:
         return function(*first, *inputs)
 
     inputs = jax.tree.unflatten(structure, abstract(input_shapes))
-    traced = jax.jit(without_deadlock(part, device.platform)).trace(abstract(own_shapes), *inputs)
+    traced = jax.jit(rewritten_for(device.platform, part)).trace(abstract(own_shapes), *inputs)
     computed = list(computed_arrays(traced.jaxpr.jaxpr))
     largest = max((array.bytes for array in computed), default=0)
     return Trace(traced, traced.out_info, sum(array.work for array in computed), len(computed), largest)

@@ -31,7 +31,7 @@ from jaxsl.runtime.effort import Effort
 from jaxsl.runtime.memory import host_memory
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.pytrees import join, replace, runs_on_host, signature, split
-from jaxsl.runtime.workarounds import without_deadlock
+from jaxsl.runtime.rewriting import rewritten_for
 
 _LONGEST_IN_PARTS = 2**15  # replicates. Parts that are called from Python run up to half slower than a fused loop
 _LEAST_CHUNK_IN_PARTS = 8  # where fewer fit in memory, the fused loop is planned more exactly
@@ -364,7 +364,7 @@ def trace(
         return _tally(job, results, numbers), (numbers != NO_REPLICATE) & ~done, job.keep(outputs)
 
     # Under `jit` it is traced once, for both the shapes and the loop.
-    compute = jax.jit(without_deadlock(one_chunk, platform))
+    compute = jax.jit(rewritten_for(platform, one_chunk))
     arrays, seed = abstract(shapes), jax.ShapeDtypeStruct((), np.int64)
     tallies, *rows = compute.eval_shape(arrays, seed, jax.ShapeDtypeStruct(tuple(chunk), np.uint32))
     row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(rows))

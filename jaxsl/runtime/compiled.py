@@ -9,9 +9,9 @@ import jax
 from jaxsl.runtime.code_space import make_room
 from jaxsl.runtime.effort import Effort, computed_arrays
 from jaxsl.runtime.pytrees import join, runs_on_host, split
+from jaxsl.runtime.rewriting import rewritten_for
 from jaxsl.runtime.traces import trace
 from jaxsl.runtime.users_code import users_code
-from jaxsl.runtime.workarounds import without_deadlock
 
 _EXPECTED_CALLS = 5  # a fit or a prediction is often repeated
 _traced: list[Hashable] = []  # since there was last known to be room for more code
@@ -63,7 +63,7 @@ def shape_of(function: Any, *args: Any) -> Any:
 
 def _rebuild_and_call(arrays: list[Any], skeleton: Hashable, _users_code: Hashable) -> Any:
     _traced.append(skeleton)
-    return without_deadlock(lambda arrays: _rebuilt_call(arrays, skeleton), jax.default_backend())(arrays)
+    return rewritten_for(jax.default_backend(), lambda arrays: _rebuilt_call(arrays, skeleton))(arrays)
 
 
 _CALLS = [jax.jit(_rebuild_and_call, static_argnums=(1, 2), compiler_options=effort.options()) for effort in Effort]
