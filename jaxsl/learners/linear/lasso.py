@@ -14,9 +14,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxsl.base.basis import as_basis
 from jaxsl.base.status import Info, Status
 from jaxsl.data.arrays import ROUNDING, weighted_mean
-from jaxsl.learners.linear.lasso_path import Path, lasso_path, violation
+from jaxsl.learners.linear.dense_net import dense_net
+from jaxsl.learners.linear.lasso_path import lasso_path, violation
 from jaxsl.learners.linear.model import Frame, LinearModel, LinearParams
 from jaxsl.learners.linear.own_objective import check_objective
+from jaxsl.learners.linear.quadratic import Inverse, Quadratic, is_wide
+from jaxsl.runtime.effort import only_if
 from jaxsl.solvers.damped_newton import MAX_STEPS, End, Step, damped_newton
 
 RowLoss = Callable[[Array, Any], Array]
@@ -63,20 +66,26 @@ class _Problem(NamedTuple):
     def smooth(self, loss: RowLoss, theta: Array) -> Array:
         return self.weights @ jax.vmap(loss)(self.scores(theta), self.labels) + self.ridge @ theta**2
 
-    def solve_at(self, loss: RowLoss, theta: Array) -> tuple[Path, Array, Array]:
-        """The lasso of the quadratic approximation there; the gradient; and half the Hessian's diagonal."""
+    def quadratic_at(self, loss: RowLoss, theta: Array) -> Quadratic:
+        """Half the Hessian."""
         curvature = jax.vmap(jax.hessian(loss))(self.scores(theta), self.labels) * (self.weights / 2)[:, None, None]
-        blocks = jax.lax.map(
-            lambda own: (self.columns.T * own[None]) @ self.columns, curvature.reshape(len(curvature), -1).T
-        )
-        scores, q = curvature.shape[1], self.columns.shape[1]
-        gram = blocks.reshape(scores, scores, q, q).swapaxes(1, 2).reshape(len(theta), -1) + jnp.diag(self.ridge)
-        gradient = jax.grad(self.smooth, 1)(loss, theta)
-        return (
-            lasso_path(gram, gram @ theta - gradient / 2, self.costs, jnp.ones(1, theta.dtype)),
-            gradient,
-            jnp.diagonal(gram),
-        )
+        scores, (n, q) = curvature.shape[1], self.columns.shape
+        if is_wide(n, q):  # a root of each row's curvature turns it into a row of least squares for each score
+            values, axes = jnp.linalg.eigh(curvature) if scores > 1 else (curvature[:, 0], jnp.ones_like(curvature))
+            roots = axes * jnp.sqrt(jnp.maximum(values, 0))[:, None]
+            rows = roots.swapaxes(0, 1)[:, None] * self.columns.T[None, :, :, None]
+            return Quadratic(rows.reshape(len(theta), -1), self.ridge)
+        blocks = jax.lax.map(lambda own: (self.columns.T * own[None]) @ self.columns, curvature.reshape(n, -1).T)
+        return Quadratic(blocks.reshape(scores, scores, q, q).swapaxes(1, 2).reshape(len(theta), -1), self.ridge)
+
+
+def _minimise(quadratic: Quadratic, b: Array, costs: Array, near: Array) -> tuple[Array, Inverse]:
+    """For `l1 = 1`."""
+    path = lasso_path(quadratic, b, costs, jnp.ones(1, b.dtype))
+    found = path.theta[0], path.inverse
+    if not quadratic.is_wide:
+        return found
+    return only_if(~path.reached[0], lambda: dense_net(quadratic, b, costs, near), found)
 
 
 def fit_lasso(
@@ -106,11 +115,10 @@ def fit_lasso(
     size = fixed.smooth(loss, start)
 
     def step_at(theta: Array) -> Step:
-        path, gradient, diagonal = fixed.solve_at(loss, theta)
-        change = path.theta[0] - theta
-        return Step(
-            change, fixed.costs @ (jnp.abs(theta) - jnp.abs(path.theta[0])) - gradient @ change, (path, diagonal)
-        )
+        quadratic, gradient = fixed.quadratic_at(loss, theta), jax.grad(fixed.smooth, 1)(loss, theta)
+        best, inverse = _minimise(quadratic, quadratic.times(theta[None])[0] - gradient / 2, fixed.costs, theta)
+        promised = fixed.costs @ (jnp.abs(theta) - jnp.abs(best)) - gradient @ (best - theta)
+        return Step(best - theta, promised, (inverse, quadratic.diagonal))
 
     if is_quadratic:
         end = End(start + (step := step_at(start)).change, step, jnp.int32(0))
@@ -121,9 +129,9 @@ def fit_lasso(
 
     # One more step on the same active columns wins back the digits that the Gram matrix lost. It is also the only part
     # that a gradient sees, and gives that of the exact solution.
-    path, diagonal = end.last.found
+    inverse, diagonal = end.last.found
     theta, bounds = end.theta, problem.costs / 2
-    theta -= path.inverse @ (jax.grad(problem.smooth, 1)(loss, theta) / 2 + bounds * jnp.sign(theta))
+    theta -= inverse.times(jax.grad(problem.smooth, 1)(loss, theta) / 2 + bounds * jnp.sign(theta))
     missed = violation(theta, -jax.grad(problem.smooth, 1)(loss, theta) / 2, bounds)
     allowed = eps**0.4 * jnp.sqrt(diagonal * size) + 100 * eps * diagonal * jnp.abs(theta)
     status = Status.MAX_STEPS.where(~(missed <= allowed).all() | (end.steps >= MAX_STEPS))

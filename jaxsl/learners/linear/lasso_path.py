@@ -1,92 +1,173 @@
 """The exact lasso path: minimises `theta' G theta - 2 b' theta + l1 * sum(costs * |theta|)` for several `l1`.
 
 As `l1` falls from infinity, the solution is linear in it until a coefficient leaves 0 or comes back to it (Osborne,
-Presnell and Turlach, 2000; Efron and others, 2004). Each such event is one sweep of `G`, which keeps the inverse of the
-active block up to date. Zeros are exact, and a column that depends on the active ones never enters.
+Presnell and Turlach, 2000; Efron and others, 2004). The path keeps an orthonormal basis of the active columns, and each
+such event adds a vector to it or takes one away. An event reads one row of `G`, so a wide problem never forms the rest.
+Zeros are exact, and a column that depends on the active ones never enters.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsl.learners.linear.quadratic import Inverse, Quadratic
+from jaxsl.runtime import devices
 from jaxsl.runtime.effort import at_most
+
+_ROWS_AT_ONCE = 16
+_MOST_READ_WHOLE = 2**14  # entries of a basis
 
 
 class Path(NamedTuple):
     theta: Float[Array, "m q"]
-    inverse: Float[Array, "q q"]
-    """Of the block of `G` that is active at the least `l1`, with zeros elsewhere."""
+    reached: Bool[Array, " m"]
+    """False from where the path had no slot for another active column, or ran out of steps."""
+    inverse: Inverse
+    """Of the block of `G` that is active at the least `l1`."""
     condition: Float[Array, ""]
     """The most that any active column's variance was inflated by the others, as it entered."""
-    finished: Bool[Array, ""]
 
 
 class _State(NamedTuple):
-    swept: Float[Array, "q q"]
-    lines: Float[Array, "2 q"]
-    """`lines[0] - l1 / 2 * lines[1]` is an active column's coefficient, and another's product with the residuals."""
-    signs: Float[Array, " q"]
-    """0 for a column that is not active."""
-    reached: Float[Array, ""]
-    """Half the `l1` of the last event."""
-    theta: Float[Array, "m q"]
+    """An active column holds a slot. Long axes have a place for each of the `q` columns, and then for each slot."""
+
+    basis: Float[Array, "slots q+slots"]
+    """Each vector's products with the columns, and minus its coefficients on the slots. A free slot's row is 0."""
+    lines: Float[Array, "2 q+slots"]
+    """`lines[0] - l1 / 2 * lines[1]` is a column's product with the residuals, and a slot's coefficient."""
+    unexplained: Float[Array, " q"]
+    """The share of each column's sum of squares that lies outside the basis."""
+    column: Int[Array, " slots"]
+    signs: Float[Array, " slots"]
+    """0 for a free slot."""
     least_pivot: Float[Array, ""]
     steps: Int[Array, ""]
+    level: Float[Array, ""]
+    """Half the `l1` of the next event."""
+    place: Int[Array, ""]
+    """Of the column that then enters, or of the slot that is freed."""
 
 
-def lasso_path(
-    gram: Float[Array, "q q"], b: Float[Array, " q"], costs: Float[Array, " q"], l1: Float[Array, " m"]
-) -> Path:
-    """A column that costs 0 is not penalised. Every `l1` must be above 0."""
-    q, tolerance, halves = len(b), jnp.finfo(b.dtype).eps ** 0.8, l1 / 2
-    scale = jnp.where(jnp.diagonal(gram) > 0, jax.lax.rsqrt(jnp.diagonal(gram)), 0)
-    costs, most_steps = costs * scale, 10 * q + 50
+def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, " q"], l1: Float[Array, " m"]) -> Path:
+    """A column that costs 0 is not penalised. The `l1` must descend, and be above 0."""
+    q, n_slots, tolerance = len(b), quadratic.n_slots, jnp.finfo(b.dtype).eps ** 0.8
+    scale = jnp.where(quadratic.diagonal > 0, jax.lax.rsqrt(quadratic.diagonal), 0)
+    costs, slots, places = costs * scale, jnp.arange(n_slots, dtype=jnp.int32), jnp.arange(q + n_slots, dtype=jnp.int32)
 
-    def next_event(state: _State) -> _State:
-        (value, slope), active, pivots = state.lines, state.signs != 0, jnp.diagonal(state.swept)
+    def with_next_event(state: _State) -> _State:
+        (value, slope), signs = state.lines[:, :q], state.signs
         closing = costs + jnp.sign(value) * slope  # how fast a column's product nears its bound, as l1 falls
         enters = jnp.where(costs == 0, jnp.inf, jnp.where(closing > tolerance * costs, jnp.abs(value) / closing, 0))
-        leaves = jnp.where((state.signs * value < 0) & (state.signs * slope < 0) & (costs > 0), value / slope, 0)
-        events = jnp.minimum(jnp.where(active, leaves, jnp.where(pivots > tolerance, enters, 0)), state.reached)
-        k = jnp.argmax(events >= events.max() * (1 - tolerance))  # of columns that tie, the first
-        reached, is_k = events[k], jnp.arange(q) == k
+        value, slope = state.lines[:, q:]
+        leaves = jnp.where((signs * value < 0) & (signs * slope < 0) & (costs[state.column] > 0), value / slope, 0)
+        events = jnp.concatenate([jnp.where(state.unexplained > tolerance, enters, 0), leaves])
+        level = jnp.minimum(events.max(), state.level)
+        first = jnp.where(events >= level * (1 - tolerance), places, len(places) - 1).min()  # of those that tie
+        return state._replace(level=level, place=first)
 
-        on_line = jnp.where(active[None], value[None] - halves[:, None] * slope[None], 0)
-        theta = jnp.where((halves < state.reached)[:, None], on_line, state.theta)
+    def after_event(state: _State) -> _State:
+        place, enters, free = state.place, state.place < q, state.signs == 0
+        slot = jnp.where(enters, jnp.where(free, slots, n_slots).min(), place - q)
+        column, used = jnp.where(enters, place, state.column[slot]), jnp.where(free, 0, slots + 1).max()
 
-        goes_on, row = reached > halves.min(), state.swept[k]
-        old_sign, turn = state.signs[k], jnp.where(active[k], -1, 1).astype(b.dtype)
-        new_sign = jnp.where(active[k], 0, jnp.where(value[k] < 0, -1, 1)).astype(b.dtype)
-        inverse = jnp.where(goes_on, 1 / row[k], 0)
-        own = jnp.where(is_k, -inverse, turn * row * inverse)
-        swept = state.swept - (row * inverse)[:, None] * row[None]
-        swept = jnp.where(goes_on & is_k[:, None], own[None], jnp.where(goes_on & is_k[None], own[:, None], swept))
-        # The lines are two more rows of the matrix. The second gains the column's signed cost, or gives it back.
-        at_k = state.lines[:, k].at[1].add(costs[k] * new_sign)
-        swept_at_k = (turn * at_k * inverse).at[1].add(-costs[k] * old_sign)
-        lines = jnp.where(is_k[None], swept_at_k[:, None], state.lines - at_k[:, None] * (row * inverse)[None])
-        return _State(
-            swept,
-            lines,
-            jnp.where(goes_on & is_k, new_sign, state.signs),
-            reached,
-            theta,
-            jnp.minimum(state.least_pivot, jnp.where(goes_on & ~active[k], row[k], 1)),
-            state.steps + 1,
+        # The basis gains or loses the part of the column that is orthogonal to the other active ones.
+        along = state.basis[:, place]
+        own = jnp.concatenate([quadratic.row(column) * scale * scale[column], -1.0 * (slots == slot)]) * enters
+        vector = own - _combination(along, state.basis, used)
+        pivot, sign = vector[place], jnp.where(state.lines[0, place] < 0, -1, 1).astype(b.dtype) * enters
+        unit = vector * jax.lax.rsqrt(jnp.abs(pivot))
+
+        # To lose it, reflect the basis so that the slot's own row becomes that vector.
+        along, turn = along * jax.lax.rsqrt(jnp.abs(pivot)), jnp.where(along[slot] < 0, -1, 1).astype(b.dtype)
+        mirror = (turn * state.basis[slot] - unit) / (1 + jnp.abs(along[slot]))
+        basis = _reflected(state.basis, along, mirror, places != place, used * ~enters)
+
+        excess = state.lines[:, place] + jnp.stack([0, costs[column] * sign])
+        lines = state.lines - (excess / pivot)[:, None] * vector[None]
+        unexplained = state.unexplained - vector[:q] ** 2 / pivot
+        return with_next_event(
+            state._replace(
+                basis=jax.lax.dynamic_update_index_in_dim(basis, unit * enters, slot, 0),
+                lines=jnp.where((places == place)[None] & ~enters, 0, lines),
+                unexplained=jnp.where(places[:q] == place, 0, unexplained),
+                column=jnp.where(slots == slot, column, state.column),
+                signs=jnp.where(slots == slot, sign, state.signs),
+                least_pivot=jnp.minimum(state.least_pivot, jnp.where(enters, pivot, 1)),
+                steps=state.steps + 1,
+            )
         )
 
-    zeros, one = jnp.zeros(q, b.dtype), jnp.ones((), b.dtype)
-    unit = gram * scale[:, None] * scale[None]
+    def down_to(state: _State, level: Array) -> tuple[_State, tuple[Array, ...]]:
+        def goes_on(state: _State) -> Array:
+            has_room = (state.place >= q) | (state.signs == 0).any()
+            return (state.level > level) & has_room & (state.steps < 10 * n_slots + 50)
+
+        with at_most(2 * n_slots // len(l1) + 1):
+            state = jax.lax.while_loop(goes_on, after_event, state)
+        coef = jnp.where(state.signs != 0, state.lines[0, q:] - level * state.lines[1, q:], 0)
+        return state, (coef, state.column, state.level <= level)
+
+    zeros, one = jnp.zeros(n_slots, b.dtype), jnp.ones((), b.dtype)
     start = _State(
-        unit, jnp.stack([b * scale, zeros]), zeros, one * jnp.inf, jnp.zeros((len(l1), q), b.dtype), one, jnp.int32(0)
+        basis=jnp.zeros((n_slots + -n_slots % _ROWS_AT_ONCE, q + n_slots), b.dtype),
+        lines=jnp.pad((b * scale)[None], ((0, 1), (0, n_slots))),
+        unexplained=(scale > 0) * one,
+        column=slots * 0,
+        signs=zeros,
+        least_pivot=one,
+        steps=jnp.int32(0),
+        level=one * jnp.inf,
+        place=jnp.int32(0),
     )
-    with at_most(2 * q):
-        end = jax.lax.while_loop(lambda s: (s.reached > halves.min()) & (s.steps < most_steps), next_event, start)
-    active_scale = scale * (end.signs != 0)
-    inverse = -end.swept * active_scale[:, None] * active_scale[None]
-    return Path(end.theta * scale[None], inverse, 1 / end.least_pivot, end.reached <= halves.min())
+    end, (coef, columns, reached) = jax.lax.scan(down_to, with_next_event(start), l1 / 2)
+
+    def by_column(values: Array, columns: Array) -> Array:
+        return jnp.zeros(q, b.dtype).at[columns].add(values) * scale
+
+    factor = jax.vmap(by_column, (0, None))(end.basis[:n_slots, q:], end.column)
+    inverse = Inverse(jnp.zeros_like(b), factor, one)
+    return Path(jax.vmap(by_column)(coef, columns), reached, inverse, 1 / end.least_pivot)
+
+
+def _over_used_rows(step: Callable[[Array, Any], Any], basis: Array, used: Array, state: Any) -> Any:
+    """`step(block, state)` for each block of the basis's rows that has one in use."""
+    with at_most(len(basis) // _ROWS_AT_ONCE):
+        return jax.lax.fori_loop(jnp.int32(0), -(-used // _ROWS_AT_ONCE), step, state)
+
+
+def _in_blocks(array: Array) -> Array:
+    return array.reshape(-1, _ROWS_AT_ONCE, *array.shape[1:])
+
+
+def _pick(blocks: Array, block: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(blocks, block, keepdims=False, allow_negative_indices=False)
+
+
+def _combination(shares: Array, basis: Array, used: Array) -> Array:
+    """`shares @ basis`. A CPU reads only the rows in use. Each is picked by itself, so that no block is copied."""
+    if not devices.on_cpu() or basis.size <= _MOST_READ_WHOLE:
+        return shares @ basis
+
+    def add(block: Array, total: Array) -> Array:
+        rows = ([_pick(_in_blocks(array)[:, i], block) for array in (shares, basis)] for i in range(_ROWS_AT_ONCE))
+        return total + sum(share * row for share, row in rows)
+
+    return _over_used_rows(add, basis, used, jnp.zeros_like(basis[0]))
+
+
+def _reflected(basis: Array, shares: Array, mirror: Array, kept: Array, used: Array) -> Array:
+    """`(basis - outer(shares, mirror)) * kept`, unless `used` is 0. A CPU then does nothing, as at most events."""
+    if not devices.on_cpu():
+        return jnp.where(used > 0, (basis - jnp.outer(shares, mirror)) * kept[None], basis)
+
+    def subtract(block: Array, blocks: Array) -> Array:
+        rows = (_pick(blocks, block) - jnp.outer(_pick(_in_blocks(shares), block), mirror)) * kept[None]
+        return jax.lax.dynamic_update_index_in_dim(blocks, rows, block, 0, allow_negative_indices=False)
+
+    return _over_used_rows(subtract, basis, used, _in_blocks(basis)).reshape(basis.shape)
 
 
 def violation(theta: Array, gradient: Array, bounds: Array) -> Array:
