@@ -56,6 +56,10 @@ class Loss(Score):
     def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
         """`bias2`, `variance`, `noise`, `error` and any details, at each point."""
 
+    def split_jumps(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        """At least the main terms and the `jumps`. It is called on hundreds of resamples, so it may skip the rest."""
+        return self.split(moments, target, noise)
+
     @abc.abstractmethod
     def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
         """What one replicate adds to `variance` at each point."""
@@ -111,7 +115,7 @@ class Brier(Squared):
 
     def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
         by_class = super().split(moments, target, target * (1 - target))
-        return {name: values.sum(axis=-1) for name, values in by_class.items()}
+        return {name: np.einsum("...k->...", values) for name, values in by_class.items()}  # `sum` is far slower
 
     def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
         return super().share(encoded, moments).sum(axis=-1)
@@ -176,17 +180,27 @@ class ZeroOne(Loss):
         return (mode[..., None] == np.arange(moments.mean.shape[-1])).astype(float)
 
     def split(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
-        votes, mode = moments.mean, self.central(moments)
-        right, mode_right, best = (votes * target).sum(axis=-1), (mode * target).sum(axis=-1), target.max(axis=-1)
+        votes, terms = moments.mean, self.split_jumps(moments, target, noise)
         # Kohavi and Wolpert's terms are half the Brier terms of the votes.
         halves = Brier().split(moments._replace(squares=moments.n * votes * (1 - votes)), target, noise)
+        return terms | {f"kohavi_wolpert_{name}": halves[name] / 2 for name in ("bias2", "variance", "noise")}
+
+    def split_jumps(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        # Class by class, as NumPy is many times slower along a short last axis.
+        shares, chances = np.moveaxis(moments.mean, -1, 0), np.moveaxis(target, -1, 0)
+        n, best = moments.n[..., 0], chances.max(axis=0)
+        most, mode_share, mode_right, right = np.rint(shares[0] * n), shares[0], chances[0], shares[0] * chances[0]
+        for share, chance in zip(shares[1:], chances[1:], strict=True):
+            wins = (votes := np.rint(share * n)) > most
+            most, mode_share = np.maximum(most, votes), np.where(wins, share, mode_share)
+            mode_right, right = np.where(wins, chance, mode_right), right + share * chance
         return {
             "bias2": best - mode_right,
             "variance": mode_right - right,
-            "noise": 1 - best + np.zeros(right.shape),
+            "noise": np.broadcast_to(1 - best, right.shape),
             "error": 1 - right,
-            "disagreement": 1 - (mode * votes).sum(axis=-1),
-        } | {f"kohavi_wolpert_{name}": halves[name] / 2 for name in ("bias2", "variance", "noise")}
+            "disagreement": 1 - mode_share,
+        }
 
     def share(self, encoded: np.ndarray, moments: Moments) -> np.ndarray:
         return np.zeros(encoded.shape[:-1])  # a vote is bounded, so it has no tail

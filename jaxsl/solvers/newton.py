@@ -1,174 +1,18 @@
-"""Newton's method with a line search, for penalised logistic and softmax likelihoods."""
+"""Newton's method with a line search, for a penalised likelihood, and three ways to find its steps."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
 from jaxsl.base.status import Info, Status
-from jaxsl.solvers.whitening import solve_positive, whitener
+from jaxsl.runtime.effort import at_most
+from jaxsl.solvers.likelihood import BLOCK_ENTRIES, Likelihood
+from jaxsl.solvers.whitening import solve_positive
 
-_FEW_CLASSES = 4
-_BLOCK_ENTRIES = 2**18  # the most entries of a temporary array that grows with the rows, classes and columns at once
-
-
-def contrasts(n_classes: int) -> np.ndarray:
-    """`(K - 1, K)`: turns the free scores into one per class.
-
-    Two classes have the scores `(0, s)`. More have scores that sum to zero, as they do at any penalised optimum,
-    and orthonormal contrasts leave the penalty as it is.
-    """
-    return np.array([[0.0, 1.0]]) if n_classes == 2 else scipy.linalg.helmert(n_classes)
-
-
-class Likelihood(NamedTuple):
-    """The weighted negative log-likelihood plus `sum(strength * (theta @ root.T)^2)`.
-
-    `theta` is `(K - 1, q)` and scores are `(K - 1, n)`, which keeps the long axis last.
-    """
-
-    design: Float[Array, "n q"]
-    labels: Bool[Array, "K n"]
-    weights: Float[Array, " n"]
-    root: Float[Array, "m q"]
-    strength: Float[Array, " m"]
-
-    @property
-    def present(self) -> Bool[Array, " K"]:
-        return self.labels.astype(self.weights.dtype) @ self.weights > 0
-
-    @property
-    def contrasts(self) -> Float[Any, "K-1 K"]:
-        return contrasts(len(self.labels)).astype(self.design.dtype)
-
-    def scores(self, theta: Array) -> Array:
-        return theta @ self.design.T
-
-    @property
-    def pin(self) -> Float[Array, "K-1 K-1"]:
-        """The Hessian, for any one column, of a term that holds the parameters of absent classes at 0."""
-        absent = ~self.present
-        pin = absent.any()[None, None] if len(absent) == 2 else (self.contrasts * absent[None]) @ self.contrasts.T
-        return self.weights.sum() * (pin * 1)
-
-    def pull(self, theta: Array) -> Array:
-        """The gradient of the penalty and of the pin."""
-        return 2 * (theta @ self.root.T * self.strength[None]) @ self.root + self.pin @ theta
-
-    def evaluate(self, theta: Array, scores: Array) -> tuple[Array, Array, Array]:
-        """The objective, its gradient, and the curvature of each row in the form that `bend` takes."""
-        if len(self.labels) == 2:
-            weights = jnp.where(self.present.all(), self.weights, 0)[None]
-            margin = jnp.where(self.labels[1:], scores, -scores)
-            tail = jnp.exp(-jnp.where(margin > 0, margin, -margin))
-            wrong = jnp.where(margin > 0, tail, 1) / (1 + tail)
-            losses, curvature = jnp.log1p(tail) + jnp.maximum(-margin, 0), weights * tail / (1 + tail) ** 2
-            slopes = weights * jnp.where(self.labels[1:], -wrong, wrong)
-        else:
-            weights = self.weights[None]
-            log_proba = jax.nn.log_softmax(
-                jnp.where(self.present[:, None], self.contrasts.T @ scores, -jnp.inf), axis=0
-            )
-            losses, curvature = -jnp.where(self.labels & (weights > 0), log_proba, 0), jnp.exp(log_proba)
-            slopes = self.contrasts @ (weights * (curvature - self.labels))
-        pull = self.pull(theta)
-        return (weights * losses).sum() + (theta * pull).sum() / 2, slopes @ self.design + pull, curvature
-
-    def gradient(self, theta: Array) -> Array:
-        return self.evaluate(theta, self.scores(theta))[1]
-
-    def bend(self, curvature: Array, change: Array) -> Array:
-        """Each row's Hessian in its scores, times a change of them."""
-        if len(self.labels) == 2:
-            return curvature * change
-        change = self.contrasts.T @ change
-        return self.contrasts @ (self.weights[None] * curvature * (change - (curvature * change).sum(axis=0)[None]))
-
-    def hessian(self, curvature: Array, gram: Callable[[Array], Array] | None = None) -> Array:
-        """A square matrix over the flattened `theta`. `gram` maps row weights to the design's Gram matrix."""
-        free, (n, q) = len(self.labels) - 1, self.design.shape
-        # One Gram matrix per pair of classes is fastest, but needs a weighted copy of the rows for every pair.
-        if free >= (_FEW_CLASSES if gram is None else max(_FEW_CLASSES, min(q, 16))):
-            return self._hessian_of_many_classes(curvature) + self.penalty_hessian()
-        units = jnp.broadcast_to(jnp.eye(free, dtype=curvature.dtype)[:, :, None], (free, free, n))
-        row_weights = jax.vmap(lambda unit: self.bend(curvature, unit))(units)
-        blocks = jax.vmap(jax.vmap(gram or (lambda w: (self.design.T * w[None]) @ self.design)))(row_weights)
-        return blocks.transpose(0, 2, 1, 3).reshape(free * q, -1) + self.penalty_hessian()
-
-    def _hessian_of_many_classes(self, proba: Float[Array, "K n"]) -> Array:
-        """The likelihood's Hessian, from a block of rows at a time.
-
-        For classes `k != l` its part is `-sum(w * p_k * p_l * x x')`, and one matrix product gives all of those.
-        Probabilities sum to 1, so the part for `k == l` is minus the sum of the others. Found that way, it does not
-        cancel to rounding as `p - p^2` does.
-        """
-        (n_classes, n), q = proba.shape, self.design.shape[1]
-        count = -(-n // max(_BLOCK_ENTRIES // (n_classes * q), 256))
-
-        def in_blocks(rows: Array) -> Array:
-            return jnp.pad(rows, ((0, -n % count), (0, 0))).reshape(count, -1, rows.shape[1])
-
-        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            rows = (block[0][:, :, None] * block[1][:, None]).reshape(-1, n_classes * q)
-            return total + rows.T @ rows, None
-
-        blocks = in_blocks(proba.T * jnp.sqrt(self.weights)[:, None]), in_blocks(self.design)
-        pairs = jax.lax.scan(add, jnp.zeros((n_classes * q,) * 2, proba.dtype), blocks)[0]
-        same = jnp.eye(n_classes, dtype=bool)[:, None, :, None]
-        pairs = jnp.where(same, 0, pairs.reshape(n_classes, q, n_classes, q))
-        by_class = jnp.where(same, pairs.sum(axis=2, keepdims=True), -pairs)
-        # The matrix is symmetric, so each side takes the contrasts on its first axis, with one transpose between.
-        half = (self.contrasts @ by_class.reshape(n_classes, -1)).reshape(-1, n_classes * q)
-        return (self.contrasts @ half.T.reshape(n_classes, -1)).reshape(len(half), -1)
-
-    def penalty_hessian(self) -> Array:
-        free, q = (jnp.eye(size, dtype=self.design.dtype) for size in (len(self.labels) - 1, self.design.shape[1]))
-        return jnp.kron(free, 2 * self.penalty_gram()) + jnp.kron(self.pin, q)
-
-    def penalty_gram(self) -> Float[Array, "q q"]:
-        return (self.root.T * self.strength[None]) @ self.root
-
-    def margins(self, scores: Array) -> tuple[Array, Array]:
-        """By how much each row's own class beats each other one, and which of those comparisons count."""
-        if len(self.labels) == 2:
-            return jnp.where(self.labels[1:], scores, -scores), self.weights[None] > 0
-        scores = self.contrasts.T @ scores
-        own = jnp.where(self.labels, scores, 0).sum(axis=0)
-        return own[None] - scores, ~self.labels & self.present[:, None] & (self.weights[None] > 0)
-
-    def separated(self, scores: Array, change: Array) -> Array:
-        """Whether every row is on its right side, or a large step moves some further and none back."""
-        (margin, counts), gain = self.margins(scores), self.margins(change)[0]
-        most = jnp.where(counts, gain, 0).max()
-        endless = (most > 0.3) & (~counts | (gain > -0.01 * most) | (margin > 20)).all()
-        return endless | (~counts | (margin > 0)).all()
-
-    def far_rows(self, theta: Array) -> Bool[Array, " n"]:
-        """Rows that `theta` fits almost perfectly, if the other rows seem to leave some direction undetermined.
-
-        That happens under quasi-complete separation. It also happens when a row lies so far out that, in whitened
-        coordinates, all the others shrink to a point. Newton's steps then move that row alone, as if it were
-        separated, and `theta` cannot be trusted. Only a fit without these rows can tell the two cases apart.
-        """
-        margin, counts = self.margins(self.scores(theta))
-        beaten, total = counts & (margin > 10), self.weights.sum()
-        # With several classes, a far row can hold one rival close and still hide the others' slopes.
-        high_leverage = self.weights * (self.design**2).sum(axis=1) > total / 4
-        far = beaten.any(axis=0) & ((beaten == counts).all(axis=0) | high_leverage)
-        gram = (self.design.T * jnp.where(far, 0, self.weights)[None]) @ self.design + self.penalty_gram()
-        sizes = jnp.maximum(jnp.diagonal(gram), total)
-        determined = (sizes * (whitener(gram) ** 2).sum(axis=1)).max() <= jnp.finfo(gram.dtype).eps ** -0.5
-        return far & ~determined
-
-    def all_correct(self, theta: Array) -> Bool[Array, ""]:
-        """Whether every row is on its own side, which proves that the classes are separated."""
-        margin, counts = self.margins(self.scores(theta))
-        return (~counts | (margin > 0)).all()
-
+_MOST_FACTORISED = 500  # coefficients of a softmax. The Hessian grows with the square of the classes
 
 Direction = Callable[[Likelihood, Array, Array], Array]
 """From the problem, the rows' curvature and the gradient to the inverse Hessian times the gradient."""
@@ -187,27 +31,70 @@ def by_cholesky(gram: Callable[[Array], Array] | None = None) -> Direction:
     return direction
 
 
-def by_conjugate_gradients(inverse: Array, iterations: int) -> Direction:
+def by_nearby_hessian(inverse: Array, iterations: int) -> Direction:
     """For a Hessian near one whose `inverse` is known. On shared rows it needs only large matrix products."""
 
     def direction(problem: Likelihood, curvature: Array, gradient: Array) -> Array:
-        def ratio(a: Array, b: Array) -> Array:
-            return jnp.where(b > 0, a / b, 0)
-
-        def step(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            solution, residual, search, previous = state
-            guess = (residual.reshape(-1) @ inverse).reshape(residual.shape)
-            size = (residual * guess).sum()
-            search = guess + ratio(size, previous) * search
-            bent = problem.bend(curvature, problem.scores(search)) @ problem.design + problem.pull(search)
-            length = ratio(size, (search * bent).sum())
-            return solution + length * search, residual - length * bent, search, size
-
-        zeros = jnp.zeros_like(gradient)
-        return jax.lax.fori_loop(0, iterations, step, (zeros, gradient, zeros, zeros.sum()))[0]
+        return _conjugate_gradients(
+            lambda change: problem.hessian_times(curvature, change, problem.design),
+            lambda residual: (residual.reshape(-1) @ inverse).reshape(residual.shape),
+            gradient,
+            iterations,
+        )
 
     return direction
 
+
+def by_products(design: Array, most_iterations: int) -> Direction:
+    """Never forms a Hessian. The columns must have a mean square of 1 or 0, and the penalty no `root`.
+
+    A step need not be exact, since the next gradient is. So `design` may be the problem's in float32, and the
+    iterations stop early while the minimum is far.
+    """
+
+    def direction(problem: Likelihood, curvature: Array, gradient: Array) -> Array:
+        # The Hessian as it would be with uncorrelated columns, and with every row's curvature the mean.
+        summed, eps = problem.summed_curvature(curvature), jnp.finfo(gradient.dtype).eps
+        values, axes = jnp.linalg.eigh(summed) if len(summed) > 1 else (summed[0], jnp.ones_like(summed))
+        sizes = jnp.abs(values)[:, None] + 2 * problem.strength[None] + eps * problem.weights.sum()
+
+        def guess(residual: Array) -> Array:
+            return axes @ (axes.T @ residual / sizes)
+
+        left = jnp.clip(jnp.sqrt((gradient * guess(gradient)).sum()) * FA, FB, FC)
+        return _conjugate_gradients(
+            lambda change: problem.hessian_times(curvature, change, design), guess, gradient, most_iterations, left
+        )
+
+    return direction
+
+import os
+FA,FB,FC=map(float,os.environ.get("F","1e-1,1e-6,1e-2").split(","))
+
+def _conjugate_gradients(
+    times: Callable[[Array], Array], guess: Callable[[Array], Array], right: Array, iterations: int, left: Any = None
+) -> Array:
+    """Solves `times(x) = right`, where `guess` does so roughly. It stops once the squared residual's share is `left`."""
+
+    def ratio(a: Array, b: Array) -> Array:
+        return jnp.where(b > 0, a / b, 0)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        solution, residual, search, size, count = state
+        length = ratio(size, (search * (bent := times(search))).sum())
+        residual -= length * bent
+        new_size = (residual * (guessed := guess(residual))).sum()
+        if os.environ.get("DBG"): jax.debug.callback(lambda c: COUNT.append(int(c)), count)
+        return solution + length * search, residual, guessed + ratio(new_size, size) * search, new_size, count + 1
+
+    first = guess(right)
+    start = jnp.zeros_like(right), right, first, (size := (right * first).sum()), jnp.int32(0)
+    if left is None:
+        return jax.lax.fori_loop(0, iterations, lambda _, state: step(state), start)[0]
+    with at_most(10):
+        return jax.lax.while_loop(lambda state: (state[3] > left * size) & (state[4] < iterations), step, start)[0]
+
+COUNT=[]
 
 class _Iterate(NamedTuple):
     theta: Array
@@ -302,17 +189,26 @@ def chord(problem: Likelihood, start: Array, inverse: Array, max_steps: int, tol
 
 
 def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Array, Info]:
-    """`newton` from 0, differentiated implicitly: the gradient stays 0 as the data or the penalty move."""
+    """`newton` from 0 on a whitened design, differentiated implicitly: the gradient stays 0 as the problem moves."""
     start = jnp.zeros((len(problem.labels) - 1, problem.design.shape[1]), problem.design.dtype)
+    is_large = len(start) >= 4 and start.size > _MOST_FACTORISED
 
     def solve(_: Callable, start: Array) -> tuple[Array, Array]:
-        theta, info = newton(problem, start, by_cholesky(), can_separate)
+        if is_large:  # along the penalty's own axes, the columns are still white
+            strength, axes = jnp.linalg.eigh(problem.penalty_gram())
+            turned = problem._replace(design=problem.design @ axes, root=None, strength=jnp.maximum(strength, 0))
+            theta, info = newton(turned, start, by_products(turned.design, 500), can_separate)
+            theta = theta @ axes.T
+        else:
+            theta, info = newton(problem, start, by_cholesky(), can_separate)
         return theta, jnp.array([info.status, info.steps], theta.dtype)
 
     def solve_linear(hessian_times: Callable, right: Array) -> Array:
+        if is_large:
+            return jax.scipy.sparse.linalg.cg(hessian_times, right, tol=jnp.finfo(right.dtype).eps.item() ** 0.75)[0]
         # Each column of the Hessian takes a score for every row and class, so only some are found at a time.
         units = jnp.eye(right.size, dtype=right.dtype).reshape(-1, *right.shape)
-        at_once = min(max(_BLOCK_ENTRIES // problem.labels.size, 1), right.size)
+        at_once = min(max(BLOCK_ENTRIES // problem.labels.size, 1), right.size)
         hessian = jax.lax.map(hessian_times, units, batch_size=at_once).reshape(right.size, -1)
         return solve_positive(hessian, right.reshape(-1)).reshape(right.shape)
 

@@ -113,7 +113,8 @@ def resampled_means(groups: Moments, draws: int = 256, at_once: int = 64) -> Ite
 
 def over_points(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The weighted mean over the last axis. Points of weight 0 may hold anything."""
-    return np.where(weights > 0, values * weights, 0).sum(axis=-1) / weights.sum(axis=-1)
+    values = values if (weights > 0).all() else np.where(weights > 0, values, 0)
+    return np.einsum("...p,...p->...", values, weights) / weights.sum(axis=-1)
 
 
 def stderr_over_points(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

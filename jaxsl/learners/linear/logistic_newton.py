@@ -18,7 +18,8 @@ from jaxsl.base.status import Info, Status
 from jaxsl.learners.linear.model import LinearModel, LinearParams
 from jaxsl.learners.linear.whitened import whitened
 from jaxsl.runtime.pytrees import cast, replace
-from jaxsl.solvers.newton import Likelihood, contrasts, differentiable_newton
+from jaxsl.solvers.likelihood import Likelihood, contrasts
+from jaxsl.solvers.newton import differentiable_newton
 
 _MOST_FITS = 8
 _SAFE_MARGIN = 100  # a row whose own class wins by this much in log-odds has no effect on the fit

@@ -1,6 +1,6 @@
 """From the tallies of one setting of the source to its terms and their standard errors. NumPy throughout."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,17 +113,17 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
     whole = total(groups)
     weights = np.where(_per_point(whole.n, test) >= 2, test.weights, 0)  # a variance needs two fits
 
-    def split(moments: Moments) -> ByTerm:
-        terms = loss.split(moments, test.target, np.asarray(test.noise))
+    def split(moments: Moments, by: Callable[..., ByTerm] = loss.split) -> ByTerm:
+        terms = by(moments, test.target, np.asarray(test.noise))
         return terms | {"bias2_plus_noise": terms["bias2"] + terms["noise"]}
 
     pointwise = split(whole)
     terms = {name: over_points(values, weights) for name, values in pointwise.items()}
 
-    def terms_of(selections: Moments) -> ByTerm:
+    def terms_of(selections: Moments, by: Callable[..., ByTerm] = loss.split) -> ByTerm:
         """The terms on other selections of the groups. A point left with too few fits keeps its full estimate."""
         too_few = _per_point(selections.n, test, axes=2) < 2
-        found = split(selections)
+        found = split(selections, by)
         if too_few.any():
             found = {name: np.where(too_few, pointwise[name], values) for name, values in found.items()}
         return {name: over_points(values, weights) for name, values in found.items()}
@@ -138,9 +138,10 @@ def estimate(tallies: Tallies, test: TestSet, loss: Loss) -> Estimates:
             # the error of the split up to 1.7 times. The turns are therefore taken from noise of half the variance.
             # Their number is in proportion to the noise's spread, so the spread of their effect is in proportion to
             # the root of that, and is scaled back up by `2^(1/4)`.
-            found = terms_of(resamples)
+            found = terms_of(resamples, loss.split_jumps)
             nearer = resamples._replace(mean=whole.mean + (resamples.mean - whole.mean) * 0.5**0.5)
-            shift = terms["bias2"] + (terms_of(nearer)["bias2"] - terms["bias2"]) * 2**0.25 - found["bias2"]
+            turned = terms_of(nearer, loss.split_jumps)["bias2"] - terms["bias2"]
+            shift = terms["bias2"] + turned * 2**0.25 - found["bias2"]
             signs = {"bias2": 1, "bias2_plus_noise": 1, "variance": -1}  # so that the terms still sum to the error
             batches.append({name: found[name] + signs.get(name, 0) * shift for name in loss.jumps})
         draws = {name: np.concatenate([batch[name] for batch in batches]) for name in loss.jumps}

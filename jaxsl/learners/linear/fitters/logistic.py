@@ -13,7 +13,7 @@ Each declines a training set that is ill-conditioned, has a row far from all oth
 budget of steps. Only the last recognises separated classes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -27,13 +27,15 @@ from jaxsl.base.probabilities import log_probabilities
 from jaxsl.base.status import Status
 from jaxsl.base.training_sets import TrainingSets
 from jaxsl.data.arrays import error_of
+from jaxsl.learners.linear.fitters.products import LogisticProducts, product_fitters
 from jaxsl.learners.linear.fitters.shared_frame import Reference, SharedColumns, shares_a_frame, true_width
 from jaxsl.learners.linear.logistic import LogisticRegression
 from jaxsl.learners.linear.model import LinearModel
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.precision import condition_limit
 from jaxsl.solvers.gram import GramTable
-from jaxsl.solvers.newton import Likelihood, by_cholesky, by_conjugate_gradients, chord, newton
+from jaxsl.solvers.likelihood import Likelihood
+from jaxsl.solvers.newton import by_cholesky, by_nearby_hessian, chord, newton
 from jaxsl.solvers.whitening import solve_positive, whitener
 
 LEAST_WORK_FOR_A_WARM_START = 5e8
@@ -141,7 +143,7 @@ class WarmStart(FullNewton):
     inverse_hessian: Float[Array, "cells m m"]
 
     def solve(self, problem: Likelihood, l2: Array, cell: Array) -> tuple[Array, Array, Array]:
-        direction = by_conjugate_gradients(self.inverse_hessian[cell], iterations=6)
+        direction = by_nearby_hessian(self.inverse_hessian[cell], iterations=6)
         theta, info = newton(problem, self.start[cell], direction, can_separate=None, max_steps=16, tol=1e-14)
         return theta, jnp.asarray(info.status), jnp.asarray(info.status == Status.CONVERGED.code)
 
@@ -199,7 +201,14 @@ def _has_far_row(columns: np.ndarray) -> bool:
 
 
 @fast_path(LogisticRegression, sweeps=("l2",))
-def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
+def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
+    import os
+    if os.environ.get("CG", "1") == "1":
+        yield from product_fitters(LogisticProducts, models, survey)
+    yield from _hessian_fitters(models, survey)
+
+
+def _hessian_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitter]:
     model, n, dtype = models[0], survey.n_train, survey.dtype
     q = true_width(model, survey)
     if model.solver is not None or not shares_a_frame(model) or not 0 < q <= 4 * n:
