@@ -10,16 +10,9 @@ from typing import Any
 
 from benchmarks import first_answers, integer_grids
 from benchmarks.first_studies import STUDIES
+from benchmarks.workload import duration
 
 FLOAT32_TARGET = 1.5
-STRETCHES = {
-    "stated size": (0.1, [1, 1, None]),
-    "10 x replicates": (1, [1, 1, None]),
-    "10 x rows": (0.1, [10, 1, None]),
-    "10 x grid": (0.1, [1, 10, None]),
-    "300 columns": (None, [1, 1, 300]),
-}
-LEARNER_STRETCHES = {"stated size": (0.25, []), "10 x rows": (0.02, [10]), "10 x columns": (0.02, [1, 1, None, 10])}
 
 
 def measure(*call: Any) -> dict[str, Any]:
@@ -31,11 +24,6 @@ def measure(*call: Any) -> dict[str, Any]:
 def run_module(name: str, *arguments: str, **environment: str) -> int:
     command = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
     return subprocess.run(command, cwd=Path(__file__).parent.parent, env=os.environ | environment).returncode
-
-
-def duration(seconds: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s), (1e-9, "ns"))
-    return f"{seconds / scale:.3g} {unit}"
 
 
 def floor(report: dict[str, Any], rates: dict[str, float]) -> float:
@@ -80,35 +68,39 @@ def race(name: str, rates: dict[str, float]) -> bool:
     return all(gap <= 1 for gap in gaps)
 
 
-def scale(name: str, rates: dict[str, float], stretches: dict[str, Any]) -> bool:
-    print(f"\n{name}")
-    base = None
-    for label, (share, size) in stretches.items():
-        if base and base["count"] == 1 and "replicates" in label:
-            continue
-        report = measure("stretch", name, share, size)
-        base = base or report
-        print(
-            f"  {label:16} {duration(report['seconds']):>9} each: time x {report['seconds'] / base['seconds']:,.1f}, "
-            f"floor x {floor(report, rates) / floor(base, rates):,.1f}, peak {report['peak'] / 2**20:,.0f} MiB"
-        )
-    return True
+def speed_map(options: argparse.Namespace) -> bool:
+    from benchmarks.speed_map import report  # it imports JAX, which the other commands leave to their processes
+
+    if options.draw:
+        report.draw(options.figures)
+        return True
+    if options.papers:
+        return report.run_papers(options.workloads, options.figures, options.budget or 60)
+    return report.run_map(options.workloads, options.figures, options.budget or 20)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help="by default all")
-    parser.add_argument("--scaling", action="store_true", help="stretch each workload, instead of timing its peers")
-    parser.add_argument("--traffic", action="store_true", help="count an H100's launches and bytes; needs no card")
-    options = parser.parse_args()
-    sys.stdout.reconfigure(line_buffering=True)
+    parser.add_argument(
+        "workloads", nargs="*", help="by default all; for --map, learners, simulated or resampled, and shapes: 500x50"
+    )
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--map", action="store_true", help="every learner at nine shapes, beside its fastest peer")
+    modes.add_argument("--papers", action="store_true", help="paper-size studies and single calls, with their marks")
+    modes.add_argument("--draw", action="store_true", help="draw the map again from its saved figures")
+    modes.add_argument("--traffic", action="store_true", help="count an H100's launches and bytes; needs no card")
+    parser.add_argument("--budget", type=float, help="most seconds for one call: 20 for --map, and 60 for --papers")
+    parser.add_argument(
+        "--figures", type=Path, default="speed_map.json", help="the file that those add to; the picture goes beside it"
+    )
+    options = parser.parse_intermixed_args()
+    sys.stdout.reconfigure(line_buffering=True)  # pyright: ignore[reportAttributeAccessIssue]
+    if options.map or options.papers or options.draw:
+        sys.exit(0 if speed_map(options) else 1)
     if options.traffic:
         sys.exit(run_module("traffic", *options.workloads, JAX_PLATFORMS="cpu"))
     machine = measure("describe")
-    known = [
-        *machine["workloads"],
-        *([] if options.scaling else [*STUDIES, "integer-grids", "host", "pipelines", "estimation"]),
-    ]
+    known = [*machine["workloads"], *STUDIES, "integer-grids", "host", "pipelines", "estimation"]
     if unknown := set(options.workloads) - set(known):
         parser.error(f"no workload {unknown.pop()!r}; choose from {', '.join(known)}")
     rates = machine["rates"]
@@ -124,8 +116,6 @@ def main() -> None:
             agreed.append(run_module("host", JAX_PLATFORMS="cpu") == 0)
         elif name in ("pipelines", "estimation"):
             agreed.append(run_module(name) == 0)
-        elif options.scaling:
-            agreed.append(scale(name, rates, LEARNER_STRETCHES if name in machine["learners"] else STRETCHES))
         else:
             agreed.append(first_answers.race(name) if name in STUDIES else race(name, rates))
     sys.exit(0 if all(agreed) else 1)

@@ -1,4 +1,4 @@
-"""Workloads that bootstrap real data. Stretched to other sizes, they use Gaussian data."""
+"""Workloads that bootstrap real data."""
 
 from functools import partial
 
@@ -8,16 +8,11 @@ from sklearn import datasets, discriminant_analysis, linear_model
 import jaxsl as sl
 from benchmarks import peers
 from benchmarks.simulations import study
-from benchmarks.workload import Peer, Size, Work, Workload
+from benchmarks.workload import Peer, Work, Workload
 
 
-def split(X: np.ndarray, y: np.ndarray, n: int, size: Size) -> tuple[np.ndarray, ...]:
+def split(X: np.ndarray, y: np.ndarray, n: int) -> tuple[np.ndarray, ...]:
     """`(X, y, X_test, y_test)`."""
-    if size.rows > 1 or size.columns or size.wider > 1:
-        n, n_test, rng = n * (10 if size.columns else size.rows), len(y) - n, np.random.default_rng(0)
-        X = rng.standard_normal((n + n_test, size.columns or X.shape[1] * size.wider))
-        score = X.sum(axis=1) / np.sqrt(X.shape[1]) + rng.standard_normal(len(X))
-        y = score if y.dtype.kind == "f" else (score > 0).astype(int)
     return X[:n], y[:n], X[n:], y[n:]
 
 
@@ -30,13 +25,9 @@ def _mlxtend(name: str, estimator: object, data: tuple[np.ndarray, ...], count: 
     return Peer(f"mlxtend with {name}", "mlxtend", partial(peers.mlxtend, estimator, data, loss), count, target)
 
 
-def _stretched(key: str, value: float, size: Size) -> dict[str, np.ndarray] | None:
-    return {key: value * np.logspace(-1, 0, size.grid)} if size.grid > 1 else None
-
-
-def ridge_boot(size: Size) -> Workload:
+def ridge_boot() -> Workload:
     """Diabetes, 300 training and 142 test rows, l2 = 0.1."""
-    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300, size)
+    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300)
     n, q = len(y), X.shape[1] + 1
     rows = np.column_stack([np.ones(n), X, y])
     test_columns, penalty = np.column_stack([np.ones(len(X_test)), X_test]), np.diag([0.0] + [0.1] * (q - 1))
@@ -52,44 +43,44 @@ def ridge_boot(size: Size) -> Workload:
             "batched NumPy", "threadpoolctl", partial(peers.batched, numpy, 250, target=y_test, noise=0), 100_000, 2.5
         ),
     ]
-    run = partial(study, sl.LinearRegression(l2=0.1), sl.Resampled(*data), _stretched("l2", 0.1, size))
-    return Workload(run, 500_000, Work(n * (q + 1) * (q + 2) + size.grid * q**3 / 3, random_words=n / 2), rivals)
+    run = partial(study, sl.LinearRegression(l2=0.1), sl.Resampled(*data), None)
+    return Workload(run, 500_000, Work(n * (q + 1) * (q + 2) + q**3 / 3, random_words=n / 2), rivals)
 
 
-def logistic_boot(size: Size) -> Workload:
+def logistic_boot() -> Workload:
     """Standardised breast cancer, 400 training and 169 test rows, l2 = 0.5."""
-    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
-    n, q, steps = len(data[1]), data[0].shape[1] + 1, 6 * size.grid
+    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400)
+    n, q, steps = len(data[1]), data[0].shape[1] + 1, 6
     # liblinear penalises the intercept unless its column is scaled up.
     solvers = {"liblinear": {"intercept_scaling": 100}, "newton-cholesky": {}, "lbfgs": {}}
     rivals = [
         _mlxtend(name, linear_model.LogisticRegression(C=1, solver=name, **options), data, 400, 20)
         for name, options in solvers.items()
     ]
-    run = partial(study, sl.LogisticRegression(l2=0.5), sl.Resampled(*data), _stretched("l2", 0.5, size))
+    run = partial(study, sl.LogisticRegression(l2=0.5), sl.Resampled(*data), None)
     return Workload(run, 20_000, Work(steps * (n * q * (q + 5) + q**3 / 3), n / 2, 2 * steps * n), rivals)
 
 
-def lda_boot(size: Size) -> Workload:
+def lda_boot() -> Workload:
     """Standardised breast cancer, 400 training and 169 test rows."""
-    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400, size)
+    data = split(*_standardised(*datasets.load_breast_cancer(return_X_y=True)), 400)
     n, d = data[0].shape
     rivals = [
         _mlxtend(name, discriminant_analysis.LinearDiscriminantAnalysis(solver=name), data, 600, 150)
         for name in ("svd", "lsqr")
     ]
-    run = partial(study, sl.LDA(), sl.Resampled(*data), _stretched("shrinkage", 0.5, size))
-    return Workload(run, 100_000, Work(n * d * (d + 5) + size.grid * (d**3 / 3 + 2 * d * (n + 169)), n / 2), rivals)
+    run = partial(study, sl.LDA(), sl.Resampled(*data), None)
+    return Workload(run, 100_000, Work(n * d * (d + 5) + d**3 / 3 + 2 * d * (n + 169), n / 2), rivals)
 
 
-def sgd(size: Size) -> Workload:
+def sgd() -> Workload:
     """Standardised diabetes, 300 rows bootstrapped, batch size 1, 20 epochs."""
-    data = split(*_standardised(*datasets.load_diabetes(return_X_y=True)), 300, size)
+    data = split(*_standardised(*datasets.load_diabetes(return_X_y=True)), 300)
     (n, d), epochs = data[0].shape, 20
     rate = 0.05 / d
     # scikit-learn's loss is half the squared error, so its rate is twice ours.
     peer = linear_model.SGDRegressor(penalty=None, learning_rate="constant", eta0=2 * rate, max_iter=epochs, tol=None)
     model = sl.LinearRegression(solver=sl.SGD(rate, tol=None, max_epochs=epochs))
-    run = partial(study, model, sl.Resampled(*data), _stretched("learning_rate", rate, size))
-    work = Work(size.grid * epochs * n * 4 * (d + 1), random_words=n * (epochs + 1) / 2)
+    run = partial(study, model, sl.Resampled(*data), None)
+    work = Work(epochs * n * 4 * (d + 1), random_words=n * (epochs + 1) / 2)
     return Workload(run, 8192, work, [_mlxtend("SGDRegressor", peer, data, 1000, 6)])

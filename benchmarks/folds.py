@@ -6,7 +6,7 @@ import numpy as np
 from sklearn import linear_model, model_selection
 
 import jaxsl as sl
-from benchmarks.workload import Answer, Peer, Size, Work, Workload
+from benchmarks.workload import Answer, Peer, Work, Workload
 
 FOLDS = 10
 
@@ -26,9 +26,9 @@ def _run(model: Any, X: np.ndarray, y: np.ndarray, folds: np.ndarray, l2: np.nda
     return run
 
 
-def cv(size: Size) -> Workload:
+def cv() -> Workload:
     """Ridge, 100,000 x 100, 10 folds, 50 penalties."""
-    n, d, l2 = 100_000 * size.rows, size.columns or 100, np.logspace(-1, 5, 50 * size.grid)
+    n, d, l2 = 100_000, 100, np.logspace(-1, 5, 50)
     X, score, folds = _data(n, d)
     y = score + np.random.default_rng(2).standard_normal(n)
 
@@ -49,9 +49,9 @@ def cv(size: Size) -> Workload:
     return Workload(_run(sl.LinearRegression(), X, y, folds, l2, "squared"), 1, work, rivals)
 
 
-def logistic_cv(size: Size) -> Workload:
+def logistic_cv() -> Workload:
     """Logistic regression, 20,000 x 50, 10 folds, 20 penalties."""
-    n, d, l2 = 20_000 * size.rows, size.columns or 50, np.logspace(3, -2, 20 * size.grid)
+    n, d, l2 = 20_000, 50, np.logspace(3, -2, 20)
     X, score, folds = _data(n, d)
     y = (2 * score + np.random.default_rng(2).logistic(size=n) > 0).astype(int)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from benchmarks import h100
 from benchmarks.simulations import sweep
-from benchmarks.workload import Size
 from jaxsl.engine.compiling import Executable
 
 REPLICATES = 10**9
@@ -41,7 +40,7 @@ def nanoseconds(run: Any, declined_share: float) -> float:
 
 
 def report() -> None:
-    run = sweep(Size()).run
+    run = sweep().run
     print("\nThe host's work per replicate of sweep, planned for an H100, with a device step that does nothing:")
     for label, share in ("none declined", 0), ("1 in 100 declined", 0.01):
         found = nanoseconds(run, share)

@@ -12,7 +12,7 @@ import jaxsl as sl
 from benchmarks import peers
 from benchmarks.bootstraps import split
 from benchmarks.simulations import study
-from benchmarks.workload import Answer, Peer, Size, Work, Workload
+from benchmarks.workload import Answer, Peer, Work, Workload
 
 Predict = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
 """`predict(x, y, x_test)` fits every cell."""
@@ -39,9 +39,9 @@ def _loop(predict: Predict, draw: Callable[..., Any], x_test: np.ndarray, target
     return peers.terms(predictions.mean(axis=0), predictions.var(axis=0), count, truth, noise=target is None)
 
 
-def neighbours(size: Size) -> Workload:
+def neighbours() -> Workload:
     """80 x 20, 100 test points, k = 1 to 50."""
-    n, d, ks = 80 * size.rows, 20 * size.wider, np.arange(1, 51)
+    n, d, ks = 80, 20, np.arange(1, 51)
     source, draw, x_test = _linear(n, d)
 
     def scikit_learn(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> list[np.ndarray]:
@@ -61,9 +61,9 @@ def neighbours(size: Size) -> Workload:
     return Workload(partial(study, sl.NearestNeighbors(), source, {"k": ks}), 8192, work, rivals)
 
 
-def lasso(size: Size) -> Workload:
+def lasso() -> Workload:
     """50 x 45, 50 penalties."""
-    n, d, l1 = 50 * size.rows, 45 * size.wider, np.logspace(-0.5, 2, 50) * size.rows**0.5
+    n, d, l1 = 50, 45, np.logspace(-0.5, 2, 50)
     source, draw, x_test = _linear(n, d)
 
     def lars_path(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
@@ -77,9 +77,9 @@ def lasso(size: Size) -> Workload:
     return Workload(partial(study, sl.LinearRegression(), source, {"l1": l1}), 8192, work, rivals)
 
 
-def kernel(size: Size) -> Workload:
+def kernel() -> Workload:
     """100 x 5, a Gaussian kernel, 30 penalties."""
-    n, d, l2 = 100 * size.rows, 5 * size.wider, np.logspace(-3, 1, 30)
+    n, d, l2 = 100, 5, np.logspace(-3, 1, 30)
     source, draw, x_test = _linear(n, d)
 
     def scikit_learn(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> list[np.ndarray]:
@@ -90,9 +90,9 @@ def kernel(size: Size) -> Workload:
     return Workload(partial(study, sl.KernelRidge(d**0.5, intercept=False), source, {"l2": l2}), 2048, work, rivals)
 
 
-def _of_trees(model: Any, grid: Any, count: int, peer: tuple[str, Predict, int, float], size: Size) -> Workload:
+def _of_trees(model: Any, grid: Any, count: int, peer: tuple[str, Predict, int, float]) -> Workload:
     """Diabetes, 300 rows bootstrapped and 142 test rows."""
-    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300, size)
+    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300)
 
     def draw(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         rows = rng.integers(len(y), size=len(y))
@@ -104,25 +104,25 @@ def _of_trees(model: Any, grid: Any, count: int, peer: tuple[str, Predict, int, 
     return Workload(partial(study, model, sl.Resampled(*data), grid), count, work, rivals)
 
 
-def depths(size: Size) -> Workload:
+def depths() -> Workload:
     def predict(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> list[np.ndarray]:
         return [tree.DecisionTreeRegressor(max_depth=depth).fit(x, y).predict(x_test) for depth in range(1, 9)]
 
-    return _of_trees(sl.Tree(), {"max_depth": range(1, 9)}, 4096, ("scikit-learn loop", predict, 200, 12), size)
+    return _of_trees(sl.Tree(), {"max_depth": range(1, 9)}, 4096, ("scikit-learn loop", predict, 200, 12))
 
 
-def unpruned(size: Size) -> Workload:
+def unpruned() -> Workload:
     def predict(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
         return tree.DecisionTreeRegressor().fit(x, y).predict(x_test)
 
-    return _of_trees(sl.Tree(), None, 2048, ("DecisionTreeRegressor", predict, 500, 1), size)
+    return _of_trees(sl.Tree(), None, 2048, ("DecisionTreeRegressor", predict, 500, 1))
 
 
-def forest(size: Size) -> Workload:
+def forest() -> Workload:
     """50 trees, with a third of the columns at each node."""
 
     def predict(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
         return ensemble.RandomForestRegressor(50, max_features=x.shape[1] // 3, n_jobs=-1).fit(x, y).predict(x_test)
 
     model = sl.Bagging(sl.Tree(max_features="third"), 50)
-    return _of_trees(model, None, 128, ("RandomForestRegressor on all cores", predict, 30, 1.5), size)
+    return _of_trees(model, None, 128, ("RandomForestRegressor on all cores", predict, 30, 1.5))

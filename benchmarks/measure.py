@@ -1,7 +1,6 @@
 """Measures one thing in this process, and prints it as JSON. A new process each time makes first calls honest."""
 
 import json
-import resource
 import sys
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from benchmarks import bootstraps, folds, learners, machine, simulations
 from benchmarks.machine import fastest, timed
-from benchmarks.workload import Peer, Size, Workload, disagreement
+from benchmarks.workload import Peer, Workload, disagreement
 
 WORKLOADS = {
     "sweep": simulations.sweep,
@@ -23,8 +22,6 @@ WORKLOADS = {
     "sgd": bootstraps.sgd,
     "mlp": simulations.mlp,
     "bumps": simulations.bumps,
-}
-LEARNERS = {
     "neighbours": learners.neighbours,
     "lasso": learners.lasso,
     "depths": learners.depths,
@@ -32,12 +29,11 @@ LEARNERS = {
     "forest": learners.forest,
     "kernel": learners.kernel,
 }
-WORKLOADS |= LEARNERS
 _GPU_FACTOR = 50  # a GPU needs this many more training sets to be busy
 
 
 def race(name: str) -> dict[str, Any]:
-    workload, on_gpu = WORKLOADS[name](Size()), jax.default_backend() != "cpu"
+    workload, on_gpu = WORKLOADS[name](), jax.default_backend() != "cpu"
     count = workload.count * (_GPU_FACTOR if on_gpu and workload.count > 1 else 1)
     first_call, result = timed(lambda: workload.run(count))
     seconds = fastest(lambda: workload.run(count))
@@ -54,7 +50,7 @@ def race(name: str) -> dict[str, Any]:
 
 
 def first(name: str, count: int) -> dict[str, float]:
-    workload = WORKLOADS[name](Size())
+    workload = WORKLOADS[name]()
     return {"seconds": timed(lambda: workload.run(count))[0]}
 
 
@@ -85,25 +81,10 @@ def _gap_to_cpu(workload: Workload, count: int) -> float:
     return float(np.abs(on_card.error / on_host.error - 1)[trusted].max() / 1e-6)
 
 
-def stretch(name: str, share: float | None, size: list[Any]) -> dict[str, Any]:
-    """One size of a workload, with `share` of its usual training sets, or else enough for a few seconds."""
-    workload = WORKLOADS[name](Size(*size))
-    count = 1 if workload.count == 1 else max(16 if name in LEARNERS else 64, int(workload.count * (share or 0)))
-    workload.run(count)
-    if share is None and count > 1 and (pilot := timed(lambda: workload.run(count))[0]) < 1:
-        workload.run(count := int(count * 4 / pilot))
-    seconds = timed(lambda: workload.run(count))[0] / count
-    return {"seconds": seconds, "work": workload.work._asdict(), "peak": peak_bytes(), "count": count}
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def describe() -> dict[str, Any]:
-    return {"name": machine.name(), "rates": machine.rates(), "workloads": list(WORKLOADS), "learners": list(LEARNERS)}
+    return {"name": machine.name(), "rates": machine.rates(), "workloads": list(WORKLOADS)}
 
 
 if __name__ == "__main__":
     function, *arguments = json.loads(sys.argv[1])
-    print(json.dumps({"race": race, "first": first, "stretch": stretch, "describe": describe}[function](*arguments)))
+    print(json.dumps({"race": race, "first": first, "describe": describe}[function](*arguments)))

@@ -9,7 +9,7 @@ import optax
 
 import jaxsl as sl
 from benchmarks import peers
-from benchmarks.workload import Answer, Peer, Size, Work, Workload
+from benchmarks.workload import Answer, Peer, Work, Workload
 
 
 def study(model: Any, source: Any, grid: Any, count: int, **options: Any) -> Any:
@@ -20,19 +20,14 @@ def _on_sine(predict: Any, chunk: int, n_test: int, count: int) -> Answer:
     return peers.batched(predict, chunk, count, np.sin(2 * np.pi * peers.midpoints(n_test)), peers.NOISE_SD**2)
 
 
-def sweep(size: Size) -> Workload:
+def sweep() -> Workload:
     """Sine, n = 30, degrees 0 to 9, 100 test points."""
-    n, q, n_test = 30 * size.rows, 10, 100
+    n, q, n_test = 30, 10, 100
     model, source, grid = (
         sl.LinearRegression(sl.Polynomial(1)),
         sl.problems.sine(n, n_test=n_test),
         {"degree": range(q)},
     )
-    if size.grid > 1:
-        grid["l2"] = np.logspace(-4, 0, size.grid)
-    if size.columns:  # 23 inputs have 299 monomials up to degree 2
-        n, q = 3 * size.columns, size.columns
-        source, grid = sl.problems.friedman1(n, n_features=23, n_test=n_test), {"degree": range(3)}
 
     def scikit_learn(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> list[np.ndarray]:
         from sklearn.linear_model import LinearRegression
@@ -57,13 +52,13 @@ def sweep(size: Size) -> Workload:
     ]
     if jax.default_backend() == "gpu":
         rivals.append(Peer("batched PyTorch", "torch", partial(peers.torch_sweep, n, q, n_test), 2**22, 5))
-    work = Work(2 * n * q**2 + size.grid * q**3, random_words=2 * n, functions=2 * n)
+    work = Work(2 * n * q**2 + q**3, random_words=2 * n, functions=2 * n)
     return Workload(partial(study, model, source, grid), 400_000, work, rivals)
 
 
-def path(size: Size) -> Workload:
+def path() -> Workload:
     """Sine, n = 25, 24 Gaussian bumps, 30 penalties, 200 test points."""
-    n, p, n_test, l2 = 25 * size.rows, size.columns or 24, 200, np.logspace(-2, 1, 30 * size.grid)
+    n, p, n_test, l2 = 25, 24, 200, np.logspace(-2, 1, 30)
     width = 1.2 / p
     test_columns = peers.bumps(peers.midpoints(n_test), p, width)
 
@@ -93,19 +88,18 @@ def path(size: Size) -> Workload:
     return Workload(partial(study, model, sl.problems.sine(n, n_test=n_test), {"l2": l2}), 40_000, work, rivals)
 
 
-def bumps(size: Size) -> Workload:
+def bumps() -> Workload:
     """Sine, n = 100, 20 wide Gaussian bumps, 30 penalties: a path that is too ill-conditioned for float32."""
-    n, p, l2 = 100 * size.rows, size.columns or 20, np.logspace(-2, 1, 30 * size.grid)
+    n, p, l2 = 100, 20, np.logspace(-2, 1, 30)
     run = partial(study, sl.LinearRegression(sl.GaussianBumps(p, 2 / p)), sl.problems.sine(n, n_test=200), {"l2": l2})
     work = Work(n * p**2 + 3 * p**3 + len(l2) * 3 * p**2, random_words=2 * n, functions=n * (p + 2))
     return Workload(run, 40_000, work, peers=[])
 
 
-def mlp(size: Size) -> Workload:
+def mlp() -> Workload:
     """Sine, n = 50, 32 tanh units, 500 full-batch Adam steps."""
-    n, d, hidden, steps, n_test = 50 * size.rows, size.columns or 1, 32, 500, 200
-    source = sl.problems.friedman1(n, d, n_test=n_test) if size.columns else sl.problems.sine(n, n_test=n_test)
-    grid = {"learning_rate": np.logspace(-3, -2, size.grid)} if size.grid > 1 else None
+    n, d, hidden, steps, n_test = 50, 1, 32, 500, 200
+    source = sl.problems.sine(n, n_test=n_test)
 
     def scikit_learn(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
         from sklearn.neural_network import MLPRegressor
@@ -116,5 +110,5 @@ def mlp(size: Size) -> Workload:
 
     model = sl.MLP(hidden, solver=sl.GradientDescent(0.01, tol=None, max_steps=steps, optimizer=optax.adam))
     rivals = [Peer("MLPRegressor loop", "sklearn", partial(peers.sine_loop, scikit_learn, n, n_test), 30, 60)]
-    units = size.grid * steps * n * hidden
-    return Workload(partial(study, model, source, grid), 1024, Work(units * (4 * d + 9), functions=units), rivals)
+    units = steps * n * hidden
+    return Workload(partial(study, model, source, None), 1024, Work(units * (4 * d + 9), functions=units), rivals)

@@ -12,7 +12,7 @@ import jaxsl as sl
 from benchmarks import h100
 from benchmarks.kernels import Launches, launches_per_chunk
 from benchmarks.measure import WORKLOADS
-from benchmarks.workload import Size
+from benchmarks.speed_map.papers import STUDIES
 from jaxsl.engine import chunks, program
 from jaxsl.engine.job import Job
 from jaxsl.runtime.effort import Effort
@@ -21,7 +21,7 @@ from jaxsl.runtime.pytrees import signature
 REPLICATES = 10**8
 TARGETS = {"readme": 40, "sweep": 30, "lda-boot": 70, "sgd": 250}
 """In kB per replicate."""
-NAMES = ["readme", *WORKLOADS]
+NAMES = ["readme", *WORKLOADS, *STUDIES]
 
 
 def readme_study(count: int) -> Any:
@@ -43,7 +43,12 @@ def per_replicate(job: Job, replicates: int) -> tuple[list[Launches], int]:
 
 def report(name: str, largest: int) -> None:
     """Counts the first fitter of the study. A short run on this machine shows how many replicates that one accepts."""
-    run: Callable[[int], Any] = readme_study if name == "readme" else WORKLOADS[name](Size()).run
+    if name in STUDIES:
+        race = STUDIES[name][0]()
+        run, few = race.run, race.count
+    else:
+        run = readme_study if name == "readme" else WORKLOADS[name]().run
+        few = 64 if name in ("mlp", "forest") else 4096  # these two are slow to fit
     is_folds = name.endswith("cv")
     kernels, size = h100.with_jobs(
         lambda: run(REPLICATES), lambda chains: per_replicate(chains[0][0], 10 if is_folds else REPLICATES)
@@ -51,7 +56,7 @@ def report(name: str, largest: int) -> None:
     kilobytes, target = sum(kernel.bytes for kernel in kernels) / 1000, TARGETS.get(name)
     verdict = f" (target {target}{'' if kilobytes <= target else ', MISSED'})" if target else ""
     with h100.planning():
-        fitted_by = run(64 if name in ("mlp", "forest") else 4096).fitted_by  # these two are slow to fit
+        fitted_by = run(few).fitted_by
     shares = ", ".join(f"{fitter} {count / sum(fitted_by.values()):.1%}" for fitter, count in fitted_by.items())
     print(
         f"{name}: {sum(kernel.count for kernel in kernels):,} launches per chunk of {size:,}; "

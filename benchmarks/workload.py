@@ -10,16 +10,6 @@ import numpy as np
 Answer = dict[str, np.ndarray]
 
 
-class Size(NamedTuple):
-    """How far a workload is stretched from its stated size."""
-
-    rows: int = 1
-    grid: int = 1
-    columns: int | None = None
-    wider: int = 1
-    """Times the columns, for the workloads of `learners.py`, which have no other stretch but the rows."""
-
-
 class Peer(NamedTuple):
     name: str
     needs: str
@@ -69,3 +59,8 @@ def disagreement(result: Any, answer: Answer, count: int) -> float:
         allowed = 5 * stderr * np.sqrt(1 + result.replicates / count)
         gaps.append((np.abs(theirs - ours) / allowed)[~result.unreliable].max())
     return float(np.max(gaps))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= s), (1e-9, "ns"))
+    return f"{seconds / scale:.3g} {unit}"
