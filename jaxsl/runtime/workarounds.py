@@ -5,6 +5,7 @@ calls at once, from one program, two devices or two Python threads, can fill the
 a single matrix runs in place, so every batched call is rewritten as a loop. That covers users' models too.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -59,3 +60,9 @@ def _has_barrier_in_small_loop(jaxpr: Any, in_loop: bool = False) -> bool:
             if _has_barrier_in_small_loop(inner, in_loop or name in ("scan", "while")):
                 return True
     return False
+
+
+def top_k_in_any_order(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`top_k`, with equal values in any order. To keep their order, a GPU would sort everything once `k` is over 16."""
+    options = {"is_stable": False} if "is_stable" in inspect.signature(jax.lax.top_k).parameters else {}
+    return jax.lax.top_k(values, k, **options)

@@ -14,11 +14,9 @@ from jaxsl.base.status import Info, Status
 from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_count, check_weights_count_rows, count
+from jaxsl.learners.neighbors.ranking import SLACK, means_of_nearest, over_blocks, ranker, rounded_for_ties, weights_and_targets
 from jaxsl.runtime.pytrees import is_traced
 from jaxsl.solvers.distances import in_blocks, squared_distances
-
-SLACK = 1e-9
-"""Weights that add up to within this share of `k` reach it."""
 
 _FEW_MORE = 8
 _SHORTLIST = 64
@@ -88,41 +86,25 @@ class NearestNeighbors(EitherTask):
     def apply(self, params: Neighbours, x: Num[Array, "n *d"]) -> Float[Array, "n *K"]:
         rows, targets, weights = params
 
-        def means(points: Array) -> Array:
-            distances = jax.lax.stop_gradient(tied_distances(points, rows, weights))
-            last = _last_distance_of_many(distances, jax.lax.stop_gradient(weights), self.k)[:, None]
+        def among_all(points: Array) -> Array:
+            distances = rounded_for_ties(jax.lax.stop_gradient(squared_distances(points, rows)))
+            distances = jnp.where(weights[None] > 0, distances, jnp.inf)
+            last = _last_distance(distances, jax.lax.stop_gradient(weights)[None], self.k)[:, None]
             nearer, tied = (jnp.where(chosen, weights[None], 0) for chosen in (distances < last, distances == last))
             share = (self.k - nearer.sum(axis=1, keepdims=True)) / tied.sum(axis=1, keepdims=True)
             return (nearer + share * tied) @ targets / self.k
 
-        return self.output(in_blocks(means, input_matrix(x), len(rows)))
+        if len(rows) <= 16 * _SHORTLIST:
+            return self.output(in_blocks(among_all, input_matrix(x), len(rows)))
+        rank, k = ranker(rows, weights, _SHORTLIST), jnp.asarray(self.k, weights.dtype)[None]
 
+        def among_nearest(points: Array) -> Array:
+            """Among many rows, the nearest few are searched alone if they hold enough weight."""
+            ranking = rank(points)
+            means, has_enough = means_of_nearest(ranking, *weights_and_targets(ranking, weights, targets), k)
+            return jax.lax.cond(has_enough.all(), lambda: means, lambda: among_all(points)[None])
 
-def tied_distances(points: Array, rows: Array, weights: Array) -> Float[Array, "points n"]:
-    """Squared distances to about ten digits, so that rounding does not break a tie. Infinite at weight 0."""
-    distances = squared_distances(points, rows)
-    distances = jax.lax.reduce_precision(distances, 11, 32) if distances.dtype == jnp.float64 else distances
-    return jnp.where(weights[None] > 0, distances, jnp.inf)
-
-
-def _last_distance_of_many(distances: Float[Array, "points n"], weights: Array, k: Any) -> Float[Array, " points"]:
-    """Among many rows, the nearest few are searched alone if they hold enough weight."""
-
-    def among_all() -> Array:
-        return _last_distance(distances, weights[None], k)
-
-    if len(weights) <= 16 * _SHORTLIST:
-        return among_all()
-    coarse, nearest = jax.lax.top_k(-distances.astype(jnp.float32), _SHORTLIST)  # only float32 has a fast `top_k`
-    # A row as far as the last may tie with others. Slicing that off, in place of `min`, would make XLA sort every row.
-    listed = jnp.where(coarse > coarse.min(axis=1, keepdims=True), weights[nearest], 0)
-
-    def among_listed() -> Array:
-        return _last_distance(
-            jnp.where(listed > 0, jnp.take_along_axis(distances, nearest, axis=1), jnp.inf), listed, k
-        )
-
-    return jax.lax.cond((listed.sum(axis=1) >= k * (1 - SLACK)).all(), among_listed, among_all)
+        return self.output(over_blocks(among_nearest, input_matrix(x), len(rows))[0])
 
 
 def _last_distance(
