@@ -52,10 +52,11 @@ def race(name: str, rates: dict[str, float]) -> bool:
         f"{report['compile']:.1f} s more on the first call"
     )
     for peer in report["peers"]:
-        ratio = peer["seconds"] / seconds
-        overtakes = f"overtaken after {break_even(name, report, peer):,} {unit}s" if ratio > 1 else "never overtaken"
-        target = f"target {peer['target']:,}{'' if ratio >= peer['target'] else ', MISSED'}"
-        speed = f"{duration(peer['seconds'])}, {ratio:,.1f} x ({target})"
+        ratio, target = peer["ratio"], peer["target"]
+        gains = ratio > 1 and peer["seconds"] > seconds
+        overtakes = f"overtaken after {break_even(name, report, peer):,} {unit}s" if gains else "never overtaken"
+        speed = f"{duration(peer['seconds'])}, {ratio:,.{1 if ratio > 3 else 2}f} x"
+        speed += f" (target {target:,}{'' if ratio >= target else ', MISSED'})" if target else ""
         print(f"  {peer['name']}: {speed}; {overtakes}; {verdict(peer['gap'])}")
     for absent in report["absent"]:
         print(f"  {absent}: not installed")

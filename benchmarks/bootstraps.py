@@ -83,4 +83,5 @@ def sgd() -> Workload:
     model = sl.LinearRegression(solver=sl.SGD(rate, tol=None, max_epochs=epochs))
     run = partial(study, model, sl.Resampled(*data), None)
     work = Work(epochs * n * 4 * (d + 1), random_words=n * (epochs + 1) / 2)
-    return Workload(run, 8192, work, [_mlxtend("SGDRegressor", peer, data, 1000, 6)])
+    loop = peers.numba_loop("sgd", data, rate, epochs, count=8192, target=1)
+    return Workload(run, 8192, work, [_mlxtend("SGDRegressor", peer, data, 1000, 6), loop])

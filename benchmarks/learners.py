@@ -12,6 +12,7 @@ import jaxsl as sl
 from benchmarks import peers
 from benchmarks.bootstraps import split
 from benchmarks.simulations import study
+from benchmarks.speed_map.peers import lasso_by_adelie, lasso_by_lars
 from benchmarks.workload import Answer, Peer, Work, Workload
 
 Predict = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
@@ -63,16 +64,13 @@ def neighbours() -> Workload:
 
 def lasso() -> Workload:
     """50 x 45, 50 penalties."""
-    n, d, l1 = 50, 45, np.logspace(-0.5, 2, 50)
+    n, d, l1 = 50, 45, np.logspace(2, -0.5, 50)
     source, draw, x_test = _linear(n, d)
 
-    def lars_path(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> np.ndarray:
-        centre, alphas = x.mean(axis=0), l1 / (2 * n)
-        knots, _, path = linear_model.lars_path(x - centre, y - y.mean(), method="lasso", alpha_min=alphas.min())
-        coef = np.array([np.interp(alphas, knots[::-1], line[::-1]) for line in path])
-        return ((x_test - centre) @ coef).T + y.mean()
-
-    rivals = [Peer("lars_path", "sklearn", partial(_loop, lars_path, draw, x_test, None), 200, 25)]
+    rivals = [
+        Peer("lars_path", "sklearn", partial(_loop, partial(lasso_by_lars, l1), draw, x_test, None), 200, 25),
+        Peer("adelie", "adelie", partial(_loop, partial(lasso_by_adelie, l1), draw, x_test, None), 200, 1),
+    ]
     work = Work(n * d * min(n, d) * 4, random_words=n * (d + 1))
     return Workload(partial(study, sl.LinearRegression(), source, {"l1": l1}), 8192, work, rivals)
 
@@ -90,9 +88,13 @@ def kernel() -> Workload:
     return Workload(partial(study, sl.KernelRidge(d**0.5, intercept=False), source, {"l2": l2}), 2048, work, rivals)
 
 
+def _diabetes() -> tuple[np.ndarray, ...]:
+    """300 rows to bootstrap, and 142 test rows."""
+    return split(*datasets.load_diabetes(return_X_y=True), 300)
+
+
 def _of_trees(model: Any, grid: Any, count: int, peer: tuple[str, Predict, int, float]) -> Workload:
-    """Diabetes, 300 rows bootstrapped and 142 test rows."""
-    X, y, X_test, y_test = data = split(*datasets.load_diabetes(return_X_y=True), 300)
+    X, y, X_test, y_test = data = _diabetes()
 
     def draw(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         rows = rng.integers(len(y), size=len(y))
@@ -108,7 +110,9 @@ def depths() -> Workload:
     def predict(x: np.ndarray, y: np.ndarray, x_test: np.ndarray) -> list[np.ndarray]:
         return [tree.DecisionTreeRegressor(max_depth=depth).fit(x, y).predict(x_test) for depth in range(1, 9)]
 
-    return _of_trees(sl.Tree(), {"max_depth": range(1, 9)}, 4096, ("scikit-learn loop", predict, 200, 12))
+    workload = _of_trees(sl.Tree(), {"max_depth": range(1, 9)}, 4096, ("scikit-learn loop", predict, 200, 12))
+    loop = peers.numba_loop("depths", _diabetes(), 8, count=4096, target=0.6)
+    return workload._replace(peers=[*workload.peers, loop])
 
 
 def unpruned() -> Workload:

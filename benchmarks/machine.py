@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    began = time.perf_counter()
+def timed(function: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> tuple[float, Any]:
+    began = clock()
     result = function()
-    return time.perf_counter() - began, result
+    return clock() - began, result
 
 
-def fastest(function: Callable[[], Any], repeats: int = 3) -> float:
-    return min(timed(function)[0] for _ in range(repeats))
+def fastest(function: Callable[[], Any], repeats: int = 3, clock: Callable[[], float] = time.perf_counter) -> float:
+    return min(timed(function, clock)[0] for _ in range(repeats))
 
 
 def name() -> str:

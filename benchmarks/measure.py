@@ -2,6 +2,9 @@
 
 import json
 import sys
+import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -42,7 +45,11 @@ def race(name: str) -> dict[str, Any]:
         "compile": max(first_call - seconds, 0),
         "count": count,
         "work": workload.work._asdict(),
-        "peers": [_race_peer(peer, result) for peer in workload.peers if peer.available],
+        "peers": [
+            _race_peer(peer, result, partial(workload.run, count), seconds / count)
+            for peer in workload.peers
+            if peer.available
+        ],
         "absent": [peer.name for peer in workload.peers if not peer.available],
     }
     report |= _in_float32(workload, count, result)
@@ -54,12 +61,17 @@ def first(name: str, count: int) -> dict[str, float]:
     return {"seconds": timed(lambda: workload.run(count))[0]}
 
 
-def _race_peer(peer: Peer, result: Any) -> dict[str, Any]:
-    seconds, answer = timed(lambda: peer.run(peer.count))
-    if seconds < 10:
-        seconds = min(seconds, fastest(lambda: peer.run(peer.count), 2))
-    gap = disagreement(result, answer, peer.count)
-    return {"name": peer.name, "seconds": seconds / peer.count, "target": peer.target, "gap": gap}
+def _race_peer(peer: Peer, result: Any, run: Callable[[], Any], ours: float) -> dict[str, Any]:
+    """`run` is jaxsl's call, which gave `result` in a wall time of `ours` per training set."""
+    clock, name = time.perf_counter, peer.name
+    if peer.by_cpu_time and jax.default_backend() == "cpu":
+        clock, name = time.process_time, f"{name}, in CPU time"
+        ours = fastest(run, 2, clock) / result.replicates
+    seconds, answer = timed(lambda: peer.run(peer.count), clock)
+    if seconds < 10 or peer.by_cpu_time:  # the first call of a compiled loop compiles it
+        seconds = min(seconds, fastest(lambda: peer.run(peer.count), 2, clock))
+    seconds, gap = seconds / peer.count, disagreement(result, answer, peer.count)
+    return {"name": name, "seconds": seconds, "ratio": seconds / ours, "target": peer.target, "gap": gap}
 
 
 def _in_float32(workload: Workload, count: int, result: Any) -> dict[str, float]:

@@ -1,14 +1,16 @@
 """The same studies without jaxsl, written as a practised user would."""
 
+import importlib
 import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.workload import Answer
+from benchmarks.workload import Answer, Peer
 
 NOISE_SD = 0.3
 
@@ -66,7 +68,7 @@ def mlxtend(estimator: Any, data: tuple[np.ndarray, ...], loss: str, count: int)
 
 def torch_sweep(n: int, width: int, n_test: int, count: int, device: str = "cuda", chunk: int = 2**16) -> Answer:
     """Polynomials of every degree below `width`. Batched QR is slow on a GPU, so this uses Chebyshev columns."""
-    import torch
+    import torch  # pyright: ignore[reportMissingImports]
 
     options = {"dtype": torch.float64, "device": device}
     orders, x_test = torch.arange(width, **options), torch.as_tensor(midpoints(n_test), **options)
@@ -86,3 +88,34 @@ def torch_sweep(n: int, width: int, n_test: int, count: int, device: str = "cuda
     mean = sums / count @ test.T
     variance = ((test @ (products / count)) * test).sum(dim=-1) - mean**2
     return terms(mean.cpu().numpy(), variance.cpu().numpy(), count, target.cpu().numpy(), NOISE_SD**2)
+
+
+def torch_networks(n: int, hidden: int, steps: int, rate: float, n_test: int, device: str, count: int) -> Answer:
+    """Networks of one tanh layer on the sine, trained side by side under `vmap` by full-batch Adam."""
+    import torch  # pyright: ignore[reportMissingImports]
+
+    def predict(params: list[Any], x: Any) -> Any:
+        inner, inner_biases, outer, outer_bias = params
+        return torch.tanh(x[:, None] * inner + inner_biases) @ outer + outer_bias
+
+    gradients = torch.func.vmap(torch.func.grad(lambda params, x, y: ((predict(params, x) - y) ** 2).mean()))
+    rng, bound, tensor = np.random.default_rng(0), (6 / (1 + hidden)) ** 0.5, partial(torch.tensor, device=device)
+    x, y = map(tensor, sine_data(rng, count, n))
+    params = [tensor(rng.uniform(-bound, bound, (count, width))) for width in (hidden, hidden, hidden, 1)]
+    adam = torch.optim.Adam(params, rate, fused=True)  # it treats each entry alone, so one serves all the networks
+    for _ in range(steps):
+        for param, gradient in zip(params, gradients(params, x, y), strict=True):
+            param.grad = gradient.contiguous()
+        adam.step()
+    predictions = torch.func.vmap(predict, (0, None))(params, tensor(midpoints(n_test))).cpu().numpy()
+    truth = np.sin(2 * np.pi * midpoints(n_test))
+    return terms(predictions.mean(axis=0), predictions.var(axis=0), count, truth, NOISE_SD**2)
+
+
+def numba_loop(name: str, *settings: Any, count: int, target: float | None) -> Peer:
+    """The function of this name in `numba_loops.py`."""
+
+    def run(count: int) -> Answer:
+        return getattr(importlib.import_module("benchmarks.numba_loops"), name)(*settings, count)
+
+    return Peer("Numba loop", "numba", run, count, target, by_cpu_time=True)

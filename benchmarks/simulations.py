@@ -49,6 +49,7 @@ def sweep() -> Workload:
     rivals = [
         Peer("scikit-learn loop", "sklearn", partial(peers.sine_loop, scikit_learn, n, n_test), 200, 2000),
         Peer("batched NumPy", "threadpoolctl", partial(_on_sine, numpy, 500, n_test), 100_000, 2),
+        peers.numba_loop("sweep", n, q, n_test, count=400_000, target=None),
     ]
     if jax.default_backend() == "gpu":
         rivals.append(Peer("batched PyTorch", "torch", partial(peers.torch_sweep, n, q, n_test), 2**22, 5))
@@ -109,6 +110,10 @@ def mlp() -> Workload:
         return network.set_params(random_state=int(x[0] * 2**31)).fit(x[:, None], y).predict(x_test[:, None])
 
     model = sl.MLP(hidden, solver=sl.GradientDescent(0.01, tol=None, max_steps=steps, optimizer=optax.adam))
-    rivals = [Peer("MLPRegressor loop", "sklearn", partial(peers.sine_loop, scikit_learn, n, n_test), 30, 60)]
+    device, batch = ("cuda", 2**15) if jax.default_backend() == "gpu" else ("cpu", 256)
+    rivals = [
+        Peer("MLPRegressor loop", "sklearn", partial(peers.sine_loop, scikit_learn, n, n_test), 30, 60),
+        Peer("torch.func", "torch", partial(peers.torch_networks, n, hidden, steps, 0.01, n_test, device), batch, 1),
+    ]
     units = steps * n * hidden
     return Workload(partial(study, model, source, None), 1024, Work(units * (4 * d + 9), functions=units), rivals)

@@ -17,6 +17,8 @@ class Peer(NamedTuple):
     run: Callable[[int], Answer]
     count: int
     target: float | None
+    by_cpu_time: bool = False
+    """For a loop on one thread that could as well run on every core, where wall time would favour jaxsl."""
 
     @property
     def available(self) -> bool:

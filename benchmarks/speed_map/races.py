@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import jaxsl as sl
+from benchmarks import machine
 from benchmarks.speed_map.designs import Design, Rows
 from benchmarks.speed_map.learners import Learner, Peer
 
@@ -49,10 +50,7 @@ def on_cpu() -> bool:
 
 def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     """In CPU seconds, which other work on the machine hardly changes. A GPU's work shows only in wall time."""
-    clock = time.process_time if on_cpu() else time.perf_counter
-    began = clock()
-    result = function()
-    return clock() - began, result
+    return machine.timed(function, time.process_time if on_cpu() else time.perf_counter)
 
 
 def measure(race: Race) -> Iterator[Figures]:

@@ -18,7 +18,7 @@ from benchmarks.workload import duration
 
 
 def run_map(words: list[str], path: Path, budget: float) -> bool:
-    """Run the cells that the words choose, add them to the file, and draw all that it holds. False if one went wrong."""
+    """Run the cells that the words choose, add them to the file, and draw all that it holds. False if one is wrong."""
     shapes = {f"{n}x{d}": (n, d) for n in ROWS for d in COLUMNS}
     _check_names(words, [*LEARNERS, *SOURCES, *shapes])
     chosen = ([name for name in names if name in words] or names for names in (LEARNERS, SOURCES, shapes))
