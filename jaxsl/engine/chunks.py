@@ -23,6 +23,7 @@ _PROBE = 1009  # a prime, so that the arrays that grow with the chunk can be tol
 _LIVE_ARRAYS = 6  # about this many arrays as large as the largest are alive at once
 _CPU_BUDGET = 2**29
 _CPU_CACHE = 2**21
+_CPU_DRAWN = 2**22  # bytes. Larger training sets leave the cache between their drawing and their fit
 _MANY_PASSES = 100
 # They stop short of 32, because rows whose length is a power of two fall on the same lines of the cache.
 _CPU_MEMBERS = 1, 2, 3, 5, 6, 10, 15, 30
@@ -44,6 +45,8 @@ class Cost(NamedTuple):
     """The most matrices, or right-hand sides, that it adds to one call of a batched solver."""
     outputs: Any = None
     """The shapes of its outputs, with a first axis of length 1."""
+    drawn: int = 1
+    """Bytes that are drawn for it."""
 
 
 class Chunk(NamedTuple):
@@ -68,9 +71,9 @@ def measure(signature: Hashable) -> Cost:
     def chunk(arrays: list[Any]) -> Any:
         numbers = jnp.arange(_PROBE, dtype=jnp.uint32)
         job = join(arrays, skeleton)
-        return job(job.draw(chunk_keys(0, numbers)), numbers)
+        return (drawn := job.draw(chunk_keys(0, numbers))), job(drawn, numbers)[0]
 
-    traced, (outputs, _) = jax.make_jaxpr(chunk, return_shape=True)(abstract(shapes))
+    traced, (drawn, outputs) = jax.make_jaxpr(chunk, return_shape=True)(abstract(shapes))
     # Descent mostly stops long before its limit, and too high a guess would make its chunks inefficiently small.
     arrays = list(computed_arrays(traced.jaxpr, USUAL_TURNS))
     return Cost(
@@ -78,7 +81,12 @@ def measure(signature: Hashable) -> Cost:
         work=sum(array.work for array in arrays) // _PROBE,
         systems=max(_systems(traced.jaxpr), default=0) // _PROBE,
         outputs=jax.tree.map(lambda s: jax.ShapeDtypeStruct((1, *s.shape[1:]), s.dtype), outputs),
+        drawn=bytes_in(drawn) // _PROBE,
     )
+
+
+def bytes_in(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def _systems(jaxpr: Any) -> Iterator[int]:
@@ -93,9 +101,13 @@ def _systems(jaxpr: Any) -> Iterator[int]:
             yield from _systems(inner)
 
 
-def for_short_run(replicates: int, limit: int | None) -> Chunk:
+def for_short_run(replicates: int, limit: int | None, drawn: int = 1) -> Chunk:
     """A chunk that is chosen before the job is traced. The trace may then show that it is too large."""
-    return plan(Cost(largest=1, work=1), replicates, min(limit or 256, 256))
+    return plan(Cost(largest=1, work=1), replicates, min(limit or _cached_sets(drawn), 256))
+
+
+def _cached_sets(drawn: int) -> int:
+    return max(_CPU_DRAWN // max(drawn, 1), 1)
 
 
 def with_room(chunk: Chunk, largest: int) -> int:
@@ -135,7 +147,7 @@ def _cpu_size(cost: Cost, memory: int, limit: int | None) -> int:
     # Small enough to stay in cache, large enough for matrix products to be efficient.
     # A replicate that loops over its arrays many times, as SGD does, gains most from the cache.
     cached = 0 if cost.work > _MANY_PASSES * cost.largest else _CPU_CACHE // cost.largest
-    size = limit or min(max(cached, 256), 1024, _CPU_BUDGET // footprint)
+    size = limit or min(max(cached, 256), 1024, _CPU_BUDGET // footprint, _cached_sets(cost.drawn))
     return min(size, share // footprint)
 
 

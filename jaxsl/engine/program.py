@@ -101,7 +101,7 @@ class SharedDraws:
             drawn = executable(drawn)
             if id(draw) in self._shared and self._room > 0:
                 self._drawn[key] = drawn
-                self._room -= sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(drawn))
+                self._room -= chunks.bytes_in(drawn)
         return drawn
 
 
@@ -189,6 +189,11 @@ class Program:
         if not devices.on_one_cpu() or demand.replicates > _LONGEST_IN_PARTS:
             return None
         chunk = chunks.for_short_run(demand.at_once, limit)
+        if first is None:
+            drawn = _trace_draws(job, chunk.size, self._devices[0])[-1].trace.outputs
+            chunk = chunks.for_short_run(demand.at_once, limit, chunks.bytes_in(drawn) // chunk.size)
+        elif first.mode is Mode.IN_PARTS:
+            chunk = chunks.for_short_run(demand.at_once, min(chunk.size, first.chunk.size))
 
         # A fallback has a smaller chunk than the first job of its chain. It fills that one's chunk up and calls its
         # draws, which wastes a little time on the few replicates that get so far, and saves compiling them again.
@@ -333,13 +338,18 @@ def count_uses(jobs: Sequence[Job]) -> Counter[Hashable]:
     return Counter(map(signature, [*jobs, *calls.values()]))
 
 
-def _trace_parts(job: Job, chunk: Chunk, drawn_at_once: int, device: Any) -> list[Part]:
-    """The keys, each draw, the outputs and the tallies, each traced for what the one before gives."""
-    *draws, compute, tally = _calls(job)
-    seed, packed, numbers = abstract([((), np.int64), ((drawn_at_once,), np.uint32), (tuple(chunk), np.uint32)])
-    parts = [Part((_keys,), ((seed, packed),), device)]
-    for draw in draws:
+def _trace_draws(job: Job, drawn_at_once: int, device: Any) -> list[Part]:
+    """The keys and each draw, each traced for what the one before gives."""
+    parts = [Part((_keys,), (tuple(abstract([((), np.int64), ((drawn_at_once,), np.uint32)])),), device)]
+    for draw in _calls(job)[:-2]:
         parts.append(Part(draw, (parts[-1].trace.outputs,), device))
+    return parts
+
+
+def _trace_parts(job: Job, chunk: Chunk, drawn_at_once: int, device: Any) -> list[Part]:
+    """Those, and then the outputs and the tallies."""
+    compute, tally = _calls(job)[-2:]
+    parts, (numbers,) = _trace_draws(job, drawn_at_once, device), abstract([(tuple(chunk), np.uint32)])
     for call in (*compute, drawn_at_once), tally:
         parts.append(Part(call, (parts[-1].trace.outputs, numbers), device))
     return parts
@@ -367,7 +377,7 @@ def trace(
     compute = jax.jit(rewritten_for(platform, one_chunk))
     arrays, seed = abstract(shapes), jax.ShapeDtypeStruct((), np.int64)
     tallies, *rows = compute.eval_shape(arrays, seed, jax.ShapeDtypeStruct(tuple(chunk), np.uint32))
-    row_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(rows))
+    row_bytes = chunks.bytes_in(rows)
     most_chunks = max(1, min(_MOST_CHUNKS, _MOST_REPLICATES // chunk.size, _MOST_KEPT_BYTES // row_bytes))
 
     def loop(arrays: list[Array], seed: Array, tallies: Tallies, numbers: Numbers, n_chunks: Array) -> PyTree:

@@ -50,6 +50,11 @@ def cpu_barrier(arrays: Any) -> Any:
     return jax.lax.optimization_barrier(arrays) if on_cpu() else arrays
 
 
+def unbatched_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, of which a CPU takes one at a time if a `vmap` surrounds it. It has no gradient."""
+    return (jax.custom_batching.sequential_vmap(function) if on_cpu() else function)(*arguments)
+
+
 def in_turn_on_cpu(function: Callable[..., Any], *batches: Any) -> Any:
     """Like `vmap`. A CPU takes one at a time, so that its arrays stay in the cache and its loops end when they can."""
     return jax.lax.map(lambda one: function(*one), batches) if on_cpu() else jax.vmap(function)(*batches)

@@ -47,11 +47,15 @@ def computed_arrays(jaxpr: Any, most_turns: float = math.inf, turns: int = 1) ->
     """`most_turns` caps what is assumed of one `while_loop`, and `turns` is how often the jaxpr itself runs."""
     for equation in jaxpr.eqns:
         name = equation.primitive.name
+        if name == "jit" and _ENTRY_COSTS.get(equation.params["name"]):  # as `cpu_random.py` has rewritten it
+            name = equation.params["name"]
         for variable in equation.outvars:
             if hasattr(variable.aval, "dtype"):
                 entries = math.prod(variable.aval.shape)
                 work = entries * turns * _ENTRY_COSTS.get(name, 1)
                 yield Computed(entries, entries * variable.aval.dtype.itemsize, work)
+        if _ENTRY_COSTS.get(name):
+            continue
         repeats = equation.params["length"] if name == "scan" else 1
         if name == "while":
             stated = re.findall(r"turns_(\d+)", str(equation.source_info.name_stack))
@@ -72,13 +76,15 @@ class Effort(IntEnum):
         """For a program of so many operations, which will do this much work in all its calls together."""
         # The work on which moderate effort saves as much time as it takes. Measured on the built-in models, that time
         # grows with about the square of a program's length.
-        break_even = 2e8 + 1500 * operations**2
+        break_even = 5e7 + 1500 * operations**2
         return Effort.LEAST if work < break_even else Effort.MODERATE if work < 1e10 + 5 * break_even else Effort.FULL
 
     def options(self, cpu_program: Any = None) -> dict[str, Any]:
+        # XLA would use half of each register where a CPU has 512 bits.
+        options = compiler_options(cpu_program) | {"xla_cpu_prefer_vector_width": 512}
         if self is Effort.FULL:
-            return compiler_options(cpu_program)
-        return compiler_options(cpu_program) | {
+            return options
+        return options | {
             "xla_backend_optimization_level": self.value,
             "xla_llvm_disable_expensive_passes": True,
             "xla_cpu_parallel_codegen_split_count": 1,  # splitting a small program costs more than it saves

@@ -163,11 +163,12 @@ def _reflected(basis: Array, shares: Array, mirror: Array, kept: Array, used: Ar
     if not devices.on_cpu():
         return jnp.where(used > 0, (basis - jnp.outer(shares, mirror)) * kept[None], basis)
 
-    def subtract(block: Array, blocks: Array) -> Array:
-        rows = (_pick(blocks, block) - jnp.outer(_pick(_in_blocks(shares), block), mirror)) * kept[None]
-        return jax.lax.dynamic_update_index_in_dim(blocks, rows, block, 0, allow_negative_indices=False)
+    def subtract(block: Array, basis: Array) -> Array:
+        first, options = block * _ROWS_AT_ONCE, {"axis": 0, "allow_negative_indices": False}
+        own, rows = (jax.lax.dynamic_slice_in_dim(a, first, _ROWS_AT_ONCE, **options) for a in (shares, basis))
+        return jax.lax.dynamic_update_slice_in_dim(basis, (rows - jnp.outer(own, mirror)) * kept[None], first, **options)
 
-    return _over_used_rows(subtract, basis, used, _in_blocks(basis)).reshape(basis.shape)
+    return _over_used_rows(subtract, basis, used, basis)
 
 
 def violation(theta: Array, gradient: Array, bounds: Array) -> Array:

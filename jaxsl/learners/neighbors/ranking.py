@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.learners.neighbors.selection import least, length_for, look_up, pick
+from jaxsl.learners.neighbors.selection import least, length_for
 from jaxsl.runtime.devices import on_cpu
 from jaxsl.solvers.distances import squared_distances
+from jaxsl.solvers.sorting import look_up, pick
 
 SLACK = 1e-9
 """Weights that add up to within this share of `k` reach it."""

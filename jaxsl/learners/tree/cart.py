@@ -10,6 +10,7 @@ from jaxsl.learners.tree.by_level import grow_by_level
 from jaxsl.learners.tree.by_node import grow_by_node
 from jaxsl.learners.tree.problem import prepare
 from jaxsl.runtime import devices
+from jaxsl.solvers.sorting import look_up
 
 _IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -44,18 +45,18 @@ def grow(
 
 def nodes_reached(nodes: Nodes, x: Float[Array, "m d"], depths: Int[Any, " cuts"]) -> Int[Array, "cuts m"]:
     """Where each point ends, if the tree is cut at each of these depths."""
+    splits = jax.lax.stop_gradient((nodes.column, nodes.threshold, nodes.left, x))
+    return devices.unbatched_on_cpu(_descend, *splits, jnp.asarray(depths, jnp.int32))
 
-    def descend(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+
+def _descend(columns: Array, thresholds: Array, lefts: Array, x: Array, depths: Array) -> Array:
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         depth, node, reached = state
-        column, left = (part.at[node].get(**_IN_BOUNDS) for part in (nodes.column, nodes.left))
-        right = x.at[jnp.arange(len(x)), column].get(**_IN_BOUNDS) > nodes.threshold.at[node].get(**_IN_BOUNDS)
-        node = jnp.where(left > 0, left + right, node)
-        return (
-            jnp.where((left > 0).any(), depth + 1, deepest),
-            node,
-            jnp.where(depth < depths[:, None], node[None], reached),
-        )
+        values = x.at[jnp.arange(len(x), dtype=jnp.int32), look_up(columns, node)].get(**_IN_BOUNDS)
+        left = look_up(lefts, node)
+        node = jnp.where(left > 0, left + (values > look_up(thresholds, node)), node)
+        reached = jnp.where(depth < depths[:, None], node[None], reached)
+        return jnp.where((left > 0).any(), depth + 1, deepest), node, reached
 
-    depths = jnp.asarray(depths, jnp.int32)
     deepest, root = depths.max(), jnp.zeros((len(depths), len(x)), jnp.int32)
-    return jax.lax.while_loop(lambda state: state[0] < deepest, descend, (jnp.int32(0), root[0], root))[2]
+    return jax.lax.while_loop(lambda state: state[0] < deepest, step, (jnp.int32(0), root[0], root))[2]

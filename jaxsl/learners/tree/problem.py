@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt16
 
+from jaxsl.runtime.devices import unbatched_on_cpu
+from jaxsl.solvers.sorting import count_below, sort_columns
+
 
 class Problem(NamedTuple):
     entries: Array
@@ -36,21 +39,24 @@ def prepare(
     min_leaf: Any,
 ) -> Problem:
     """Sort the columns, and scale the weights. Under `vmap`, trees with the same `x` share the sort."""
-    word = jnp.uint32 if len(x) <= 2**16 else jnp.uint64
-    if jax.dtypes.canonicalize_dtype(word) != word:
-        raise ValueError(
-            "A tree on over 65,536 rows needs 64 bits. Use jaxsl.fit, or work within jax.enable_x64(True)."
-        )
-    ascending, rows = jax.lax.sort((x.T, jax.lax.broadcasted_iota(word, x.T.shape, 1)), dimension=1)
-    ranks = jnp.cumsum(jnp.pad(ascending[:, 1:] != ascending[:, :-1], ((0, 0), (1, 0))), axis=1, dtype=word)
-
     # A gain multiplies weights together, which must not underflow. Dividing them by a power of 2 adds no rounding.
     floats = jnp.finfo(weights.dtype)
     unit = jax.lax.reduce_precision(jax.lax.stop_gradient(weights).max(), floats.nexp, mantissa_bits=0)
     lightest = float(floats.tiny) ** 0.4
     weights = jnp.where(weights > 0, jnp.maximum(weights / unit, lightest), 0)
     limits = jnp.asarray(max_depth, jnp.int32), jnp.maximum(min_leaf / unit, lightest).astype(weights.dtype)
-    return Problem(ranks << row_bits(len(x)) | rows, targets, weights, draw_order, *limits)
+    return Problem(unbatched_on_cpu(_sorted_entries, x), targets, weights, draw_order, *limits)
+
+
+def _sorted_entries(x: Float[Array, "n d"]) -> Array:
+    word = jnp.uint32 if len(x) <= 2**16 else jnp.uint64
+    if jax.dtypes.canonicalize_dtype(word) != word:
+        raise ValueError(
+            "A tree on over 65,536 rows needs 64 bits. Use jaxsl.fit, or work within jax.enable_x64(True)."
+        )
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)  # a row of weight 0 may hold anything
+    ranks = count_below(sort_columns(x), x).astype(word)
+    return sort_columns(ranks << row_bits(len(x)) | jax.lax.broadcasted_iota(word, x.shape, 0)).T
 
 
 def row_bits(n: int) -> int:

@@ -206,7 +206,7 @@ class Sweep:
 def primal_fitters(sweep: Sweep) -> list[Fitter]:
     model, survey, reference, l2, gram_limit = sweep.model, sweep.survey, sweep.reference, sweep.l2, sweep.gram_limit
     n, q = survey.n_rows, reference.columns.shape[1]
-    whitening, condition = reference.whitening(l2[0], model.standardize)
+    whitening, condition = reference.whitening(l2[0], model.standardize, may_only_scale=True)
     if not condition < 1e9:
         return []
     # Whitening magnifies the columns' rounding by `condition`, which leaves fewer digits for the solver to lose.

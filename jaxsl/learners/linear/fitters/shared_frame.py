@@ -5,6 +5,7 @@ the survey: the reference sample. A typical training set then has a Gram matrix 
 the normal equations lose few digits.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import equinox as eqx
@@ -20,6 +21,9 @@ from jaxsl.learners.linear.model import Frame, LinearModel
 from jaxsl.runtime import devices
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.pytrees import replace
+from jaxsl.solvers.whitening import UNROLLED
+
+_MOST_INFLATION = 4  # of a column's variance by the others, where scaling is enough
 
 
 def shares_a_frame(model: LinearModel) -> bool:
@@ -35,11 +39,14 @@ class SharedColumns(eqx.Module):
     frame: Frame
     mix: Any
     """The matrix that the columns are multiplied by. It is upper triangular, so a lower degree keeps the first ones."""
+    only_scales: bool = False
+    """Whether `mix` is diagonal, which saves a product as costly as the Gram matrix's."""
 
     def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n q"]:
         columns = self.model.columns(self.frame, x)
-        if self.mix is None:
-            return jnp.pad(columns, ((0, 0), (int(self.model.intercept), 0)), constant_values=1)
+        if self.mix is None or self.only_scales:
+            columns = jnp.pad(columns, ((0, 0), (int(self.model.intercept), 0)), constant_values=1)
+            return columns if self.mix is None else columns * jnp.diagonal(self.mix)[None]
         return columns @ self.mix[1:] + self.mix[:1] if self.model.intercept else columns @ self.mix
 
 
@@ -81,10 +88,15 @@ class Reference(eqx.Module):
 
     def mixed(self, mix: np.ndarray) -> SharedColumns:
         """What gives `columns @ mix` for any inputs."""
-        return replace(self.design, mix=mix if self.selection is None else self.selection @ mix)
+        if self.selection is not None:
+            return replace(self.design, mix=self.selection @ mix)
+        return replace(self.design, mix=mix, only_scales=len(mix) > UNROLLED and not np.triu(mix, 1).any())
 
-    def whitening(self, l2: float, standardize: bool) -> tuple[np.ndarray, float]:
-        """The `mix` that makes the expected penalised Gram matrix a multiple of I, and the condition number before."""
+    def whitening(self, l2: float, standardize: bool, may_only_scale: bool = False) -> tuple[np.ndarray, float]:
+        """The `mix` that makes the expected penalised Gram matrix a multiple of I, and the condition number before.
+
+        With `may_only_scale`, many columns that are nearly uncorrelated already are only scaled.
+        """
         rows = np.sqrt(self.expected_weights)[:, None] * self.columns
         spread = (
             np.linalg.norm(rows @ self.from_user, axis=0) / np.sqrt(self.expected_weights.sum()) if standardize else 1.0
@@ -94,6 +106,8 @@ class Reference(eqx.Module):
             rows = np.vstack([rows, np.diag(self.padding) * np.sqrt(self.expected_weights.sum())])
         if not np.isfinite(rows).all() or not rows.any(axis=0).all():
             return self.from_user, np.inf
+        if may_only_scale and rows.shape[1] > UNROLLED and (scaled := self._scaling(rows)):
+            return scaled
         triangle = triangular_factor(rows)
         if not np.diagonal(triangle).all():
             return self.from_user, np.inf
@@ -101,6 +115,14 @@ class Reference(eqx.Module):
         with np.errstate(over="ignore"):
             condition = np.linalg.norm(np.linalg.norm(rows, axis=0)[:, None] * inverse)
         return inverse * np.sqrt(self.expected_weights.sum()), float(condition)
+
+    def _scaling(self, rows: np.ndarray) -> tuple[np.ndarray, float] | None:
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+            scale = np.diagonal(gram := rows.T @ rows) ** -0.5
+            inflation = np.abs(np.diagonal(np.linalg.inv(gram * np.outer(scale, scale))))
+            if inflation.max() < _MOST_INFLATION:
+                return np.diag(scale * np.sqrt(self.expected_weights.sum())), float(np.sqrt(inflation.sum()))
+        return None
 
 
 def triangular_factor(rows: np.ndarray) -> np.ndarray:
