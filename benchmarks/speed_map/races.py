@@ -14,7 +14,7 @@ import numpy as np
 import jaxsl as sl
 from benchmarks import machine
 from benchmarks.speed_map.designs import Design, Rows
-from benchmarks.speed_map.learners import Learner, Peer
+from benchmarks.speed_map.learners import ITERATIVE, Learner, Peer
 
 Figures = dict[str, Any]
 
@@ -31,6 +31,8 @@ class PeerResult(NamedTuple):
     """Per training set."""
     gap: float
     """Between its answer and jaxsl's, as a share of what is allowed."""
+    may_stop_short: bool = False
+    """An iterative solver's default tolerance can leave it far from the answer. Its time counts all the same."""
 
 
 class Race(NamedTuple):
@@ -74,7 +76,7 @@ def measure(race: Race) -> Iterator[Figures]:
     for peer in race.peers(result):
         peers.append(peer._asdict())
         yield {"peers": peers}
-    yield {"outcome": "timed" if all(peer["gap"] <= 1 for peer in peers) else "disagrees"}
+    yield {"outcome": "timed" if all(peer["gap"] <= 1 or peer["may_stop_short"] for peer in peers) else "disagrees"}
 
 
 def _peak_bytes() -> int:
@@ -103,7 +105,7 @@ def _race_on_replicates(learner: Learner, design: Design, study: Any) -> Iterato
     @cache
     def training_set(number: int) -> Rows:
         replicate = sl.replay(design.source, number)
-        return np.array(replicate.x), np.array(replicate.y)
+        return np.array(replicate.x), np.array(replicate.y, int if design.response == "classes" else float)
 
     def race(peer: Peer) -> PeerResult:
         # The known replicates are the study's worst, which would bias a comparison of means.
@@ -120,7 +122,7 @@ def _race_on_replicates(learner: Learner, design: Design, study: Any) -> Iterato
         else:
             shares = [errors[number][cell] / ours - 1 for number in errors for cell, ours in known[number].items()]
             gap = np.abs(shares).max() / peer.tolerance
-        return PeerResult(peer.name, drawing + float(np.mean(times[1:] or times)), float(gap))
+        return PeerResult(peer.name, drawing + float(np.mean(times[1:] or times)), float(gap), peer.tolerance == ITERATIVE)
 
     return map(race, learner.peers)
 

@@ -85,6 +85,7 @@ def _describe(name: str, figures: Figures) -> str:
             f"first call {figures['first_call']:.1f} s; {peak}"
         )
     for peer in sorted(figures["peers"], key=lambda peer: peer["seconds"]):
-        verdict = "" if peer["gap"] <= 1 else f" DISAGREES by {peer['gap']:.3g} times what is allowed"
+        fault = "stops short" if peer["may_stop_short"] else "DISAGREES"
+        verdict = "" if peer["gap"] <= 1 else f" {fault} by {peer['gap']:.3g} times what is allowed"
         text += f"; {peer['name']} {duration(peer['seconds'])}{verdict}"
     return text

@@ -35,6 +35,7 @@ from jaxsl.runtime.rewriting import rewritten_for
 
 _LONGEST_IN_PARTS = 2**15  # replicates. Parts that are called from Python run up to half slower than a fused loop
 _LEAST_CHUNK_IN_PARTS = 8  # where fewer fit in memory, the fused loop is planned more exactly
+_LEAST_WORK_IN_FULL = 1e11  # of a fused loop. Full optimisation takes seconds, and gains about a tenth
 _MOST_SHARED_BYTES = 2**27  # of the draws that are kept for other jobs
 
 # One call of a fused loop, on one device, takes at most:
@@ -178,8 +179,11 @@ class Program:
     def _compile_fused(self) -> Tallies:
         """Choose the chunk and start compiling. Returns the empty tallies of a slice."""
         key = signature(self.job)
-        self.chunk = chunks.plan(chunks.measure(key), self.demand.at_once, self.demand.limit)
-        future, empty, self._chunks_per_call = _compile_loop(key, self.chunk, self._devices, self.demand.form)
+        cost, demand = chunks.measure(key), self.demand
+        self.chunk = chunks.plan(cost, demand.at_once, demand.limit)
+        is_long = not devices.on_cpu() or cost.work * demand.replicates > _LEAST_WORK_IN_FULL
+        effort = Effort.FULL if is_long else Effort.MODERATE
+        future, empty, self._chunks_per_call = _compile_loop(key, self.chunk, self._devices, demand.form, effort)
         self._executables = [Executable(future, split(self.job)[0])]
         return empty
 
@@ -418,11 +422,11 @@ def _input_shardings(devices: tuple[Any, ...]) -> tuple[jax.NamedSharding, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _compile_loop(
-    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], form: type[Numbers]
+    signature: Hashable, chunk: Chunk, devices: tuple[Any, ...], form: type[Numbers], effort: Effort
 ) -> tuple[Future[Compiled], Tallies, int]:
     platform = devices[0].platform
     traced, empty, most_chunks = trace(signature, chunk, devices, platform, form)
-    return compiling.compile_later(traced, Effort.FULL, platform), empty, most_chunks
+    return compiling.compile_later(traced, effort, platform), empty, most_chunks
 
 
 code_space.caches.append(_compile_loop.cache_clear)

@@ -13,30 +13,53 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-_LEAST_WORDS = 1000  # for one key. Fewer stay in the cache, and the longer program would delay a small study
+_LEAST_WORDS = 16  # for one key, to fill the vector lanes
+_LEAST_IN_ALL = 2**14  # for fewer, the longer program would only delay a small study
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
-_LEAST_NORMALS = 1000
+_LEAST_NORMALS = 2**12
 _SHIFT, _DEGREE = 10.0, 29  # the shift that needs the lowest degree for an error near 1e-15
 _MOST_W = 37.0  # `-log(1 - x^2)` is less for every float64 within (-1, 1)
 
 
-def unrolled_bits(equation: Any) -> Callable[[Array], Array] | None:
-    """What to compute in place of an equation, if it is a large draw from JAX's default generator."""
-    if equation.primitive.name != "random_bits" or str(equation.invars[0].aval.dtype) != "key<fry>":
+def unrolled_threefry(equation: Any) -> Callable[[Array], Array] | None:
+    """What to compute in place of an equation, if it is a large draw or split of JAX's default generator."""
+    name, keys = equation.primitive.name, equation.invars[0].aval if equation.invars else None
+    if name not in ("random_bits", "random_split") or keys is None or str(keys.dtype) != "key<fry>":
         return None
-    shape, width = equation.params["shape"], equation.params["bit_width"]
-    applies = jax.threefry_partitionable.value and width >= 32 and _LEAST_WORDS <= math.prod(shape) < 2**32
-    return functools.partial(random_bits, shape, width) if applies else None
+    shape, width = equation.params["shape"], equation.params.get("bit_width", 64)
+    is_large = _LEAST_WORDS <= math.prod(shape) < 2**32 and math.prod(shape) * keys.size >= _LEAST_IN_ALL
+    if not (jax.threefry_partitionable.value and width >= 32 and is_large):
+        return None
+    return functools.partial(random_split, shape) if name == "random_split" else functools.partial(random_bits, shape, width)
+
+
+# These have the names of the operations that they replace, by which `effort.py` knows their cost.
 
 
 def random_bits(shape: tuple[int, ...], width: int, keys: Array) -> Array:
-    """Entry `i` is the counter `(0, i)`, enciphered with the key."""
-    flat, words = (*keys.shape, math.prod(shape)), jax.random.key_data(keys)
+    a, b = _enciphered_counters(keys, math.prod(shape))
+    bits = a ^ b if width == 32 else a.astype(np.uint64) << 32 | b.astype(np.uint64)
+    # Fused into its users, the cipher would be computed again for each of them.
+    return lax.optimization_barrier(bits).reshape(*keys.shape, *shape)
+
+
+def random_split(shape: tuple[int, ...], keys: Array) -> Array:
+    a, b = _enciphered_counters(keys, math.prod(shape))
+    if jax.enable_x64.value:  # as one word, both halves come from one pass
+        both = lax.optimization_barrier(a.astype(np.uint64) << 32 | b.astype(np.uint64))
+        a, b = (both >> 32).astype(np.uint32), both.astype(np.uint32)
+    return jax.random.wrap_key_data(jnp.stack([a, b], axis=-1).reshape(*keys.shape, *shape, 2), impl="threefry2x32")
+
+
+def _enciphered_counters(keys: Array, count: int) -> tuple[Array, Array]:
+    """Entry `i` of the two words is the counter `(0, i)`, enciphered with the key."""
+    flat, words = (*keys.shape, count), jax.random.key_data(keys)
     first, second = words[..., 0], words[..., 1]
     schedule = [
         lax.broadcast_in_dim(word, flat, range(keys.ndim)) for word in (first, second, first ^ second ^ _PARITY)
@@ -48,9 +71,7 @@ def random_bits(shape: tuple[int, ...], width: int, keys: Array) -> Array:
             rotated = lax.shift_left(b, np.uint32(places)), lax.shift_right_logical(b, np.uint32(32 - places))
             b = lax.bitwise_xor(lax.bitwise_or(*rotated), a)
         a, b = lax.add(a, schedule[turn % 3]), lax.add(b, lax.add(schedule[(turn + 1) % 3], np.uint32(turn)))
-    bits = a ^ b if width == 32 else a.astype(np.uint64) << 32 | b.astype(np.uint64)
-    # Fused into its users, the cipher would be computed again for each of them.
-    return lax.optimization_barrier(bits).reshape(*keys.shape, *shape)
+    return a, b
 
 
 def vectorised_erf_inv(equation: Any) -> Callable[[Array], Array] | None:

@@ -17,7 +17,7 @@ from jaxsl.runtime.workarounds import compiler_options
 USUAL_TURNS = 20
 """Assumed for a loop of unknown length. Newton's method takes about this many at most."""
 
-_ENTRY_COSTS = {"random_bits": 25, "erf_inv": 25} | dict.fromkeys(
+_ENTRY_COSTS = {"random_bits": 25, "random_split": 25, "erf_inv": 25} | dict.fromkeys(
     ("reshape", "scatter", "optimization_barrier", "jit"), 0
 )
 """Of one entry of an operation's output, where that is far from the cost of an addition."""

@@ -10,10 +10,10 @@ import jax
 import jax.extend.core
 from jax.extend import core
 
-from jaxsl.runtime.cpu_random import unrolled_bits, vectorised_erf_inv
+from jaxsl.runtime.cpu_random import unrolled_threefry, vectorised_erf_inv
 from jaxsl.runtime.workarounds import one_matrix_at_a_time
 
-_RULES = one_matrix_at_a_time, unrolled_bits, vectorised_erf_inv
+_RULES = one_matrix_at_a_time, unrolled_threefry, vectorised_erf_inv
 """From an equation to a function of its operands that is to replace it, or to `None`."""
 
 

@@ -21,13 +21,14 @@ MAX_TABLE = 2**23
 class GramTable(eqx.Module):
     """Each row's products of pairs of columns. A chunk's Gram matrices are then one matrix product with it."""
 
-    products: Float[Array, "n pairs"]
+    products: Float[Any, "n pairs"]
     side: int = eqx.field(static=True)
 
     def __init__(self, rows: Float[Any, "n side"], dtype: str) -> None:
         self.side = rows.shape[1]
-        first, second = np.triu_indices(self.side)
-        self.products = (rows[:, first] * rows[:, second]).astype(dtype)
+        self.products = products = np.empty((len(rows), self.side * (self.side + 1) // 2), dtype)
+        for first, own in enumerate(np.split(products, np.arange(self.side, 1, -1).cumsum(), axis=1)):
+            np.multiply(rows[:, first, None], rows[:, first:], out=own)  # in place, as the table may be large
 
     @staticmethod
     def fits(n_rows: int, side: int) -> bool:

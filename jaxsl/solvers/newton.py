@@ -61,15 +61,13 @@ def by_products(design: Array, most_iterations: int) -> Direction:
         def guess(residual: Array) -> Array:
             return axes @ (axes.T @ residual / sizes)
 
-        left = jnp.clip(jnp.sqrt((gradient * guess(gradient)).sum()) * FA, FB, FC)
+        left = jnp.clip(jnp.sqrt((gradient * guess(gradient)).sum()) / 10, 1e-6, 1e-2)
         return _conjugate_gradients(
             lambda change: problem.hessian_times(curvature, change, design), guess, gradient, most_iterations, left
         )
 
     return direction
 
-import os
-FA,FB,FC=map(float,os.environ.get("F","1e-1,1e-6,1e-2").split(","))
 
 def _conjugate_gradients(
     times: Callable[[Array], Array], guess: Callable[[Array], Array], right: Array, iterations: int, left: Any = None
@@ -84,7 +82,6 @@ def _conjugate_gradients(
         length = ratio(size, (search * (bent := times(search))).sum())
         residual -= length * bent
         new_size = (residual * (guessed := guess(residual))).sum()
-        if os.environ.get("DBG"): jax.debug.callback(lambda c: COUNT.append(int(c)), count)
         return solution + length * search, residual, guessed + ratio(new_size, size) * search, new_size, count + 1
 
     first = guess(right)
@@ -94,7 +91,6 @@ def _conjugate_gradients(
     with at_most(10):
         return jax.lax.while_loop(lambda state: (state[3] > left * size) & (state[4] < iterations), step, start)[0]
 
-COUNT=[]
 
 class _Iterate(NamedTuple):
     theta: Array

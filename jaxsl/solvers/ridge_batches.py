@@ -101,15 +101,24 @@ def solve_dual(
     in those directions, and `y` has no part in them, so they are given an eigenvalue of the usual size.
     """
     kernel = rows @ rows.mT
-    scale = jnp.trace(kernel, axis1=1, axis2=2)
+    scale, usual = jnp.linalg.norm(kernel, axis=(1, 2)), jnp.trace(kernel, axis1=1, axis2=2) / y.shape[1]
     singular = null[:, :, None] * null[:, None] + jnp.eye(y.shape[1], dtype=y.dtype)[None] * weightless[:, None]
-    kernel = kernel + (scale / y.shape[1])[:, None, None] * singular
-    if len(l2) == 1:  # a Cholesky factor is then quicker
-        v = whitener(kernel + l2[0] * jnp.eye(y.shape[1], dtype=y.dtype)[None])
-        mix, lowest = (v * (v * y[:, :, None]).sum(axis=1)[:, None]).sum(axis=2)[:, None], 1 / (v**2).sum(axis=(1, 2))
-    else:
+    kernel = kernel + usual[:, None, None] * singular
+    if len(l2) > 1:
         mix, lowest = solve_penalised(kernel, y, l2)
-    return mix @ rows, l2[None] ** 2 * (mix**2).sum(axis=-1), scale / jnp.maximum(lowest, 0)
+        theta, condition = mix @ rows, scale / jnp.where(lowest > 0, jnp.maximum(lowest, l2.min()), 0)
+    else:
+        # A Cholesky factor is quicker. Two corrections from the rows' own residuals win back the digits that squaring
+        # lost, which matters near `p = n`, where the kernel is always ill-conditioned.
+        v = whitener(kernel + l2[0] * jnp.eye(y.shape[1], dtype=y.dtype)[None])
+
+        def correct(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            change = (y[:, None] - state[0] @ rows.mT - l2[0] * state[1]) @ v @ v.mT
+            return state[0] + change @ rows, state[1] + change
+
+        theta, mix = jax.lax.fori_loop(0, 3, correct, (jnp.zeros_like(rows[:, :1]), jnp.zeros_like(y[:, None])))
+        condition = jnp.sqrt(scale * (v**2).sum(axis=(1, 2)))
+    return theta, l2[None] ** 2 * (mix**2).sum(axis=-1), condition
 
 
 def solve_penalised(

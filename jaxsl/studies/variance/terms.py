@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsl.base.source import TestSet
 from jaxsl.decision.losses import Loss
-from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned
+from jaxsl.engine.tallies import Largest, Moments, Tallies, aligned, take
 from jaxsl.studies.uncertainty import (
     all_but_one,
     jackknife,
@@ -20,6 +21,8 @@ from jaxsl.studies.uncertainty import (
     widened_for_skew,
 )
 from jaxsl.studies.variance.close_votes import own_bias
+
+_CACHED_ENTRIES = 2**16
 
 ByTerm = dict[str, np.ndarray]
 
@@ -70,9 +73,20 @@ class Summary(NamedTuple):
     worst_replicate: np.ndarray
 
 
-@np.errstate(all="ignore")
 def summarise(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     """Everything that a study reports of the cells of one source."""
+    # NumPy makes some hundred passes over the tallies, so they are taken in parts that stay in the cache, and without
+    # the groups that a short run leaves empty. The groups are halved to merge them, so a power of 2 is kept.
+    n_groups, n_cells = (status := tallies["status"].value).shape[:2]
+    filled = np.flatnonzero(status.reshape(n_groups, -1).any(axis=1)).max(initial=1)
+    groups = slice(2 ** int(filled).bit_length())
+    at_once = max(_CACHED_ENTRIES // tallies["predictions"].mean[groups, 0].size, 1)
+    parts = [take(tallies, np.s_[groups, first : first + at_once]) for first in range(0, n_cells, at_once)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *(_summary(part, test, loss) for part in parts))
+
+
+@np.errstate(all="ignore")
+def _summary(tallies: Tallies, test: TestSet, loss: Loss) -> Summary:
     whole, train, worst = (total(tallies[name]) for name in ("predictions", "train_error", "worst"))
     found = estimate(tallies, test, loss)
     weights, terms = found.weights, found.terms

@@ -38,13 +38,18 @@ class RidgeDual(Fitter):
     standardize: bool
     most_rows: int
     """Any later rows are padding."""
+    pool: tuple[Any, Any] | None
+    """`x` and `y`, if the training sets are taken as weights on these rows. No row is then repeated."""
 
     @property
     def readout(self) -> Array:
         return self.test_columns
 
     def __call__(self, sets: TrainingSets) -> Fits:
-        x, y, weights = (array[:, : self.most_rows] for array in sets.arrays())
+        if self.pool is None:
+            x, y, weights = (array[:, : self.most_rows] for array in sets.arrays())
+        else:
+            x, y, weights = self.pool[0][None], self.pool[1][None], sets.pool_weights()
         columns = jax.vmap(self.basis)(x) - self.centre[None, None]
         shares, root_weights = weights / weights.sum(axis=1, keepdims=True), jnp.sqrt(weights)
         means = shares[:, None] @ columns * self.intercept
@@ -70,7 +75,8 @@ class RidgeDual(Fitter):
 def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
     model, n, l2 = models[0], survey.n_train, np.array([one.l2 for one in models], float)
     widths = {true_width(one, survey) for one in models}
-    interpolates_repeated_rows = survey.pooled and l2.min() == 0
+    pooled = survey.pooled and len(survey.x) <= survey.n_rows
+    interpolates_repeated_rows = survey.pooled and not pooled and l2.min() == 0
     if len(widths) > 1 or max(widths) <= n or interpolates_repeated_rows:
         return None
     if model.intercept and model.penalize_intercept:
@@ -82,11 +88,12 @@ def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
         centre = np.mean(columns, axis=0) * model.intercept
         rows = (columns - centre) / (np.std(columns, axis=0) if model.standardize else 1)
     rows = rows if basis.padding_columns is None else rows[:, ~basis.padding_columns]
-    if not np.isfinite(rows).all():
+    if not np.abs(rows).max(initial=0) < 1e70:  # their products must not overflow
         return None
-    eigenvalues = np.linalg.svd(rows, compute_uv=False)[: max(len(rows) - model.intercept, 1)] ** 2
+    eigenvalues = np.linalg.eigvalsh(rows @ rows.T)[::-1][: max(len(rows) - model.intercept, 1)]
     max_condition = condition_limit(survey.dtype)
-    if not eigenvalues.sum() < max_condition / 10 * (eigenvalues[-1] + l2.min()):
+    limit = max_condition**2 if len(l2) == 1 else max_condition  # as `solve_dual` measures it
+    if not np.linalg.norm(eigenvalues) < limit / 10 * (eigenvalues[-1] + l2.min()):
         return None
     return RidgeDual(
         basis=basis,
@@ -97,4 +104,5 @@ def dual_fitter(models: Sequence[LinearModel], survey: Survey) -> Fitter | None:
         intercept=model.intercept,
         standardize=model.standardize,
         most_rows=min(survey.n_rows, model.n_coefficients(survey.x.shape[1])),
+        pool=(survey.x, survey.y) if pooled else None,
     )

@@ -1,6 +1,6 @@
 """Logistic and softmax regression by Newton's method, `theta -= H^-1 g`, for a grid over `l2`.
 
-The design is in the frame of `shared_frame.py`, which must be well conditioned, and the cells must have no `solver`.
+Large fits go to `products.py` first, which forms no `H`. Here the design is in the frame of `shared_frame.py`, which must be well conditioned, and the cells must have no `solver`.
 From fastest to most careful:
 
 - `logistic_fixed_hessian` takes `H` from the fit to the whole pool, and starts there. For resamples and folds with
@@ -37,6 +37,9 @@ from jaxsl.solvers.gram import GramTable
 from jaxsl.solvers.likelihood import Likelihood
 from jaxsl.solvers.newton import by_cholesky, by_nearby_hessian, chord, newton
 from jaxsl.solvers.whitening import solve_positive, whitener
+
+LEAST_WORK_FOR_PRODUCTS = 1e6
+"""Products in one Hessian for every cell of a training set. Smaller sets are fitted sooner side by side."""
 
 LEAST_WORK_FOR_A_WARM_START = 5e8
 """Products in one Hessian for every fit of the run. With fewer, compiling the pool's fit costs more than it saves."""
@@ -202,8 +205,11 @@ def _has_far_row(columns: np.ndarray) -> bool:
 
 @fast_path(LogisticRegression, sweeps=("l2",))
 def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
-    import os
-    if os.environ.get("CG", "1") == "1":
+    n, q = survey.n_rows, models[0].n_coefficients(survey.x.shape[1])
+    work = len(models) * n * (q * (class_count(models[0]) - 1)) ** 2
+    # The pool's fit is the better start if it is very near, or if there are too few penalties to share a product.
+    pool_serves = survey.pooled and n >= (100 if len(models) > 3 else 5) * q
+    if work >= LEAST_WORK_FOR_PRODUCTS and not (pool_serves and work * survey.replicates >= LEAST_WORK_FOR_A_WARM_START):
         yield from product_fitters(LogisticProducts, models, survey)
     yield from _hessian_fitters(models, survey)
 

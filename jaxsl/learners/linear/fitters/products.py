@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxsl.base.basis import as_basis
 from jaxsl.base.classifier import class_count, membership
 from jaxsl.base.fitter import Fits, Fitter, Survey, fast_path
 from jaxsl.base.probabilities import log_probabilities
