@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn import datasets, ensemble, kernel_ridge, linear_model, neighbors, tree
+from sklearn import datasets, ensemble, kernel_ridge, neighbors, tree
 
 import jaxsl as sl
 from benchmarks import peers

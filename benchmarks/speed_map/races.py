@@ -122,7 +122,9 @@ def _race_on_replicates(learner: Learner, design: Design, study: Any) -> Iterato
         else:
             shares = [errors[number][cell] / ours - 1 for number in errors for cell, ours in known[number].items()]
             gap = np.abs(shares).max() / peer.tolerance
-        return PeerResult(peer.name, drawing + float(np.mean(times[1:] or times)), float(gap), peer.tolerance == ITERATIVE)
+        return PeerResult(
+            peer.name, drawing + float(np.mean(times[1:] or times)), float(gap), peer.tolerance == ITERATIVE
+        )
 
     return map(race, learner.peers)
 

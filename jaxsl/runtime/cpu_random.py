@@ -36,7 +36,11 @@ def unrolled_threefry(equation: Any) -> Callable[[Array], Array] | None:
     is_large = _LEAST_WORDS <= math.prod(shape) < 2**32 and math.prod(shape) * keys.size >= _LEAST_IN_ALL
     if not (jax.threefry_partitionable.value and width >= 32 and is_large):
         return None
-    return functools.partial(random_split, shape) if name == "random_split" else functools.partial(random_bits, shape, width)
+    return (
+        functools.partial(random_split, shape)
+        if name == "random_split"
+        else functools.partial(random_bits, shape, width)
+    )
 
 
 # These have the names of the operations that they replace, by which `effort.py` knows their cost.

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.base.status import Status
+from jaxsl.runtime import devices
 
 _QR_FIRST = 2**24  # past this many operations, a blocked QR first shrinks a tall problem to a square one
 _MOST_STACKED = 256  # columns. With more than that and few rows, a row of penalty for each would cost too much
@@ -80,7 +81,7 @@ def least_squares(
         theta = jax.lax.cond(
             deficient & ~jnp.asarray(held),
             lambda: _ridge_in_row_space(data, coordinates.from_user, l2),
-            lambda: _ridge(data, _matrix(coordinates.to_user), l2),
+            lambda: _ridge_of_full_rank(data, _matrix(coordinates.to_user), l2),
         )
     overflow |= ~jnp.isfinite(theta).all()
     return theta, Status.DIVERGED.where(overflow, Status.RANK_DEFICIENT.where(deficient & (l2 == 0).all()))
@@ -127,7 +128,8 @@ def _reduce(
     # Rounding grows with the longer side. Padding must not count, or a grid would change the rank of its cells.
     longest = jnp.maximum((weights > 0).sum(), p if n_padding is None else p - n_padding).astype(design.dtype)
     noise = 64 * longest * jnp.finfo(design.dtype).eps ** 2 * size + weights.sum() * rounding**2
-    if n > 2 * p and n * p * p > _QR_FIRST:
+    # A GPU would run the QR one matrix of a batch at a time, which pays only for the widest.
+    if n > 2 * p and n * p * p > _QR_FIRST and (devices.on_cpu() or p > _MOST_STACKED):
         square = jnp.linalg.qr(jnp.sqrt(weights)[:, None] * jnp.column_stack([design, y]), mode="r")
         design, y, weights = square[:, :-1], square[:, -1], jnp.ones(p + 1, design.dtype)
 
@@ -167,6 +169,19 @@ def _ridge(data: _Triangle, to_user: Array, l2: Array) -> Array:
         jnp.concatenate([data.weight, zeros + l2]),
     )
     return stacked.solve(stacked.target)
+
+
+def _ridge_of_full_rank(data: _Triangle, to_user: Array, l2: Array) -> Array:
+    """With many columns, the penalty's rows take longer than the data did, so at `l2 = 0` they are left out."""
+    if len(to_user) <= _MOST_STACKED:
+        return _ridge(data, to_user, l2)
+
+    def unpenalised() -> Array:
+        theta, transposed = jax.vjp(data.solve, data.target)
+        pull = _divide(transposed(to_user @ theta @ to_user)[0], data.weight)
+        return theta - l2 * data.solve(pull)  # this adds 0, but gives the derivative in l2
+
+    return jax.lax.cond(l2 == 0, unpenalised, lambda: _ridge(data, to_user, l2))
 
 
 def _ridge_in_row_space(data: _Triangle, from_user: Array, l2: Array) -> Array:

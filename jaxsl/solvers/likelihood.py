@@ -93,9 +93,13 @@ class Likelihood(NamedTuple):
     def hessian_times(self, curvature: Array, change: Array, design: Array) -> Array:
         """For a `change` of `theta`. The products are in the precision of `design`, which may be a coarser copy."""
         if len(self.labels) == 2:
-            return (curvature.astype(design.dtype) * (change.astype(design.dtype) @ design.T)) @ design + self.pull(change)
+            return (curvature.astype(design.dtype) * (change.astype(design.dtype) @ design.T)) @ design + self.pull(
+                change
+            )
         # The contrasts act on the coefficients, which are fewer than the scores.
-        proba, weights, by_class = (a.astype(design.dtype) for a in (curvature, self.weights, self.contrasts.T @ change))
+        proba, weights, by_class = (
+            a.astype(design.dtype) for a in (curvature, self.weights, self.contrasts.T @ change)
+        )
         scores = by_class @ design.T
         bent = weights[None] * proba * (scores - (proba * scores).sum(axis=0)[None])
         return self.contrasts @ (bent @ design) + self.pull(change)

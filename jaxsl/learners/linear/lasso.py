@@ -19,6 +19,7 @@ from jaxsl.learners.linear.lasso_path import lasso_path, violation
 from jaxsl.learners.linear.model import Frame, LinearModel, LinearParams
 from jaxsl.learners.linear.own_objective import check_objective
 from jaxsl.learners.linear.quadratic import Inverse, Quadratic, is_wide
+from jaxsl.runtime.devices import unbatched_on_cpu
 from jaxsl.runtime.effort import only_if
 from jaxsl.solvers.damped_newton import MAX_STEPS, End, Step, damped_newton
 
@@ -116,7 +117,8 @@ def fit_lasso(
 
     def step_at(theta: Array) -> Step:
         quadratic, gradient = fixed.quadratic_at(loss, theta), jax.grad(fixed.smooth, 1)(loss, theta)
-        best, inverse = _minimise(quadratic, quadratic.times(theta[None])[0] - gradient / 2, fixed.costs, theta)
+        b = quadratic.times(theta[None])[0] - gradient / 2
+        best, inverse = unbatched_on_cpu(_minimise, quadratic, b, fixed.costs, theta)
         promised = fixed.costs @ (jnp.abs(theta) - jnp.abs(best)) - gradient @ (best - theta)
         return Step(best - theta, promised, (inverse, quadratic.diagonal))
 

@@ -166,7 +166,9 @@ def _reflected(basis: Array, shares: Array, mirror: Array, kept: Array, used: Ar
     def subtract(block: Array, basis: Array) -> Array:
         first, options = block * _ROWS_AT_ONCE, {"axis": 0, "allow_negative_indices": False}
         own, rows = (jax.lax.dynamic_slice_in_dim(a, first, _ROWS_AT_ONCE, **options) for a in (shares, basis))
-        return jax.lax.dynamic_update_slice_in_dim(basis, (rows - jnp.outer(own, mirror)) * kept[None], first, **options)
+        return jax.lax.dynamic_update_slice_in_dim(
+            basis, (rows - jnp.outer(own, mirror)) * kept[None], first, **options
+        )
 
     return _over_used_rows(subtract, basis, used, basis)
 

@@ -66,7 +66,9 @@ def _without_each_row(model: NearestNeighbors, k: Array, ranking: Ranking, data:
         rows, counts = place[0], (place[1] > 0) & (place[0] != own)
         _, changed, falls_short = fit_without(rows)
         parts = jnp.where(counts[:, None], with_all, 0), jnp.where(counts[:, None], changed, 0), counts & falls_short
-        return tuple(total.at[rows].add(part.astype(total.dtype)) for total, part in zip(sums, parts, strict=True)), None
+        return tuple(
+            total.at[rows].add(part.astype(total.dtype)) for total, part in zip(sums, parts, strict=True)
+        ), None
 
     start = with_all, jnp.zeros_like(with_all), is_short[1].astype(jnp.int32)
     taken, added, shortfalls = jax.lax.scan(replace_losses, start, (ranking.rows, weights))[0]

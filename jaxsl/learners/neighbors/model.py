@@ -14,7 +14,14 @@ from jaxsl.base.status import Info, Status
 from jaxsl.base.tags import Padding, Tags
 from jaxsl.data.arrays import input_matrix, training_arrays
 from jaxsl.data.checks import check_count, check_weights_count_rows, count
-from jaxsl.learners.neighbors.ranking import SLACK, means_of_nearest, over_blocks, ranker, rounded_for_ties, weights_and_targets
+from jaxsl.learners.neighbors.ranking import (
+    SLACK,
+    means_of_nearest,
+    over_blocks,
+    ranker,
+    rounded_for_ties,
+    weights_and_targets,
+)
 from jaxsl.runtime.pytrees import is_traced
 from jaxsl.solvers.distances import in_blocks, squared_distances
 

@@ -124,7 +124,10 @@ def weights_and_targets(ranking: Ranking, weights: Array, targets: Array) -> tup
 
 
 def means_of_nearest(
-    ranking: Ranking, weights: Float[Array, "few points"], targets: Float[Array, "few points K"], k: Float[Any, " cells"]
+    ranking: Ranking,
+    weights: Float[Array, "few points"],
+    targets: Float[Array, "few points K"],
+    k: Float[Any, " cells"],
 ) -> tuple[Float[Array, "cells points K"], Bool[Array, " points"]]:
     """The mean target over the nearest `k` units of weight, and whether the ranked rows hold enough for every `k`."""
     few, n_points = weights.shape

@@ -42,6 +42,9 @@ def length_for(n: int, few: int) -> int:
 def _sort_with_places(values: Float[Array, "n m"], few: int) -> tuple[Array, Array]:
     """Floats of one sign are in the order of their bits. Each carries its place in its last bits, so one sort does."""
     last_bits = 2 ** (_GROUP * few - 1).bit_length() - 1
-    words = jax.lax.bitcast_convert_type(jnp.where(values > 0, values, 0), jnp.int64) & ~last_bits | np.arange(len(values))[:, None]
+    words = (
+        jax.lax.bitcast_convert_type(jnp.where(values > 0, values, 0), jnp.int64) & ~last_bits
+        | np.arange(len(values))[:, None]
+    )
     words = sort_columns(words)[:few]
     return jax.lax.bitcast_convert_type(words & ~last_bits, jnp.float64), (words & last_bits).astype(jnp.int32)

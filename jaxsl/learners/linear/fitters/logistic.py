@@ -1,7 +1,7 @@
 """Logistic and softmax regression by Newton's method, `theta -= H^-1 g`, for a grid over `l2`.
 
-Large fits go to `products.py` first, which forms no `H`. Here the design is in the frame of `shared_frame.py`, which must be well conditioned, and the cells must have no `solver`.
-From fastest to most careful:
+Large fits go first to `products.py`, which forms no `H`. For the fitters here, the design is in the frame of
+`shared_frame.py`, which must be well conditioned, and the cells must have no `solver`. From fastest to most careful:
 
 - `logistic_fixed_hessian` takes `H` from the fit to the whole pool, and starts there. For resamples and folds with
   100 rows per coefficient, none of them of high leverage.
@@ -209,7 +209,9 @@ def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[
     work = len(models) * n * (q * (class_count(models[0]) - 1)) ** 2
     # The pool's fit is the better start if it is very near, or if there are too few penalties to share a product.
     pool_serves = survey.pooled and n >= (100 if len(models) > 3 else 5) * q
-    if work >= LEAST_WORK_FOR_PRODUCTS and not (pool_serves and work * survey.replicates >= LEAST_WORK_FOR_A_WARM_START):
+    if work >= LEAST_WORK_FOR_PRODUCTS and not (
+        pool_serves and work * survey.replicates >= LEAST_WORK_FOR_A_WARM_START
+    ):
         yield from product_fitters(LogisticProducts, models, survey)
     yield from _hessian_fitters(models, survey)
 
