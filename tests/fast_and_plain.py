@@ -36,3 +36,13 @@ def assert_folds_agree(fitter, model, X, y, grid, **options):
     assert_allclose(fast.fold_errors, slow.fold_errors, rtol=1e-7, atol=1e-11)
     assert_allclose(fast.train_error, slow.train_error, rtol=1e-7, atol=1e-11)
     return fast
+
+
+def awkward_table(n, d):
+    """`x`, `y` and weights, with tied values, a repeated row, a repeated and a constant column, and weights of 0."""
+    rng = np.random.default_rng(n + d)
+    x = rng.normal(size=(n, d))
+    x[:, 1:3] = x[:, 1:3].round()
+    x[:, -1], x[:, -2] = x[:, 0], 0.1
+    x[1] = x[0]
+    return x, x[:, 0] - x[:, 1] + rng.normal(size=n), np.arange(1, n + 1) % 4

@@ -97,10 +97,10 @@ def erf_inv(x: Array) -> Array:
 
 
 @functools.cache
-def _fitted_polynomial() -> tuple[list[float], tuple[float, float]]:
+def _fitted_polynomial() -> tuple[list[float], tuple[float, ...]]:
     """Fitted to the standard library's normal quantiles: its coefficients, and the map of its argument to (-1, 1)."""
     domain = 1 / (_SHIFT + _MOST_W), 1 / _SHIFT
-    points = np.polynomial.Chebyshev.basis(4 * _DEGREE, domain).roots()
+    points = np.interp(np.polynomial.chebyshev.chebpts1(4 * _DEGREE), (-1, 1), domain)
     rest = np.exp(_SHIFT - 1 / points)
     x = np.sqrt(-np.expm1(_SHIFT - 1 / points))
     exact = [-statistics.NormalDist().inv_cdf(tail / 2) / 2**0.5 for tail in rest / (1 + x)]

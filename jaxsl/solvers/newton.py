@@ -72,7 +72,10 @@ def by_products(design: Array, most_iterations: int) -> Direction:
 def _conjugate_gradients(
     times: Callable[[Array], Array], guess: Callable[[Array], Array], right: Array, iterations: int, left: Any = None
 ) -> Array:
-    """Solves `times(x) = right`, where `guess` does so roughly. It stops once the squared residual's share is `left`."""
+    """Solves `times(x) = right`, where `guess` does so roughly.
+
+    It stops early once only the share `left` of the squared residual remains.
+    """
 
     def ratio(a: Array, b: Array) -> Array:
         return jnp.where(b > 0, a / b, 0)

@@ -27,7 +27,7 @@ def sort_columns(values: Real[Array, "n m"]) -> Real[Array, "n m"]:
         return jnp.where((values < others) == is_lower[:, None], values, others), None
 
     # With two stages to a turn, the second writes where the first read, and the loop copies nothing.
-    return jax.lax.scan(exchange, values, _merge_exchange(n), unroll=2)[0]
+    return jax.lax.scan(exchange, values, jnp.asarray(_merge_exchange(n)), unroll=2)[0]
 
 
 def _merge_exchange(n: int) -> Int[np.ndarray, "stages 3"]:
@@ -63,4 +63,4 @@ def count_below(ascending: Real[Array, "n m"], values: Real[Array, "few m"]) -> 
         return jnp.where(pick(ascending, jnp.maximum(more - 1, 0)) < values, more, count), None
 
     steps = 2 ** np.arange(last.bit_length(), dtype=np.int32)[::-1]
-    return jax.lax.scan(bisect, jnp.zeros(values.shape, jnp.int32), steps)[0]
+    return jax.lax.scan(bisect, jnp.zeros(values.shape, jnp.int32), jnp.asarray(steps))[0]

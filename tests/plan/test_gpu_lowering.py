@@ -10,6 +10,9 @@ from sklearn import datasets
 
 import jaxsl as sl
 from benchmarks import h100
+from benchmarks.speed_map import papers
+from benchmarks.speed_map.learners import LEARNERS
+from benchmarks.speed_map.races import study_race
 from jaxsl.engine import program
 from jaxsl.engine.chunks import Chunk
 from jaxsl.engine.run import Run
@@ -84,6 +87,24 @@ def test_cuda_lowering(name, monkeypatch):
         products = [line for line in text.splitlines() if "dot_general" in line and "f32" in line]
         assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert any("xf32>" in text for text in caught.value.args) or name in ALWAYS_FLOAT64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*papers.STUDIES, "neighbours", "poisson"])
+def test_cuda_lowering_at_the_sizes_of_papers(name):
+    def lower(chains):
+        traces = [program.trace(signature(job), Chunk(4, 1), (jax.devices()[0],), "cuda")[0] for job in chains[0]]
+        return [trace.lower(lowering_platforms=("cuda",)).as_text() for trace in traces]
+
+    in_map = name not in papers.STUDIES
+    race = study_race(LEARNERS[name](5000, 50), 5000, 50) if in_map else papers.STUDIES[name][0]()
+    texts = h100.with_jobs(lambda: race.run(4), lower)
+    for text in texts:
+        assert set(re.findall(r"custom_call @(\w+)", text)) <= BATCHED
+        assert "callback" not in text and "xla_cpu_small_call" not in text
+    if name == "neighbours":  # only a shortlist is ever sorted
+        sorted_shapes = re.findall(r'"stablehlo.sort".*?\}\) : \(tensor<([\dx]+)x', texts[0], re.DOTALL)
+        assert sorted_shapes and not any("5000" in shape.split("x") for shape in sorted_shapes)
 
 
 @pytest.mark.slow

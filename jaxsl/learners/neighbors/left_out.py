@@ -46,7 +46,7 @@ def left_out_fitter(model: NearestNeighbors, k: np.ndarray, ranking: Ranking, su
 
 
 def _without_each_row(model: NearestNeighbors, k: Array, ranking: Ranking, data: TrainingSet, loss: Any) -> Fits:
-    (few, n), present = ranking.rows.shape, data.weights > 0
+    n, present = len(data.y), data.weights > 0
     targets = model.targets(data.y, data.weights)
     weights, ranked_targets = weights_and_targets(ranking, data.weights, targets)
 

@@ -145,7 +145,7 @@ def means_of_nearest(
 
         # The row at this place brings the weight up to k. It shares what remains with the rows that it ties with.
         steps = 2 ** np.arange((few - 1).bit_length(), dtype=np.int32)[::-1]
-        place = jax.lax.scan(bisect, jnp.zeros((len(k), n_points), jnp.int32), steps)[0]
+        place = jax.lax.scan(bisect, jnp.zeros((len(k), n_points), jnp.int32), jnp.asarray(steps))[0]
         start, end = pick(ranking.first_tied, place), pick(ranking.last_tied, place) + 1
         nearer, sum_of_nearer = pick(reached, start), pick(summed, start)
         tied = pick(reached, end) - nearer

@@ -29,7 +29,7 @@ def least(values: Float[Array, "n m"], few: int) -> tuple[Float[Array, "few m"],
     values = jnp.pad(values, ((0, -len(values) % _GROUP), (0, 0)), constant_values=jnp.inf)
     n_groups = len(values) // _GROUP
     groups = least(functools.reduce(jnp.minimum, jnp.split(values, _GROUP)), few)[1]
-    members = (n_groups * np.arange(_GROUP, dtype=np.int32)[:, None, None] + groups[None]).reshape(_GROUP * few, -1)
+    members = (groups[None] + n_groups * np.arange(_GROUP, dtype=np.int32)[:, None, None]).reshape(_GROUP * few, -1)
     found, places = _sort_with_places(pick(values, members), few)
     return found, pick(members, places)
 
@@ -42,9 +42,6 @@ def length_for(n: int, few: int) -> int:
 def _sort_with_places(values: Float[Array, "n m"], few: int) -> tuple[Array, Array]:
     """Floats of one sign are in the order of their bits. Each carries its place in its last bits, so one sort does."""
     last_bits = 2 ** (_GROUP * few - 1).bit_length() - 1
-    words = (
-        jax.lax.bitcast_convert_type(jnp.where(values > 0, values, 0), jnp.int64) & ~last_bits
-        | np.arange(len(values))[:, None]
-    )
-    words = sort_columns(words)[:few]
+    bits = jax.lax.bitcast_convert_type(jnp.where(values > 0, values, 0), jnp.int64)
+    words = sort_columns(bits & ~last_bits | np.arange(len(values))[:, None])[:few]
     return jax.lax.bitcast_convert_type(words & ~last_bits, jnp.float64), (words & last_bits).astype(jnp.int32)

@@ -2,7 +2,7 @@
 
 XLA runs a loop's operations one by one, at some 50 ns each, unless it compiles the whole loop to one kernel. By itself
 it does so only for loops that touch under a kilobyte. `one_kernel` asks for it. The function must then keep to these
-rules, of which `tests/learners/tree/test_growth.py` checks the effect:
+rules, of which a test checks the effect:
 
 - It has no sort, scatter or optimisation barrier. It writes to an array through `put`.
 - No loop reads an array that it also writes. XLA could otherwise copy the whole array at every turn.
@@ -35,7 +35,8 @@ def one_kernel(function: Callable[..., _State]) -> Callable[..., _State]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> _State:
-        return set_xla_metadata(jitted(*arguments), xla_cpu_small_call="true", inlineable="false")
+        marked: Any = set_xla_metadata(jitted(*arguments), xla_cpu_small_call="true", inlineable="false")
+        return marked
 
     return call
 

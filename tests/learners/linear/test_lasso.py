@@ -5,17 +5,19 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import ElasticNet, LassoLars
 
 import jaxsl as sl
-from tests.fast_and_plain import assert_folds_agree, assert_studies_agree
+from benchmarks import h100
+from jaxsl.runtime.effort import computed_arrays
+from tests.fast_and_plain import assert_folds_agree, assert_studies_agree, awkward_table
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 12)) @ (np.eye(12) + 0.4 * RNG.normal(size=(12, 12)))
 Y, WEIGHTS = 3 + X[:, :3].sum(axis=1) + RNG.normal(size=40), RNG.integers(3, size=40)
 
 
-def assert_optimal(coef, pull, l1):
+def assert_optimal(coef, pull, l1, tolerance=1e-7):
     """`pull` is minus the gradient of the rest of the objective."""
-    assert_allclose(pull[coef != 0], l1 * np.sign(coef[coef != 0]), rtol=1e-7)
-    assert np.all(np.abs(pull[coef == 0]) <= l1 * (1 + 1e-7))
+    assert_allclose(pull[coef != 0], l1 * np.sign(coef[coef != 0]), rtol=tolerance)
+    assert np.all(np.abs(pull[coef == 0]) <= l1 * (1 + tolerance))
     assert 0 < np.count_nonzero(coef) < coef.size
 
 
@@ -113,3 +115,43 @@ def test_l1_is_refused_where_it_cannot_work():
         sl.LogisticRegression(l1=-1)
     with pytest.raises(ValueError, match="linear in y"):
         sl.exact_bias_variance(sl.LinearRegression(l1=1), sl.Simulated(lambda x: x[:, 0], X, 1.0))
+
+
+@pytest.mark.parametrize(("l1", "l2"), [(20.0, 0.0), (0.5, 0.0), (5.0, 1.0), (0.05, 20.0)])
+def test_a_wide_and_awkward_table_meets_the_optimality_conditions_to_1e_9(l1, l2):
+    """The last penalty leaves more columns active than the path has slots for."""
+    x, y, weights = awkward_table(60, 600)
+    fit = sl.fit(sl.LinearRegression(l1=l1, l2=l2), x, y, weights)
+    assert_optimal(fit.coef, 2 * x.T @ (weights * (y - fit.predict(x))) - 2 * l2 * fit.coef, l1, 1e-9)
+    assert np.count_nonzero(fit.coef) > 120 or l2 < 20
+
+
+@pytest.mark.slow
+def test_a_wide_logistic_lasso_meets_them_too():
+    x, y, weights = awkward_table(60, 600)
+    fit = sl.fit(sl.LogisticRegression(l1=1.0), x, y > 0, weights)
+    assert_optimal(fit.coef, x.T @ (weights * ((y > 0) - fit.predict_proba(x)[:, 1])), 1.0, 1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(60, 30), (30, 200)])
+def test_the_path_on_folds_of_an_awkward_table_gives_the_plain_answer(shape):
+    (x, y, weights), grid = awkward_table(*shape), {"l1": [30.0, 3.0, 0.3], "l2": [0.0, 10.0]}
+    assert_folds_agree("lasso_path", sl.LinearRegression(), x, y, grid, folds=3, weights=weights)
+
+
+@pytest.mark.slow
+def test_the_path_as_a_gpu_takes_it_meets_the_optimality_conditions(x64):
+    x, y, weights = awkward_table(40, 200)
+    model = sl.LinearRegression(l1=0.5)
+    with h100.planning():
+        params = model.train(jax.random.key(0), x, y, weights * 1.0)[0]
+    coef = np.asarray(model.describe(params, x, y, weights * 1.0)["coef"])
+    assert_optimal(coef, 2 * x.T @ (weights * (y - np.asarray(model.apply(params, x)))), 0.5, 1e-9)
+
+
+@pytest.mark.parametrize("model", [sl.LinearRegression(l1=1.0, l2=1.0), sl.LogisticRegression(l1=1.0, n_classes=2)])
+def test_no_array_of_a_wide_fit_grows_with_the_square_of_the_columns(model, x64):
+    n, p = 20, 5000
+    traced = jax.make_jaxpr(model.train)(jax.random.key(0), np.ones((n, p)), np.arange(n) % 2)
+    assert max(array.entries for array in computed_arrays(traced.jaxpr)) < 4 * n * p

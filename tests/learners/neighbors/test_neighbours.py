@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import jaxsl as sl
-from tests.fast_and_plain import assert_folds_agree, assert_studies_agree
+from tests.fast_and_plain import assert_folds_agree, assert_studies_agree, awkward_table
 
 RNG = np.random.default_rng(0)
 X, AT = RNG.normal(size=(60, 3)), RNG.normal(size=(25, 3))
@@ -52,8 +52,8 @@ def on_a_lattice(key, n):
 @pytest.mark.parametrize(
     ("fitter", "task", "source", "grid"),
     [
-        ("neighbours_counted", "regression", sl.problems.linear(45, 3, n_test=20), {"n_train": [20, 45]}),
-        ("neighbours_counted", "classification", sl.problems.fish(30, 20), {}),
+        ("neighbours_sorted", "regression", sl.problems.linear(45, 3, n_test=20), {"n_train": [20, 45]}),
+        ("neighbours_sorted", "classification", sl.problems.fish(30, 20), {}),
         ("neighbours_sorted", "regression", sl.Simulated(lambda x: x[:, 0], on_a_lattice, 1.0, 90, n_test=20), {}),
         ("neighbours_presorted", "regression", sl.Resampled(X.round(), Y, weights=RNG.integers(3, size=60)), {}),
         ("neighbours_presorted", "classification", sl.Resampled(X, LABELS, AT, LABELS[:25]), {}),
@@ -64,7 +64,7 @@ def test_one_ranking_gives_every_k(fitter, task, source, grid):
 
 
 def test_one_ranking_serves_every_fold():
-    cv = assert_folds_agree("neighbours_presorted", sl.NearestNeighbors(), X, Y, {"k": [1, 5, 6, 7]}, folds="loo")
+    cv = assert_folds_agree("neighbours_left_out", sl.NearestNeighbors(), X, Y, {"k": [1, 5, 6, 7]}, folds="loo")
     assert cv.simplest["k"] >= cv.best["k"]
 
 
@@ -89,3 +89,27 @@ def test_among_many_rows_the_nearest_are_scikit_learns(k):
     rows = np.repeat(np.arange(1500), weights)
     expected = KNeighborsRegressor(k).fit(x[rows], y[rows]).predict(x[:50])
     np.testing.assert_allclose(sl.fit(sl.NearestNeighbors(k), x, y, weights).predict(x[:50]), expected, atol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "task", "folds", "fitter"),
+    [
+        ((300, 5), "regression", 3, "neighbours_presorted"),
+        ((40, 90), "regression", "loo", "neighbours_left_out"),
+        ((90, 5), "classification", "loo", "neighbours_left_out"),
+    ],
+)
+def test_rankings_of_an_awkward_table_give_the_plain_answer(shape, task, folds, fitter):
+    x, y, weights = awkward_table(*shape)
+    y = y > 0 if task == "classification" else y
+    assert_folds_agree(
+        fitter, sl.NearestNeighbors(task=task), x.round(), y, {"k": [2, 4]}, folds=folds, weights=weights
+    )
+
+
+def test_tight_clusters_far_apart_are_ranked_by_their_differences():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(1200, 2)) + 1e9 * (np.arange(1200) % 2)[:, None], rng.normal(size=1200)
+    expected = KNeighborsRegressor(3, algorithm="kd_tree").fit(x, y).predict(x[:40] + 0.1)
+    assert_allclose(sl.fit(sl.NearestNeighbors(3), x, y).predict(x[:40] + 0.1), expected, atol=1e-12)

@@ -80,7 +80,7 @@ class Products(Fitter):
 
 
 def _is_pinned(design: Array, weights: Array, flat: Array, strength: Array, free_intercept: bool) -> Array:
-    """Whether the objective curves in every direction. In a flat one, the iterations could stop far from the minimum."""
+    """Whether the objective curves in every direction. In a flat one, iterations could stop far from the minimum."""
     total, limit = weights.sum(), condition_limit(float)
 
     def by_rows() -> Array:
