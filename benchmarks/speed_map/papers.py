@@ -15,7 +15,8 @@ from benchmarks.speed_map.races import PeerResult, Race, study_race, timed
 
 
 def _simulated(learner: Callable[[int, int], Learner], n: int, d: int) -> Race:
-    return study_race(learner(n, d), n, d)
+    """Of 100 training sets."""
+    return study_race(learner(n, d), n, d)._replace(count=100)
 
 
 def _one_forest(n: int, d: int) -> Learner:

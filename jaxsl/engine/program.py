@@ -27,7 +27,7 @@ from jaxsl.engine.tallies import GROUPS, Tallies, merge, take
 from jaxsl.runtime import code_space, devices
 from jaxsl.runtime.compiled import call_compiled
 from jaxsl.runtime.cores import cpu_cores, side_by_side
-from jaxsl.runtime.effort import Effort
+from jaxsl.runtime.effort import LEAST_WORK_IN_FULL, Effort, break_even
 from jaxsl.runtime.memory import host_memory
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.pytrees import join, replace, runs_on_host, signature, split
@@ -35,7 +35,7 @@ from jaxsl.runtime.rewriting import rewritten_for
 
 _LONGEST_IN_PARTS = 2**15  # replicates. Parts that are called from Python run up to half slower than a fused loop
 _LEAST_CHUNK_IN_PARTS = 8  # where fewer fit in memory, the fused loop is planned more exactly
-_LEAST_WORK_IN_FULL = 1e11  # of a fused loop. Full optimisation takes seconds, and gains about a tenth
+_MOST_WORK_IN_PARTS = 1e10  # beyond what optimising them costs
 _MOST_SHARED_BYTES = 2**27  # of the draws that are kept for other jobs
 
 # One call of a fused loop, on one device, takes at most:
@@ -181,7 +181,7 @@ class Program:
         key = signature(self.job)
         cost, demand = chunks.measure(key), self.demand
         self.chunk = chunks.plan(cost, demand.at_once, demand.limit)
-        is_long = not devices.on_cpu() or cost.work * demand.replicates > _LEAST_WORK_IN_FULL
+        is_long = not devices.on_cpu() or cost.work * demand.replicates > LEAST_WORK_IN_FULL
         effort = Effort.FULL if is_long else Effort.MODERATE
         future, empty, self._chunks_per_call = _compile_loop(key, self.chunk, self._devices, demand.form, effort)
         self._executables = [Executable(future, split(self.job)[0])]
@@ -207,7 +207,7 @@ class Program:
 
         n_chunks = max(demand.replicates / chunk.size, 1)
         work = sum(part.trace.work for part in parts) * n_chunks * max(demand.uses[signature(job)], 1)
-        if Effort.for_work(work, max(part.trace.operations for part in parts)) is Effort.FULL:
+        if work > _MOST_WORK_IN_PARTS + 5 * break_even(max(part.trace.operations for part in parts)):
             return None
         largest = max(part.trace.largest for part in parts)
         if (most := chunks.with_room(chunk, largest)) < chunk.size:

@@ -50,6 +50,11 @@ def cpu_barrier(arrays: Any) -> Any:
     return jax.lax.optimization_barrier(arrays) if on_cpu() else arrays
 
 
+def gpu_barrier(arrays: Any) -> Any:
+    """Keeps the compiler from reducing constants itself, which takes it many seconds on a GPU's large chunks."""
+    return arrays if on_cpu() else jax.lax.optimization_barrier(arrays)
+
+
 def unbatched_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, of which a CPU takes one at a time if a `vmap` surrounds it. It has no gradient."""
     return (jax.custom_batching.sequential_vmap(function) if on_cpu() else function)(*arguments)

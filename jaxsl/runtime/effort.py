@@ -17,6 +17,9 @@ from jaxsl.runtime.workarounds import compiler_options
 USUAL_TURNS = 20
 """Assumed for a loop of unknown length. Newton's method takes about this many at most."""
 
+LEAST_WORK_IN_FULL = 2e11
+"""Beside moderate effort, full effort compiles for seconds longer, and runs about a tenth faster."""
+
 _ENTRY_COSTS = {"random_bits": 25, "random_split": 25, "erf_inv": 25} | dict.fromkeys(
     ("reshape", "scatter", "optimization_barrier", "jit"), 0
 )
@@ -64,6 +67,14 @@ def computed_arrays(jaxpr: Any, most_turns: float = math.inf, turns: int = 1) ->
             yield from computed_arrays(inner, most_turns, turns * max(repeats, 1))
 
 
+def break_even(operations: int) -> float:
+    """The work on which moderate effort saves as much time as it takes, in a program of this length.
+
+    Measured on the built-in models, the time that it takes grows with about the square of the length.
+    """
+    return 5e7 + 1500 * operations**2
+
+
 class Effort(IntEnum):
     LEAST = 0
     """No optimisation. It compiles in about a fifth of the full time, and runs about four times slower."""
@@ -74,10 +85,9 @@ class Effort(IntEnum):
     @staticmethod
     def for_work(work: float, operations: int) -> "Effort":
         """For a program of so many operations, which will do this much work in all its calls together."""
-        # The work on which moderate effort saves as much time as it takes. Measured on the built-in models, that time
-        # grows with about the square of a program's length.
-        break_even = 5e7 + 1500 * operations**2
-        return Effort.LEAST if work < break_even else Effort.MODERATE if work < 1e10 + 5 * break_even else Effort.FULL
+        if work < break_even(operations):
+            return Effort.LEAST
+        return Effort.MODERATE if work < LEAST_WORK_IN_FULL else Effort.FULL
 
     def options(self, cpu_program: Any = None) -> dict[str, Any]:
         # XLA would use half of each register where a CPU has 512 bits.

@@ -198,7 +198,7 @@ class CountLikelihood(Likelihood):
 
     @property
     def present(self) -> Bool[Array, " K"]:
-        return jnp.ones(2, bool)
+        return jnp.ones(2, bool)  # counts have no class that could be missing
 
     def evaluate(self, theta: Array, scores: Array) -> tuple[Array, Array, Array]:
         weights, pull = self.weights[None], 2 * theta * self.strength[None]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from jaxsl.base.status import Info, Status
 from jaxsl.runtime.effort import at_most
 from jaxsl.solvers.likelihood import BLOCK_ENTRIES, Likelihood
-from jaxsl.solvers.whitening import solve_positive
+from jaxsl.solvers.whitening import solve_positive, whitener
 
 _MOST_FACTORISED = 500  # coefficients of a softmax. The Hessian grows with the square of the classes
 
@@ -46,7 +46,7 @@ def by_nearby_hessian(inverse: Array, iterations: int) -> Direction:
 
 
 def by_products(design: Array, most_iterations: int) -> Direction:
-    """Never forms a Hessian. The columns must have a mean square of 1 or 0, and the penalty no `root`.
+    """Never forms a Hessian. The columns must have a mean square of 1 or 0.
 
     A step need not be exact, since the next gradient is. So `design` may be the problem's in float32, and the
     iterations stop early while the minimum is far.
@@ -56,25 +56,42 @@ def by_products(design: Array, most_iterations: int) -> Direction:
         # The Hessian as it would be with uncorrelated columns, and with every row's curvature the mean.
         summed, eps = problem.summed_curvature(curvature), jnp.finfo(gradient.dtype).eps
         values, axes = jnp.linalg.eigh(summed) if len(summed) > 1 else (summed[0], jnp.ones_like(summed))
-        sizes = jnp.abs(values)[:, None] + 2 * problem.strength[None] + eps * problem.weights.sum()
+        values = jnp.abs(values) + eps * problem.weights.sum()
+        if problem.root is None:
+            turn, sizes = None, values[:, None] + 2 * problem.strength[None]
+        else:
+            turn, rest = _axes_of_penalty(2 * problem.penalty_gram(), values.mean())
+            sizes = values[:, None] / values.mean() * rest[None] + (1 - rest)[None]
 
         def guess(residual: Array) -> Array:
-            return axes @ (axes.T @ residual / sizes)
+            along = axes.T @ residual
+            return axes @ (along / sizes if turn is None else (along @ turn / sizes) @ turn.T)
 
-        left = jnp.clip(jnp.sqrt((gradient * guess(gradient)).sum()) / 10, 1e-6, 1e-2)
+        share = jnp.clip(jnp.sqrt((gradient * guess(gradient)).sum()) / 10, 1e-6, 1e-2)
         return _conjugate_gradients(
-            lambda change: problem.hessian_times(curvature, change, design), guess, gradient, most_iterations, left
+            lambda change: problem.hessian_times(curvature, change, design), guess, gradient, most_iterations, share
         )
 
     return direction
 
 
+def _axes_of_penalty(penalty: Array, curvature: Array) -> tuple[Array, Array]:
+    """Axes in which `curvature * I + penalty` is the identity and both terms are diagonal, and the first's diagonal.
+
+    The penalty's own eigenvectors would be lost to rounding, as its entries can differ by many powers of ten.
+    """
+    damping = 4 * len(penalty) * jnp.finfo(penalty.dtype).eps * jnp.diagonal(penalty)
+    v = whitener(penalty + jnp.diag(curvature + damping))
+    shares, axes = jnp.linalg.eigh(curvature * v.T @ v)
+    return v @ axes, jnp.clip(shares, 0, 1)
+
+
 def _conjugate_gradients(
-    times: Callable[[Array], Array], guess: Callable[[Array], Array], right: Array, iterations: int, left: Any = None
+    times: Callable[[Array], Array], guess: Callable[[Array], Array], right: Array, iterations: int, share: Any = None
 ) -> Array:
     """Solves `times(x) = right`, where `guess` does so roughly.
 
-    It stops early once only the share `left` of the squared residual remains.
+    It stops early once only this `share` of the squared residual remains.
     """
 
     def ratio(a: Array, b: Array) -> Array:
@@ -89,10 +106,10 @@ def _conjugate_gradients(
 
     first = guess(right)
     start = jnp.zeros_like(right), right, first, (size := (right * first).sum()), jnp.int32(0)
-    if left is None:
+    if share is None:
         return jax.lax.fori_loop(0, iterations, lambda _, state: step(state), start)[0]
     with at_most(10):
-        return jax.lax.while_loop(lambda state: (state[3] > left * size) & (state[4] < iterations), step, start)[0]
+        return jax.lax.while_loop(lambda state: (state[3] > share * size) & (state[4] < iterations), step, start)[0]
 
 
 class _Iterate(NamedTuple):
@@ -193,18 +210,15 @@ def differentiable_newton(problem: Likelihood, can_separate: Array) -> tuple[Arr
     is_large = len(start) >= 4 and start.size > _MOST_FACTORISED
 
     def solve(_: Callable, start: Array) -> tuple[Array, Array]:
-        if is_large:  # along the penalty's own axes, the columns are still white
-            strength, axes = jnp.linalg.eigh(problem.penalty_gram())
-            turned = problem._replace(design=problem.design @ axes, root=None, strength=jnp.maximum(strength, 0))
-            theta, info = newton(turned, start, by_products(turned.design, 500), can_separate)
-            theta = theta @ axes.T
-        else:
-            theta, info = newton(problem, start, by_cholesky(), can_separate)
+        direction = by_products(problem.design, most_iterations=500) if is_large else by_cholesky()
+        theta, info = newton(problem, start, direction, can_separate)
         return theta, jnp.array([info.status, info.steps], theta.dtype)
 
     def solve_linear(hessian_times: Callable, right: Array) -> Array:
         if is_large:
-            return jax.scipy.sparse.linalg.cg(hessian_times, right, tol=jnp.finfo(right.dtype).eps.item() ** 0.75)[0]
+            sizes = problem.weights.sum() + 2 * jnp.diagonal(jax.lax.stop_gradient(problem).penalty_gram())
+            tol = jnp.finfo(right.dtype).eps.item() ** 0.75
+            return jax.scipy.sparse.linalg.cg(hessian_times, right, tol=tol, M=lambda r: r / sizes[None])[0]
         # Each column of the Hessian takes a score for every row and class, so only some are found at a time.
         units = jnp.eye(right.size, dtype=right.dtype).reshape(-1, *right.shape)
         at_once = min(max(BLOCK_ENTRIES // problem.labels.size, 1), right.size)

@@ -98,7 +98,8 @@ def solve_dual(
     """The path when `p > n`, as a combination of the rows.
 
     `null` is a unit vector that centring removed, or 0, and the `weightless` rows are 0. The kernel would be singular
-    in those directions, and `y` has no part in them, so they are given an eigenvalue of the usual size.
+    in those directions, and `y` has no part in them, so they are given an eigenvalue of the usual size. The last result
+    is the kernel's condition number, or for one penalty its root.
     """
     kernel = rows @ rows.mT
     scale, usual = jnp.linalg.norm(kernel, axis=(1, 2)), jnp.trace(kernel, axis1=1, axis2=2) / y.shape[1]

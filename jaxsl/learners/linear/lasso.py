@@ -133,7 +133,11 @@ def fit_lasso(
     # that a gradient sees, and gives that of the exact solution.
     inverse, diagonal = end.last.found
     theta, bounds = end.theta, problem.costs / 2
-    theta -= inverse.times(jax.grad(problem.smooth, 1)(loss, theta) / 2 + bounds * jnp.sign(theta))
+    slope = jax.grad(problem.smooth, 1)(loss, theta) / 2
+    # On tied data an active coefficient can be 0 but for rounding. Its sign is then the one that it would grow with.
+    signs = jnp.where(diagonal * theta**2 > eps * size, jnp.sign(theta), -jnp.sign(slope))
+    theta -= inverse.times(slope + bounds * signs)
+    theta = jnp.where((theta * signs < 0) & (bounds > 0), 0, theta)
     missed = violation(theta, -jax.grad(problem.smooth, 1)(loss, theta) / 2, bounds)
     allowed = eps**0.4 * jnp.sqrt(diagonal * size) + 100 * eps * diagonal * jnp.abs(theta)
     status = Status.MAX_STEPS.where(~(missed <= allowed).all() | (end.steps >= MAX_STEPS))

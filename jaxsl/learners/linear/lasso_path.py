@@ -73,7 +73,8 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
         slot = jnp.where(enters, jnp.where(free, slots, n_slots).min(), place - q)
         column, used = jnp.where(enters, place, state.column[slot]), jnp.where(free, 0, slots + 1).max()
 
-        # The basis gains or loses the part of the column that is orthogonal to the other active ones.
+        # The basis gains or loses the part of the column that is orthogonal to the other active ones: `vector`. Its
+        # entry `pivot` is the share that is unexplained if the column enters, and its variance inflation if it leaves.
         along = state.basis[:, place]
         own = jnp.concatenate([quadratic.row(column) * scale * scale[column], -1.0 * (slots == slot)]) * enters
         vector = own - _combination(along, state.basis, used)
@@ -81,10 +82,11 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
         unit = vector * jax.lax.rsqrt(jnp.abs(pivot))
 
         # To lose it, reflect the basis so that the slot's own row becomes that vector.
-        along, turn = along * jax.lax.rsqrt(jnp.abs(pivot)), jnp.where(along[slot] < 0, -1, 1).astype(b.dtype)
-        mirror = (turn * state.basis[slot] - unit) / (1 + jnp.abs(along[slot]))
-        basis = _reflected(state.basis, along, mirror, places != place, used * ~enters)
+        cosines, turn = along * jax.lax.rsqrt(jnp.abs(pivot)), jnp.where(along[slot] < 0, -1, 1).astype(b.dtype)
+        mirror = (turn * state.basis[slot] - unit) / (1 + jnp.abs(cosines[slot]))
+        basis = _reflected(state.basis, cosines, mirror, places != place, used * ~enters)
 
+        # The lines move along that vector, until the column's product is at its bound, or the coefficient is at 0.
         excess = state.lines[:, place] + jnp.stack([0, costs[column] * sign])
         lines = state.lines - (excess / pivot)[:, None] * vector[None]
         unexplained = state.unexplained - vector[:q] ** 2 / pivot
@@ -122,7 +124,7 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
         level=one * jnp.inf,
         place=jnp.int32(0),
     )
-    end, (coef, columns, reached) = jax.lax.scan(down_to, with_next_event(start), l1 / 2)
+    end, (coef, columns, reached) = jax.lax.scan(down_to, with_next_event(devices.gpu_barrier(start)), l1 / 2)
 
     def by_column(values: Array, columns: Array) -> Array:
         return jnp.zeros(q, b.dtype).at[columns].add(values) * scale

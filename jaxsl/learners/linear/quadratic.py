@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-_LEAST_SLOTS = 32
+_LEAST_SLOTS = 128
 
 
 def is_wide(n_rows: int, n_columns: int) -> bool:

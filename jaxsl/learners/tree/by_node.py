@@ -118,7 +118,7 @@ def _visit(problem: Problem, depth: Array, first: Array, level: _Level, number: 
         return put(goes_right, (position >= middle).astype(jnp.uint8), row_at(column, position))
 
     def record(_: Array, table: Array) -> Array:
-        beside = _row(lax.dynamic_slice(entries, (column, middle - 1), (1, 2))[0], n)
+        beside = jnp.broadcast_to(_row(lax.dynamic_slice(entries, (column, middle - 1), (1, min(n, 2)))[0], n), 2)
         return put(table, jnp.concatenate([column[None], new.n_nodes[None], beside]).astype(jnp.int32), number)
 
     def add_children(_: Array, runs: Array) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt16
 
-from jaxsl.runtime.devices import unbatched_on_cpu
+from jaxsl.runtime.devices import gpu_barrier, unbatched_on_cpu
 from jaxsl.solvers.sorting import count_below, sort_columns
 
 
@@ -41,7 +41,7 @@ def prepare(
     """Sort the columns, and scale the weights. Under `vmap`, trees with the same `x` share the sort."""
     # A gain multiplies weights together, which must not underflow. Dividing them by a power of 2 adds no rounding.
     floats = jnp.finfo(weights.dtype)
-    unit = jax.lax.reduce_precision(jax.lax.stop_gradient(weights).max(), floats.nexp, mantissa_bits=0)
+    unit = jax.lax.reduce_precision(gpu_barrier(jax.lax.stop_gradient(weights)).max(), floats.nexp, mantissa_bits=0)
     lightest = float(floats.tiny) ** 0.4
     weights = jnp.where(weights > 0, jnp.maximum(weights / unit, lightest), 0)
     limits = jnp.asarray(max_depth, jnp.int32), jnp.maximum(min_leaf / unit, lightest).astype(weights.dtype)

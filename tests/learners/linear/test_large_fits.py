@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn import linear_model
 
 import jaxsl as sl
-from tests.fast_and_plain import assert_folds_agree, assert_studies_agree, awkward_table
+from tests.fast_and_plain import assert_folds_agree, assert_studies_agree, awkward_table, plain
 
 
 @pytest.fixture
@@ -34,6 +34,16 @@ def test_poisson_by_products_gives_the_plain_answer_on_an_awkward_table(shape):
 
 
 @pytest.mark.slow
+def test_products_decline_a_set_with_a_negative_count():
+    source = sl.Simulated(lambda x: 3.5 + 0 * x[:, 0], np.linspace(0, 1, 30), 1.0)
+    fast, slow = (
+        sl.bias_variance(model, source, loss="squared", replicates=1000, seed=0)
+        for model in (sl.PoissonRegression(), plain(sl.PoissonRegression()))
+    )
+    assert fast.counts["diverged"] == slow.counts["diverged"] > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["rank_deficient", "separated"])
 def test_products_decline_a_fit_with_no_unique_minimum(fault, as_if_large):
     x, y, _ = awkward_table(90, 8)
@@ -44,10 +54,10 @@ def test_products_decline_a_fit_with_no_unique_minimum(fault, as_if_large):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("l2", [0.0, 0.5])
-def test_a_softmax_of_many_coefficients_is_scikit_learns(l2):
+@pytest.mark.parametrize(("l2", "least_unit"), [(0.0, 0.1), (0.5, 0.1), (0.5, 1e-10)])
+def test_a_softmax_of_many_coefficients_is_scikit_learns(l2, least_unit):
     rng, y = np.random.default_rng(0), np.arange(2400) % 40
-    x = (rng.normal(size=(2400, 14)) + 0.3 * rng.normal(size=(40, 14))[y]) * np.geomspace(0.1, 10, 14)
+    x = (rng.normal(size=(2400, 14)) + 0.3 * rng.normal(size=(40, 14))[y]) * np.geomspace(least_unit, 10, 14)
     peer = linear_model.LogisticRegression(C=1 / (2 * l2) if l2 else np.inf, solver="newton-cholesky", tol=1e-12)
     fit = sl.fit(sl.LogisticRegression(l2=l2), x, y)
     assert_allclose(fit.predict_proba(x), peer.fit(x, y).predict_proba(x), atol=1e-8)

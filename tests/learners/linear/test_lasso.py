@@ -123,7 +123,7 @@ def test_a_wide_and_awkward_table_meets_the_optimality_conditions_to_1e_9(l1, l2
     x, y, weights = awkward_table(60, 600)
     fit = sl.fit(sl.LinearRegression(l1=l1, l2=l2), x, y, weights)
     assert_optimal(fit.coef, 2 * x.T @ (weights * (y - fit.predict(x))) - 2 * l2 * fit.coef, l1, 1e-9)
-    assert np.count_nonzero(fit.coef) > 120 or l2 < 20
+    assert np.count_nonzero(fit.coef) > 128 or l2 < 20
 
 
 @pytest.mark.slow
@@ -152,6 +152,12 @@ def test_the_path_as_a_gpu_takes_it_meets_the_optimality_conditions(x64):
 
 @pytest.mark.parametrize("model", [sl.LinearRegression(l1=1.0, l2=1.0), sl.LogisticRegression(l1=1.0, n_classes=2)])
 def test_no_array_of_a_wide_fit_grows_with_the_square_of_the_columns(model, x64):
-    n, p = 20, 5000
+    n, p = 64, 5000
     traced = jax.make_jaxpr(model.train)(jax.random.key(0), np.ones((n, p)), np.arange(n) % 2)
     assert max(array.entries for array in computed_arrays(traced.jaxpr)) < 4 * n * p
+
+
+def test_a_coefficient_that_is_active_at_exactly_0_stays_there():
+    x, y = np.array([[1, 0, 0], [0, 0, 0], [0, 1, 0], [0, 1, 1]]), np.array([0, 2, 2, 3])
+    peer = ElasticNet(0.1 / 8, l1_ratio=1, tol=1e-15, max_iter=10**5).fit(x, y)
+    assert_allclose(sl.fit(sl.LinearRegression(l1=0.1), x, y).coef, peer.coef_, atol=1e-12)

@@ -94,3 +94,7 @@ def test_one_tree_serves_every_depth_of_a_fold():
 def test_more_features_than_columns_are_refused():
     with pytest.raises(ValueError, match="max_features is 5, but there are only 4"):
         sl.cross_validate(sl.Tree(), X, Y, grid={"max_features": [1, 5]})
+
+
+def test_a_tree_on_one_row_predicts_its_target():
+    assert sl.fit(sl.Tree(), [[1.0, 2.0]], [3.0]).predict([[0.0, 0.0]]).tolist() == [3.0]

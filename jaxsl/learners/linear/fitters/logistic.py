@@ -207,7 +207,8 @@ def _has_far_row(columns: np.ndarray) -> bool:
 def logistic_fitters(models: Sequence[LinearModel], survey: Survey) -> Iterator[Fitter]:
     n, q = survey.n_rows, models[0].n_coefficients(survey.x.shape[1])
     work = len(models) * n * (q * (class_count(models[0]) - 1)) ** 2
-    # The pool's fit is the better start if it is very near, or if there are too few penalties to share a product.
+    # Starting from the pool's fit is faster where its Hessian can stay fixed, at 100 rows per coefficient. With too few
+    # penalties to fill a matrix product, it is faster wherever it applies, from 5 rows per coefficient.
     pool_serves = survey.pooled and n >= (100 if len(models) > 3 else 5) * q
     if work >= LEAST_WORK_FOR_PRODUCTS and not (
         pool_serves and work * survey.replicates >= LEAST_WORK_FOR_A_WARM_START

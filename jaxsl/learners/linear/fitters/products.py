@@ -75,8 +75,9 @@ class Products(Fitter):
             return predictions, error, jnp.asarray(info.status), self.flat_rows(problem, scores)
 
         predictions, train_error, status, flat = jax.vmap(fit_cell)(self.l2)
+        converged = (status == Status.CONVERGED.code).all() & ((y >= 0) | (weights == 0)).all()  # no count is below 0
         is_pinned = _is_pinned(design, weights, flat.any(axis=0), self.l2.min() * ridge, self.model.has_free_intercept)
-        return Fits(predictions, train_error, status, (status == Status.CONVERGED.code).all() & is_pinned)
+        return Fits(predictions, train_error, status, converged & is_pinned)
 
 
 def _is_pinned(design: Array, weights: Array, flat: Array, strength: Array, free_intercept: bool) -> Array:
