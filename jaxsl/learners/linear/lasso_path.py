@@ -2,7 +2,7 @@
 
 As `l1` falls from infinity, the solution is linear in it until a coefficient leaves 0 or comes back to it (Osborne,
 Presnell and Turlach, 2000; Efron and others, 2004). The path keeps an orthonormal basis of the active columns, and each
-such event adds a vector to it or takes one away. An event reads one row of `G`, so a wide problem never forms the rest.
+such event adds a vector to it or takes one away. An event takes one product with `X`, so a wide problem never forms `G`.
 Zeros are exact, and a column that depends on the active ones never enters.
 """
 
@@ -18,7 +18,7 @@ from jaxsl.runtime import devices
 from jaxsl.runtime.effort import at_most
 
 _ROWS_AT_ONCE = 16
-_MOST_READ_WHOLE = 2**14  # entries of a basis
+_MOST_READ_WHOLE = 2**15  # entries of a basis
 
 
 class Path(NamedTuple):
@@ -34,8 +34,11 @@ class Path(NamedTuple):
 class _State(NamedTuple):
     """An active column holds a slot. Long axes have a place for each of the `q` columns, and then for each slot."""
 
-    basis: Float[Array, "slots q+slots"]
-    """Each vector's products with the columns, and minus its coefficients on the slots. A free slot's row is 0."""
+    basis: Float[Array, "slots width+slots"]
+    """Each vector's products with the columns, and minus its coefficients on the slots. A free slot's row is 0.
+
+    A wide problem keeps the vector's own entries in place of the products, as they are fewer.
+    """
     lines: Float[Array, "2 q+slots"]
     """`lines[0] - l1 / 2 * lines[1]` is a column's product with the residuals, and a slot's coefficient."""
     unexplained: Float[Array, " q"]
@@ -55,6 +58,7 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
     """A column that costs 0 is not penalised. The `l1` must descend, and be above 0."""
     q, n_slots, tolerance = len(b), quadratic.n_slots, jnp.finfo(b.dtype).eps ** 0.8
     scale = jnp.where(quadratic.diagonal > 0, jax.lax.rsqrt(quadratic.diagonal), 0)
+    width, ridge = quadratic.matrix.shape[1], quadratic.ridge * scale**2
     costs, slots, places = costs * scale, jnp.arange(n_slots, dtype=jnp.int32), jnp.arange(q + n_slots, dtype=jnp.int32)
 
     def with_next_event(state: _State) -> _State:
@@ -73,18 +77,25 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
         slot = jnp.where(enters, jnp.where(free, slots, n_slots).min(), place - q)
         column, used = jnp.where(enters, place, state.column[slot]), jnp.where(free, 0, slots + 1).max()
 
-        # The basis gains or loses the part of the column that is orthogonal to the other active ones: `vector`. Its
-        # entry `pivot` is the share that is unexplained if the column enters, and its variance inflation if it leaves.
-        along = state.basis[:, place]
-        own = jnp.concatenate([quadratic.row(column) * scale * scale[column], -1.0 * (slots == slot)]) * enters
-        vector = own - _combination(along, state.basis, used)
+        # The basis gains or loses the part of the column that is orthogonal to the other active ones. `vector` has
+        # its products with all columns. `pivot` is the column's unexplained share, or if it leaves, its inflation.
+        column_of_slot, own = jnp.where(slots == slot, column, state.column), quadratic.matrix[column] * scale[column]
+        if quadratic.is_wide:
+            along = jnp.where(enters, state.basis @ jnp.pad(own, (0, n_slots)), state.basis[:, width + slot])
+        else:
+            along, own = state.basis[:, place], own * scale + ridge * (places[:q] == column)
+        part = jnp.concatenate([own, -1.0 * (slots == slot)]) * enters - _combination(along, state.basis, used)
+        vector = part
+        if quadratic.is_wide:
+            of_ridge = jnp.zeros_like(b).at[column_of_slot].add(part[width:], mode="promise_in_bounds") * ridge
+            vector = jnp.concatenate([quadratic.matrix @ part[:width] * scale - of_ridge, part[width:]])
         pivot, sign = vector[place], jnp.where(state.lines[0, place] < 0, -1, 1).astype(b.dtype) * enters
-        unit = vector * jax.lax.rsqrt(jnp.abs(pivot))
+        unit = part * jax.lax.rsqrt(jnp.abs(pivot))
 
         # To lose it, reflect the basis so that the slot's own row becomes that vector.
         cosines, turn = along * jax.lax.rsqrt(jnp.abs(pivot)), jnp.where(along[slot] < 0, -1, 1).astype(b.dtype)
         mirror = (turn * state.basis[slot] - unit) / (1 + jnp.abs(cosines[slot]))
-        basis = _reflected(state.basis, cosines, mirror, places != place, used * ~enters)
+        basis = _reflected(state.basis, cosines, mirror, places[: len(part)] != width + slot, used * ~enters)
 
         # The lines move along that vector, until the column's product is at its bound, or the coefficient is at 0.
         excess = state.lines[:, place] + jnp.stack([0, costs[column] * sign])
@@ -95,7 +106,7 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
                 basis=jax.lax.dynamic_update_index_in_dim(basis, unit * enters, slot, 0),
                 lines=jnp.where((places == place)[None] & ~enters, 0, lines),
                 unexplained=jnp.where(places[:q] == place, 0, unexplained),
-                column=jnp.where(slots == slot, column, state.column),
+                column=column_of_slot,
                 signs=jnp.where(slots == slot, sign, state.signs),
                 least_pivot=jnp.minimum(state.least_pivot, jnp.where(enters, pivot, 1)),
                 steps=state.steps + 1,
@@ -114,7 +125,7 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
 
     zeros, one = jnp.zeros(n_slots, b.dtype), jnp.ones((), b.dtype)
     start = _State(
-        basis=jnp.zeros((n_slots + -n_slots % _ROWS_AT_ONCE, q + n_slots), b.dtype),
+        basis=jnp.zeros((n_slots + -n_slots % _ROWS_AT_ONCE, width + n_slots), b.dtype),
         lines=jnp.pad((b * scale)[None], ((0, 1), (0, n_slots))),
         unexplained=(scale > 0) * one,
         column=slots * 0,
@@ -129,7 +140,7 @@ def lasso_path(quadratic: Quadratic, b: Float[Array, " q"], costs: Float[Array, 
     def by_column(values: Array, columns: Array) -> Array:
         return jnp.zeros(q, b.dtype).at[columns].add(values) * scale
 
-    factor = jax.vmap(by_column, (0, None))(end.basis[:n_slots, q:], end.column)
+    factor = jax.vmap(by_column, (0, None))(end.basis[:n_slots, width:], end.column)
     inverse = Inverse(jnp.zeros_like(b), factor, one)
     return Path(jax.vmap(by_column)(coef, columns), reached, inverse, 1 / end.least_pivot)
 

@@ -24,15 +24,11 @@ class Quadratic(NamedTuple):
     @property
     def n_slots(self) -> int:
         """The most active columns that a path holds. Only with a ridge can they outnumber the rows."""
-        return max(2 * self.matrix.shape[1], _LEAST_SLOTS) if self.is_wide else len(self.matrix)
+        return max(5 * self.matrix.shape[1] // 4, _LEAST_SLOTS) if self.is_wide else len(self.matrix)
 
     @property
     def diagonal(self) -> Float[Array, " q"]:
         return self.ridge + ((self.matrix**2).sum(axis=1) if self.is_wide else jnp.diagonal(self.matrix))
-
-    def row(self, j: Array) -> Float[Array, " q"]:
-        products = self.matrix @ self.matrix[j] if self.is_wide else self.matrix[j]
-        return products + self.ridge * (jnp.arange(len(self.ridge)) == j)
 
     def times(self, theta: Float[Array, "m q"]) -> Float[Array, "m q"]:
         product = theta @ self.matrix

@@ -65,7 +65,7 @@ class LassoPath(Fitter):
 
         theta, accepted = in_turn_on_cpu(path_for, self.l2)
         theta = theta.reshape(-1, len(b))[self.place_of_cell]
-        train_error = (theta @ columns.T - y[None]) ** 2 @ weights / weights.sum()
+        train_error = ((theta @ rows - (jnp.sqrt(weights) * y)[None]) ** 2).sum(axis=1) / weights.sum()
         extras = {"coef": theta[:, int(self.model.intercept) :]}
         if frame.centre is not None:
             theta = theta.at[:, 0].add(level + theta[:, 1:] @ (self.origin - frame.centre))
