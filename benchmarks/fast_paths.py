@@ -71,6 +71,7 @@ def fitter_cases() -> Iterator[tuple[str, Call]]:
     yield "poisson_products", study(sl.PoissonRegression(), P.poisson(500, [0.1] * 50), 50, {"l2": [0.1, 1, 10]})
     yield "lda", study(sl.LDA(), rows(400, 30, True), 10_000)
     yield "qda", study(sl.QDA(), rows(400, 10, True), 10_000)
+    yield "naive_bayes", study(sl.NaiveBayes(), rows(400, 30, True), 10_000)
     yield "nearest_mean", study(sl.NearestMean(), rows(400, 30, True), 20_000)
     knn, k = sl.NearestNeighbors(), {"k": range(1, 21)}
     yield "neighbours_presorted", study(knn, rows(300, 10), 100, k)

@@ -17,6 +17,8 @@ from jaxsl.data.arrays import weighted_mean
 MAX_TABLE = 2**23
 """The most entries in a table of products (64 MiB)."""
 
+_SMALL_TABLE = 2**19
+
 
 class GramTable(eqx.Module):
     """Each row's products of pairs of columns. A chunk's Gram matrices are then one matrix product with it."""
@@ -31,8 +33,9 @@ class GramTable(eqx.Module):
             np.multiply(rows[:, first, None], rows[:, first:], out=own)  # in place, as the table may be large
 
     @staticmethod
-    def fits(n_rows: int, side: int) -> bool:
-        return n_rows * side * (side + 1) // 2 <= MAX_TABLE
+    def pays(n_rows: int, side: int, n_sets: int) -> bool:
+        """A large table takes about as long to make as `side` Gram matrices take without it."""
+        return n_rows * side * (side + 1) // 2 <= (MAX_TABLE if n_sets >= side else _SMALL_TABLE)
 
     def __call__(self, weights: Float[Array, "*sets n"]) -> Float[Array, "*sets side side"]:
         pair = np.zeros((self.side, self.side), np.int32)
@@ -41,7 +44,7 @@ class GramTable(eqx.Module):
 
 
 class GramRows(eqx.Module):
-    """The same matrices from the rows themselves, where their table would be too large."""
+    """The same matrices from the rows themselves, where their table would not pay."""
 
     columns: Float[Any, "side n"]
 
@@ -53,13 +56,15 @@ class GramRows(eqx.Module):
 Grams = GramTable | GramRows
 
 
-def worth_pooling(n_rows: int, side: int, n_train: int) -> bool:
+def worth_pooling(n_rows: int, side: int, n_train: int, n_sets: int) -> bool:
     """Whether visiting every row for each training set costs less than gathering its own."""
-    return n_rows <= (16 if GramTable.fits(n_rows, side) else 2) * n_train
+    return n_rows <= (16 if GramTable.pays(n_rows, side, n_sets) else 2) * n_train
 
 
-def grams_of(rows: Float[Any, "n side"], dtype: str) -> Grams:
-    return GramTable(rows, dtype) if GramTable.fits(*rows.shape) else GramRows(np.ascontiguousarray(rows.T, dtype))
+def grams_of(rows: Float[Any, "n side"], dtype: str, n_sets: int) -> Grams:
+    if GramTable.pays(len(rows), rows.shape[1], n_sets):
+        return GramTable(rows, dtype)
+    return GramRows(np.ascontiguousarray(rows.T, dtype))
 
 
 _ENTRIES = 2**17  # rows are gathered a cache-sized piece at a time, so the data are read once and never copied

@@ -1,11 +1,11 @@
-"""LDA, QDA and the nearest mean, for many weightings of the same rows.
+"""LDA, QDA, the nearest mean and Gaussian naive Bayes, for many weightings of the same rows.
 
 Class `k` scores `log prior - (x - mean)' S^-1 (x - mean) / 2 - log det(S) / 2`. Its count, mean and covariance `S` are
 linear in the rows' weights, so a chunk's moments are one matrix product, and its scores on all rows another. The rows
 are centred on their class's mean and whitened once, so that a typical `S` is near the identity and loses few digits.
 
-They apply to resamples and folds, if the pool's covariance is far from singular and its table of products fits in
-`MAX_TABLE`. They decline a training set whose `S` is ill-conditioned, or that has too few rows for `ddof`.
+They apply to resamples and folds, if the pool's covariance is far from singular and a table of products would pay.
+They decline a training set whose `S` is ill-conditioned, or that has too few rows for `ddof`.
 """
 
 import abc
@@ -26,6 +26,7 @@ from jaxsl.data.arrays import error_of, mean_loss
 from jaxsl.learners.generative.categories import log_or_never
 from jaxsl.learners.generative.discriminants import LDA, QDA, NearestMean
 from jaxsl.learners.generative.gaussian import nearness_to_singular
+from jaxsl.learners.generative.naive_bayes import NaiveBayes
 from jaxsl.runtime.precision import condition_limit
 from jaxsl.runtime.pytrees import cast
 from jaxsl.solvers.gram import MAX_TABLE, Grams, GramTable, grams_of, worth_pooling
@@ -195,6 +196,30 @@ class PooledQDA(_Discriminant):
         return form.at[:, 0].add(constant), accepted & ((count == 0) | (divisors > 0).all())
 
 
+class PooledNaiveBayes(_Discriminant):
+    name = "naive_bayes"
+
+    by_class: Float[Array, "n K*(2d+1)"]
+    """Each row's 1, its residuals and their squares, in the columns of its class."""
+    pool_means: Float[Array, "K d"]
+    rows: Float[Array, "2d+1 rows"]
+    """1, the inputs and their squares, for the pool and then the test points. A log-density is linear in them."""
+    max_condition: float
+
+    def fit(self, weights: Array) -> tuple[Array, Array, Array]:
+        n_classes, d = self.pool_means.shape
+        sums = (weights @ self.by_class).reshape(len(weights), 1, n_classes, -1)
+        counts, first, second = sums[..., :1], sums[..., 1 : d + 1], sums[..., d + 1 :]
+        means, divisors = self.pool_means[None, None] + first / counts, counts - self.ddof[None, :, None, None]
+        variances = (second - first**2 / counts) / divisors
+        constants = -(means**2 / variances + jnp.log(variances)).sum(axis=-1, keepdims=True) / 2
+        forms = jnp.concatenate([constants, means / variances, -0.5 / variances], axis=-1)
+        # The columns have a variance of 1 in the pool. A class that is absent has NaN here, and is declined too.
+        keeps_digits = jnp.maximum(second / divisors, 1) + means**2 <= self.max_condition * variances
+        accepted = (keeps_digits & (divisors > 0)).all(axis=(1, 2, 3))
+        return counts[:, 0, :, 0], (forms[:, :, 1:] - forms[:, :, :1]) @ self.rows, accepted
+
+
 class _Pool:
     """The rows of a survey, centred on their classes' means, and the cells' hyperparameters. All NumPy."""
 
@@ -242,13 +267,13 @@ class _Pool:
         typical = (1 - share) * np.diagonal(mix.T @ covariance @ mix) + share * size * np.diagonal(identity)
         return mix, cast(_Metric(identity, unmix @ unmix.T / d, typical, np.asarray(max_condition)), self.dtype)
 
-    def linear_fields(self, mix: np.ndarray) -> dict[str, Any] | None:
+    def linear_fields(self, mix: np.ndarray | float) -> dict[str, Any] | None:
         """The fields of `_LinearDiscriminant`, unless the means are so far apart that linear scores would cancel."""
-        pool_means = self.pool_means @ mix
+        pool_means = np.dot(self.pool_means, mix)
         if not (pool_means**2).sum(axis=1).max() < self.max_condition:
             return None
-        by_class = self.members[:, :, None] * _with_ones(self.residuals @ mix)[:, None]
-        rows = np.ascontiguousarray(_with_ones(self.rows @ mix).T)
+        by_class = self.members[:, :, None] * _with_ones(np.dot(self.residuals, mix))[:, None]
+        rows = np.ascontiguousarray(_with_ones(np.dot(self.rows, mix)).T)
         arrays = dict(by_class=by_class.reshape(len(by_class), -1), pool_means=pool_means, rows=rows)
         return self.fields | cast(arrays, self.dtype)
 
@@ -267,13 +292,14 @@ def _pool(models: Sequence[Any], survey: Survey) -> _Pool | None:
 
 @fast_path(LDA, sweeps=("priors", "shrinkage", "ddof"))
 def lda_fitters(models: Sequence[Any], survey: Survey) -> list[Fitter]:
-    pool = _pool(models, survey) if worth_pooling(len(survey.x), survey.x.shape[1], survey.n_rows) else None
+    pays = worth_pooling(len(survey.x), survey.x.shape[1], survey.n_rows, survey.replicates)
+    pool = _pool(models, survey) if pays else None
     if pool is None or (found := pool.coordinates(pool.weights)) is None:
         return []
     mix, metric = found
     if (fields := pool.linear_fields(mix)) is None:
         return []
-    return [PooledLDA(**fields, table=grams_of(pool.residuals @ mix, pool.dtype), metric=metric)]
+    return [PooledLDA(**fields, table=grams_of(pool.residuals @ mix, pool.dtype, survey.replicates), metric=metric)]
 
 
 @fast_path(NearestMean)
@@ -282,17 +308,33 @@ def nearest_mean_fitters(models: Sequence[Any], survey: Survey) -> list[Fitter]:
         return []
     squares = (pool.residuals**2).mean(axis=1)
     variance = np.average(squares, weights=pool.weights)
-    if not variance > 0 or (fields := pool.linear_fields(np.eye(pool.rows.shape[1]) / np.sqrt(variance))) is None:
+    if not variance > 0 or (fields := pool.linear_fields(float(variance) ** -0.5)) is None:
         return []
     return [
         PooledNearestMean(**fields, squares=(squares / variance).astype(pool.dtype), max_condition=pool.max_condition)
     ]
 
 
+@fast_path(NaiveBayes, sweeps=("priors", "ddof"))
+def naive_bayes_fitters(models: Sequence[Any], survey: Survey) -> list[Fitter]:
+    if models[0].categorical or (pool := _pool(models, survey)) is None:
+        return []
+    spreads = np.sqrt(pool.members.T * pool.weights @ pool.residuals**2 / pool.weights.sum())
+    if not (spreads > 1e-10 * np.abs(pool.centre + pool.pool_means)).all():  # `train` knows what to do with a constant
+        return []
+    scale = np.linalg.norm(spreads, axis=0)
+    residuals, rows = (np.hstack([_with_ones(z := part / scale), z**2]) for part in (pool.residuals, pool.rows))
+    if not np.abs(rows).max() < np.finfo(pool.dtype).max ** 0.5:
+        return []
+    by_class = (pool.members[:, :, None] * residuals[:, None]).reshape(len(residuals), -1)
+    arrays = cast(dict(by_class=by_class, pool_means=pool.pool_means / scale, rows=rows.T.copy()), pool.dtype)
+    return [PooledNaiveBayes(**pool.fields, **arrays, max_condition=pool.max_condition)]
+
+
 @fast_path(QDA, sweeps=("priors", "shrinkage", "ddof"))
 def qda_fitters(models: Sequence[Any], survey: Survey) -> list[Fitter]:
     n_rows = class_count(models[0]) * (len(survey.x) + len(survey.x_test))
-    if not GramTable.fits(n_rows, survey.x.shape[1] + 1) or (pool := _pool(models, survey)) is None:
+    if not GramTable.pays(n_rows, survey.x.shape[1] + 1, survey.replicates) or (pool := _pool(models, survey)) is None:
         return []
     classes = []
     for members, pool_mean in zip(pool.members.T, pool.pool_means, strict=True):

@@ -2,7 +2,7 @@
 
 As `l1` falls from infinity, the solution is linear in it until a coefficient leaves 0 or comes back to it (Osborne,
 Presnell and Turlach, 2000; Efron and others, 2004). The path keeps an orthonormal basis of the active columns, and each
-such event adds a vector to it or takes one away. An event takes one product with `X`, so a wide problem never forms `G`.
+such event adds a vector to it or takes one away. An event takes one product with `X`; a wide `G` is never formed.
 Zeros are exact, and a column that depends on the active ones never enters.
 """
 

@@ -20,6 +20,7 @@ from jaxtyping import Array
 
 from jaxsl.learners.tree.kernel import Index, get, loop, one_kernel, put
 from jaxsl.learners.tree.problem import Grown, Problem, row_bits, tie_tolerance
+from jaxsl.runtime.effort import at_most
 
 _ZERO = Index(0)
 _MOST_COLUMNS = 20  # in a block
@@ -80,7 +81,9 @@ def _grow(problem: Problem, absent: Array, n_present: Array) -> Grown:
         fresh = level._replace(entries=jnp.zeros_like(level.entries), runs=jnp.zeros_like(level.runs))
         return depth + 1, level.n_nodes, loop(first, level.n_nodes, visit, fresh)
 
-    return lax.while_loop(lambda state: state[1] < state[2].n_nodes, next_level, (jnp.int32(0), _ZERO, root))[2].grown
+    with at_most(60):  # thrice the usual depth, as these loops gain thrice as much from optimising as others do
+        end = lax.while_loop(lambda state: state[1] < state[2].n_nodes, next_level, (jnp.int32(0), _ZERO, root))
+    return end[2].grown
 
 
 def _visit(problem: Problem, depth: Array, first: Array, level: _Level, number: Array, new: _Level) -> _Level:

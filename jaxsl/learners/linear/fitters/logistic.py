@@ -44,6 +44,8 @@ LEAST_WORK_FOR_PRODUCTS = 1e6
 LEAST_WORK_FOR_A_WARM_START = 5e8
 """Products in one Hessian for every fit of the run. With fewer, compiling the pool's fit costs more than it saves."""
 
+_USUAL_STEPS = 8
+
 _SMALL_CHANGE = 0.5
 """Of a score. It leaves the Hessian much as it was, and under separation every Newton step makes a larger one."""
 
@@ -234,10 +236,11 @@ def _hessian_fitters(models: Sequence[LinearModel], survey: Survey) -> list[Fitt
     # A penalty that acts in every direction keeps each training set well conditioned, whatever rows it lacks.
     penalty_by_direction = l2.min() * np.linalg.svd(to_user, compute_uv=False)[: q - model.has_free_intercept] ** 2
     penalty_suffices = np.all(penalty_by_direction * max_condition > q * reference.expected_weights.sum())
+    n_grams = survey.replicates * len(l2) * _USUAL_STEPS
     fields: dict[str, Any] = dict(
         design=reference.mixed(mix),
         pool=(columns, survey.y) if pooled else None,
-        pool_grams=GramTable(columns, dtype) if pooled and GramTable.fits(len(columns), width) else None,
+        pool_grams=GramTable(columns, dtype) if pooled and GramTable.pays(len(columns), width, n_grams) else None,
         test_columns=None if pooled and survey.x_test is survey.x else (reference.test_columns @ mix).astype(dtype),
         to_user=to_user.astype(dtype),
         from_user=np.linalg.solve(mix, reference.from_user).astype(dtype),

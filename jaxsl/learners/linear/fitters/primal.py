@@ -178,7 +178,9 @@ class Sweep:
         """For the design `reference.columns @ mix`."""
         reference, dtype, y_centre = self.reference, self.survey.dtype, self.y_mean * centres_y
         y, padding = self.survey.y - y_centre, reference.padding
-        grams = grams_of(np.column_stack([reference.columns @ mix, y]), dtype) if pooled else None
+        grams = (
+            grams_of(np.column_stack([reference.columns @ mix, y]), dtype, self.survey.replicates) if pooled else None
+        )
         return dict(
             design=reference.mixed(mix),
             test_columns=reference.test_columns @ mix,
@@ -211,7 +213,7 @@ def primal_fitters(sweep: Sweep) -> list[Fitter]:
         return []
     # Whitening magnifies the columns' rounding by `condition`, which leaves fewer digits for the solver to lose.
     column_limit = min(np.finfo(survey.dtype).eps.item() ** -0.5, 1e12 / condition)
-    pooled = survey.pooled and worth_pooling(len(survey.x), q + 1, n)
+    pooled = survey.pooled and worth_pooling(len(survey.x), q + 1, n, survey.replicates)
 
     fitters: list[Fitter] = []
     many_penalties = len(sweep.widths) == 1 and len(l2) >= 6 and q > 12
