@@ -23,7 +23,7 @@ _LEAST_IN_ALL = 2**14  # for fewer, the longer program would only delay a small 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 _LEAST_NORMALS = 2**12
-_SHIFT, _DEGREE = 10.0, 29  # the shift that needs the lowest degree for an error near 1e-15
+_SHIFT, _DEGREE = 10.0, 29  # the shift that needs the lowest degree for an error of a few roundings
 _MOST_W = 37.0  # `-log(1 - x^2)` is less for every float64 within (-1, 1)
 
 
@@ -105,6 +105,7 @@ def _fitted_polynomial() -> tuple[list[float], tuple[float, ...]]:
     x = np.sqrt(-np.expm1(_SHIFT - 1 / points))
     exact = [-statistics.NormalDist().inv_cdf(tail / 2) / 2**0.5 for tail in rest / (1 + x)]
     fit = np.polynomial.Chebyshev.fit(points, x / exact, _DEGREE, domain)
+    fit += np.polynomial.Chebyshev.fit(points, x / exact - fit(points), _DEGREE, domain)  # takes out its own rounding
     return np.polynomial.chebyshev.cheb2poly(fit.coef).tolist(), tuple(map(float, fit.mapparms()))
 
 
