@@ -49,6 +49,7 @@ class Model(FullPrecisionMethods):
     >>> class Mean(sl.Model):
     ...     def train(self, key, x, y, weights):
     ...         return weights @ y / weights.sum(), None
+    ...
     ...     def apply(self, params, x):
     ...         return jnp.full(len(x), params)
     >>> sl.fit(Mean(), [0, 1, 2], [1, 2, 6]).predict([5]).tolist()

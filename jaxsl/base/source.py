@@ -112,6 +112,7 @@ class Source(FullPrecisionMethods):
     >>> class Noise(sl.Source):
     ...     def sample(self, input_key, label_key):
     ...         return jnp.zeros((10, 1)), jax.random.normal(label_key, (10,)), None
+    ...
     ...     def test_set(self, key):
     ...         return sl.TestSet(jnp.zeros((1, 1)), target=jnp.zeros(1), noise=1.0)
     >>> sl.replay(Noise(), 0).x.shape

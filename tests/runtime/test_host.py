@@ -120,7 +120,7 @@ for call in (
         print(error)
 """)
     first, second = result.stdout.splitlines()
-    assert "fewer test points" in first and "more memory than the process can use" in second
+    assert "fewer test points" in first and "GiB of memory, and this process can use" in second
 
 
 def test_blas_is_restored_when_the_first_thread_to_limit_it_is_not_the_last_to_leave():

@@ -94,6 +94,9 @@ class WithinPartitions:
         bias2 = terms["error"] - variance - terms[f"{prefix}noise"]
         return terms | {f"{prefix}variance": variance, f"{prefix}bias2": bias2}
 
+    def split_jumps(self, moments: Moments, target: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+        return self.loss.split_jumps(self._of_all_fits(moments), target, noise)
+
     def central(self, moments: Moments) -> np.ndarray:
         return self.loss.central(self._of_all_fits(moments))
 

@@ -39,7 +39,7 @@ def fast_and_plain(cells, x, y, weights, loss, dtype="float64"):
     x_test, n_classes = x[::7] + 0.1 * x.std(axis=0), int(y.max()) + 1
     cells = [cell.bind(Schema(None, (None,) * x.shape[1]), x, n_classes, dtype) for cell in cells]
     survey = Survey(x, y, np.ones(len(x)), pooled=True, n_train=len(x), x_test=x_test, loss=LOSSES[loss], dtype=dtype)
-    (fast,) = FAST_PATHS[type(cells[0])].fitters(cells, survey)
+    (fast,) = FAST_PATHS[type(cells[0])].fitters(cells, survey._replace(replicates=1000))
     assert fast.name == FITTERS[type(cells[0])]
     keys = jax.random.split(jax.random.key(0), len(weights))
     data = TrainingSet(np.stack([x] * len(weights)), np.stack([y] * len(weights)), weights)
