@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.learners.neighbors.selection import least, length_for
 from jaxsl.runtime.devices import on_cpu
 from jaxsl.solvers.distances import squared_distances
-from jaxsl.solvers.sorting import look_up, pick
+from jaxsl.solvers.sorting import count_below, look_up, pick
 
 SLACK = 1e-9
 """Weights that add up to within this share of `k` reach it."""
@@ -139,13 +139,8 @@ def means_of_nearest(
     def of_shares() -> tuple[Array, Array]:
         reached, enough = _running_sums(weights), k[:, None] * (1 - SLACK)
 
-        def bisect(place: Array, step: Array) -> tuple[Array, None]:
-            further = jnp.minimum(place + step, few - 1)
-            return jnp.where(pick(reached, further) < enough, further, place), None
-
         # The row at this place brings the weight up to k. It shares what remains with the rows that it ties with.
-        steps = 2 ** np.arange((few - 1).bit_length(), dtype=np.int32)[::-1]
-        place = jax.lax.scan(bisect, jnp.zeros((len(k), n_points), jnp.int32), jnp.asarray(steps))[0]
+        place = count_below(reached[1:], jnp.broadcast_to(enough, (len(k), n_points)))
         start, end = pick(ranking.first_tied, place), pick(ranking.last_tied, place) + 1
         nearer, sum_of_nearer = pick(reached, start), pick(summed, start)
         tied = pick(reached, end) - nearer
